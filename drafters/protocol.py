@@ -1,0 +1,65 @@
+"""What the engine asks of a drafter. Calls are for a whole batch, in flat arrays, to keep Python out of a step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+class DrafterError(Exception):
+    """A drafter's checkpoint or source does not fit the job. The message names the mismatch."""
+
+
+class Drafts(NamedTuple):
+    """A path or a tree of guesses for each of S sequences, likeliest first.
+
+    A parent comes before its children, siblings differ, and chances never rise along a row. So any first part
+    of a row is a draft too, and the best of its size.
+    """
+
+    counts: Ints  # [S]
+    tokens: Ints  # [S, W]
+    parents: Ints  # [S, W] an index into the row, or -1 for a child of the sequence's last token
+    chances: Floats  # [S, W] that the token and all its ancestors are accepted
+
+    @staticmethod
+    def empty(sequences: int, width: int) -> Drafts:
+        shape = (sequences, width)
+        return Drafts(
+            np.zeros(sequences, np.int32), np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape, "f4")
+        )
+
+
+class Drafter(Protocol):
+    """Hears of each sequence's start, new tokens and end, and guesses what follows.
+
+    A sequence is known by its slot, a number below the engine's `max_sequences` that is reused after `finish`.
+    """
+
+    wants_hidden: bool
+
+    def start(self, slot: int, prompt: Ints, seed: int, settings: Any) -> None:
+        """A sequence begins. `settings` are its sampling settings, for a drafter that samples as the target does."""
+
+    def extend(self, slots: Ints, starts: Ints, tokens: Ints, hidden: Tensor | None) -> None:
+        """Sequence `slots[i]` gained `tokens[starts[i]:starts[i + 1]]`, at least one.
+
+        If `wants_hidden`, `hidden[i]` is the target's final, normed state from which the last of them was drawn.
+        """
+
+    def finish(self, slot: int) -> None:
+        """A sequence ended, and all its tokens have been told."""
+
+    def propose(self, slots: Ints, limits: Ints, floor: float) -> Drafts:
+        """Guess at most `limits[i]` tokens for `slots[i]`, which has at least one output token.
+
+        Tokens with a chance under `floor` will not be used, so need not be looked for.
+        """

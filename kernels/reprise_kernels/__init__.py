@@ -1,0 +1,1 @@
+"""Row-invariant kernels behind one interface."""

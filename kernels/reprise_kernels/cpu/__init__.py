@@ -1,0 +1,1 @@
+"""CPU kernels in numba, with the same bits on every processor."""

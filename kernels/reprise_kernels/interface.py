@@ -1,0 +1,195 @@
+"""The one interface between the decoder and a device.
+
+Every kernel is row-invariant: what it writes for a token depends on that token, its ancestors and the
+weights, and never on what else is in the step, how the sequence was chunked, or where its blocks lie.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Activation = Literal["silu", "gelu_tanh"]
+Dtype = Literal["bfloat16", "float16"]
+
+# Handles that only the back end which made them can look into.
+Matrix = Any
+Table = Any
+Buffer = Any
+Cache = Any
+
+MAX_ALTERNATIVES = 20
+NOTHING_ALLOWED = -1  # picked when edits and the mask leave no token
+NOT_FINITE = -2  # picked when a logit of the model's is NaN or infinite
+
+
+class DeviceError(Exception):
+    """The device is missing, too old or too small. The message says what to change."""
+
+
+class Rows(IntEnum):
+    """Which of a step's two row counts a buffer has."""
+
+    TOKENS = 0
+    OUTPUTS = 1
+
+
+class Limits(NamedTuple):
+    """The most that one step may hold."""
+
+    tokens: int
+    outputs: int
+    sequences: int
+    context: int
+
+
+class Heads(NamedTuple):
+    """The shape of attention. Query head `h` reads KV head `h // (query // kv)`."""
+
+    query: int
+    kv: int
+    size: int
+
+
+class Draws(NamedTuple):
+    """How to pick a token from each of a step's O output rows.
+
+    In order: each edit `(bias, repetition, penalty)` makes its token's logit `x + bias`, divides that by
+    `repetition` if positive and multiplies it otherwise, and subtracts `penalty`; the mask removes tokens;
+    at temperature 0 the best token is picked. Otherwise, with `z = (x - max x) / temperature` and tokens ranked
+    by `x` and then by lowest id: `min_p` keeps `exp(z) >= min_p`; `top_k` keeps the first k; `top_p` keeps a
+    token while the mass ranked before it is under `top_p` of what is left; and the pick is the argmax of
+    `z + G(seed, index, token)`, the lowest id among ties. `noise.py` defines G.
+    """
+
+    seeds: NDArray[np.int64]  # [O]
+    indices: Ints  # [O] the place of the picked token in its completion
+    temperature: Floats  # [O] 0, or a normal float32
+    top_k: Ints  # [O] 0 is off
+    top_p: Floats  # [O] 1 is off
+    min_p: Floats  # [O] 0 is off
+    logprobs: Ints  # [O] -1: none; else the pick's, and this many alternatives
+    edit_starts: Ints  # [O + 1] each row's range of edits, in which a token occurs at most once
+    edit_tokens: Ints  # [E]
+    edit_values: Floats  # [E, 3] a bias of -inf bans the token
+    mask_rows: Ints  # [O] the row of `masks`, or -1
+    masks: Ints  # [M, ceil(vocabulary / 32)] bit `v % 32` of word `v // 32` allows token v
+
+
+class Step(NamedTuple):
+    """One pass through the model: T tokens of S sequences, of which O are sampled from. O may be 0.
+
+    Row `starts[s] + i` has place `cached[s] + i` in its sequence, and its key and value are stored in slot
+    `blocks[s, place // block_size] * block_size + place % block_size`. It attends to the sequence's cached
+    tokens, to its ancestors in this step and to itself, in the order of their logical positions. A parent comes
+    before its children. Where `positions[row]` equals the place, all earlier rows of the sequence are the row's
+    ancestors, as in a prefill or a drafted path; only a tree has other rows.
+    """
+
+    tokens: Ints  # [T]
+    positions: Ints  # [T] logical: the parent's position plus one
+    parents: Ints  # [T] the parent's row, or -1 for a sequence's first row
+    starts: Ints  # [S + 1] every sequence has at least one row
+    cached: Ints  # [S]
+    blocks: Ints  # [S, W] entries past a sequence's last block are arbitrary
+    outputs: Ints  # [O] rows, ascending
+    copies: Ints  # [C, 2] (from, to) KV slots; see `copy_slots`
+    draws: Draws
+
+
+class Picks(NamedTuple):
+    """What was drawn for each output row. Log-probabilities are of the unedited logits at temperature 1.
+
+    Entries that were not asked for are arbitrary. The arrays hold until the next step.
+    """
+
+    tokens: Ints  # [O] a token, NOTHING_ALLOWED or NOT_FINITE
+    logprobs: Floats  # [O]
+    top_tokens: Ints  # [O, MAX_ALTERNATIVES] best first, the lowest id among ties
+    top_logprobs: Floats  # [O, MAX_ALTERNATIVES]
+
+
+class Kernels(Protocol):
+    """A device, opened for one model with fixed `Limits`.
+
+    The kernels from `copy_slots` to `sample` may be called only inside the `forward` given to `run`.
+    """
+
+    name: str  # for the log, such as "numba, AVX2, 2 threads"
+    numerics: str  # equal names promise equal bits
+    block_size: int  # tokens in a KV block
+    limits: Limits
+
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
+        """Pack 16-bit host weights [N_i, K], stacked along N, with a float32 bias [N]."""
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
+        """Pack the two 16-bit host weights [N, K] of a gated MLP."""
+
+    def table(self, values: Tensor) -> Table:
+        """Keep float32 host values: a norm's weight [width], or a rotary table [context, 2 (cos, sin), pairs]."""
+
+    def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
+        """Allocate activations. Without `float32` a device may keep them in 16 bits."""
+
+    def cache_budget(self, weight_bytes: int) -> int:
+        """The default size of the KV cache in bytes, asked once weights of that size and the buffers are in place."""
+
+    def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
+        """Allocate a 16-bit KV cache. A slot that was never written, or is stale, may hold anything, NaN too."""
+
+    def run(self, step: Step, forward: Callable[[], None]) -> Picks:
+        """Upload the step, run `forward` on it and download its picks.
+
+        `forward` must make the same calls each time: a device may record them once and replay them.
+        """
+
+    def read(self, buffer: Buffer) -> Tensor:
+        """The last step's rows of a buffer, as float32 on the device."""
+
+    def write(self, buffer: Buffer, values: Tensor) -> None:
+        """Set a buffer's first rows from float32 host values."""
+
+    def copy_slots(self, cache: Cache) -> None:
+        """Apply the step's copies in every layer, as if one after another."""
+
+    def embed(self, matrix: Matrix, scale: float, out: Buffer) -> None:
+        """out = matrix[token] * scale. The same matrix may serve as the output head."""
+
+    def add_norm(
+        self, residual: Buffer, delta: Buffer | None, delta_weight: Table | None, weight: Table, eps: float, out: Buffer
+    ) -> None:
+        """residual += delta, itself RMS-normed first if it has a weight; then out = rms_norm(residual) * weight."""
+
+    def linear(self, x: Buffer, matrix: Matrix, out: Buffer) -> None:
+        """out = x @ matrix.T + bias."""
+
+    def gated(self, x: Buffer, matrix: Matrix, activation: Activation, out: Buffer) -> None:
+        """out = activation(x @ gate.T) * (x @ up.T)."""
+
+    def rotate_store(
+        self, qkv: Buffer, cache: Cache, layer: int, rotary: Table | None, norms: tuple[Table, Table] | None, eps: float
+    ) -> None:
+        """Prepare the queries in place, and store keys and values. A row of `qkv` is its queries, keys and values.
+
+        Each query and key head is RMS-normed if `norms` gives their weights. Then its elements `i` and
+        `i + pairs` are rotated for every `i < pairs`; any beyond `2 * pairs` stay as they are.
+        """
+
+    def attend(self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer) -> None:
+        """out = softmax(scale * q . k) v, over the last `window` positions, the token's own included; 0 is all."""
+
+    def take(self, x: Buffer, out: Buffer) -> None:
+        """Gather the step's output rows from a TOKENS buffer into an OUTPUTS buffer of the same kind."""
+
+    def sample(self, logits: Buffer) -> None:
+        """Make the step's draws from float32 logits, which it may overwrite in rows that have edits or masks."""

@@ -1,0 +1,1 @@
+"""Batch generation that is repeatable bit for bit."""

@@ -1,0 +1,1 @@
+"""The shard routine, and the executors that run it."""

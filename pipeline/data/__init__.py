@@ -1,0 +1,1 @@
+"""Sources, chat rendering and the run folder."""

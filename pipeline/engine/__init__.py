@@ -1,0 +1,1 @@
+"""Continuous batching with seeded speculative decoding."""

@@ -1,0 +1,57 @@
+"""What goes into the engine, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from pipeline.engine.settings import SamplingSettings
+
+
+@dataclass(frozen=True)
+class Request:
+    """One completion to generate. `settings.n` is the caller's business: it submits a request for each child."""
+
+    key: Hashable  # the caller's name for it, handed back with the completion
+    prompt: Sequence[int]
+    seed: int  # the completion seed, from 0 to 2**63 - 1
+    settings: SamplingSettings
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What a completion took. Unlike its content, this varies with the drafter and the schedule."""
+
+    passes: int = 0  # through the model, that gave at least one token
+    drafts: int = 0  # passes that verified a draft
+    draft_tokens: int = 0
+    accepted_per_position: Sequence[int] = ()  # how many drafts had at least 1, 2, ... tokens accepted and kept
+    drafted: Sequence[int] = ()  # the places in `token_ids` of the tokens that came from a draft
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A finished request. With `finish_reason == "error"` it has no tokens, and `error` is `code: message`."""
+
+    key: Hashable
+    finish_reason: str
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    logprobs: list[float] | None = None
+    top_logprobs: list[list[tuple[int, float]]] | None = None
+    error: str | None = None
+    effort: Effort = Effort()
+
+
+@dataclass
+class Counters:
+    """An engine's running totals, for progress and metrics."""
+
+    steps: int = 0
+    prefill_tokens: int = 0  # computed, so without those that were shared or cached
+    output_tokens: int = 0
+    passes: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0

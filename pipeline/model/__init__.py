@@ -1,0 +1,1 @@
+"""Checkpoints, their architectures, and the decoder."""

@@ -1,0 +1,57 @@
+"""Tiny checkpoints with seeded random weights, saved by transformers itself."""
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+SPECIAL = ["<|start|>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
+START, END = 0, 1
+MERGES = [(a, b) for a in "Ġetao" for b in "nsreht"]
+VOCABULARY = len(SPECIAL) + 256 + len(MERGES)
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "bos_token_id": START,
+    "eos_token_id": END,
+    "pad_token_id": None,
+}
+
+
+def tiny_tokenizer():
+    """Bytes and a few pairs. Like Llama's, it adds a start token, and so does its chat template."""
+    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in MERGES]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, MERGES))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    core.post_processor = processors.TemplateProcessing(single="<|start|> $A", special_tokens=[("<|start|>", START)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<|start|>", eos_token="<|end|>", chat_template=TEMPLATE
+    )
+
+
+def save_tiny(folder, family="llama", *, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", **config):
+    """Write a model and its tokenizer. The weights come from integers, so they are the same on every machine."""
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | config))
+    bits = np.random.PCG64(seed)
+    with torch.no_grad():
+        for name, weight in sorted(model.named_parameters()):
+            values = torch.from_numpy((bits.random_raw(weight.numel()) % 255).astype("f4") - 127).view(weight.shape)
+            if "norm" in name:
+                weight.copy_(values / 512 + (not family.startswith("gemma")))
+            else:
+                weight.copy_(values / (128 if "embed" in name or "lm_head" in name else 512))
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
