@@ -1,0 +1,47 @@
+"""numba's decorators, with a disk cache that is safe for code spread over several files."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+
+
+@cache
+def _cache_folder(package: Path) -> str:
+    """A folder in the user's cache, named by the package's source.
+
+    numba itself checks only the file of the cached function, so would miss a change in a function that it calls.
+    If this folder cannot be written, numba tries `__pycache__` and its own folder for the user.
+    """
+    digest = hashlib.sha256()
+    for source in sorted([*package.glob("*.py"), *Path(__file__).parent.glob("*.py")]):
+        digest.update(source.read_bytes())
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return str(Path(os.environ.get("NUMBA_CACHE_DIR") or home / "reprise" / "numba") / digest.hexdigest()[:16])
+
+
+def cached(decorator: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
+    """Apply a numba decorator that has `cache=True`, pointing it at our folder."""
+    package = Path(str(sys.modules[function.__module__].__file__)).parent
+    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder(package)
+    try:
+        return decorator(function)
+    finally:
+        numba.config.CACHE_DIR = before
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls. It runs without the GIL."""
+    return cached(numba.njit(cache=True, nogil=True, error_model="numpy"), function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Compile a function that only compiled code calls."""
+    return numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)

@@ -1,0 +1,222 @@
+"""The kernel interface on a CPU. A forward pass is recorded once, and then replayed by the thread team."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from numba.core.registry import cpu_target
+from torch import Tensor
+
+from reprise_kernels.compiling import compiled
+from reprise_kernels.cpu import attention, kv, matmul, rowwise, sampler
+from reprise_kernels.cpu.gumbel import GROUP
+from reprise_kernels.cpu.program import Count, Program, Team, View
+from reprise_kernels.cpu.simd import LANES
+from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack, round_up, zeros
+from reprise_kernels.cpu.tile import HEIGHT
+from reprise_kernels.interface import MAX_ALTERNATIVES, Activation, Heads, Limits, Picks, Rows, Step
+
+_GRAIN = 8  # rows in a task of the light kernels
+_ROW_BLOCK_BYTES = 320 << 10  # of activations, to stay in the second-level cache while weights stream past
+_ALL = 1 << 40  # a grain or a window that holds everything
+_SMALL_CACHE_BYTES = 3 << 29
+
+
+@compiled
+def _plan(starts: np.ndarray, cached: np.ndarray, blocks: np.ndarray, slots: np.ndarray, chunks: np.ndarray) -> int:
+    """Find each row's KV slot, and divide the rows into attention's chunks. Returns their number."""
+    count = 0
+    for sequence in range(len(cached)):
+        for row in range(starts[sequence], starts[sequence + 1]):
+            place = cached[sequence] + row - starts[sequence]
+            slots[row] = blocks[sequence, place // kv.BLOCK] * kv.BLOCK + place % kv.BLOCK
+            if (row - starts[sequence]) % attention.CHUNK == 0:
+                chunks[count, 0], chunks[count, 1] = sequence, row
+                count += 1
+    return count
+
+
+class CpuKernels:
+    numerics = "cpu-1"
+    block_size = kv.BLOCK
+
+    def __init__(self, limits: Limits, threads: int) -> None:
+        processor = cpu_target.target_context.codegen().magic_tuple()[1]
+        self.name = f"numba kernels for {processor}, {threads} thread{'s' * (threads > 1)}"
+        self.limits = limits
+        self._team = Team(threads)
+        self._arena = Arena()
+        self._programs: dict[Callable[[], None], Program] = {}
+        self._recording = Program()
+        self._counts = np.zeros(len(Count), np.int64)
+        self._slots = np.zeros(limits.tokens, np.int64)
+        self._chunks = np.zeros((limits.tokens, 2), np.int32)
+        one, several = (limits.outputs,), (limits.outputs, MAX_ALTERNATIVES)
+        self._picks = Picks(np.zeros(one, "i4"), np.zeros(one, "f4"), np.zeros(several, "i4"), np.zeros(several, "f4"))
+
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Packed:
+        rows = round_up(sum(len(part) for part in parts), matmul.TASK_PANELS * LANES)
+        panels = self._arena.panels(rows // LANES, parts[0].shape[1])
+        pack(parts, panels)
+        padded = None if bias is None else np.pad(bias.numpy(), (0, rows - len(bias)))
+        return Packed(panels, parts[0].dtype == torch.bfloat16, padded)
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Packed:
+        panels = self._arena.panels(2 * round_up(len(gate), LANES) // LANES, gate.shape[1])
+        pack([gate], panels[0::2])
+        pack([up], panels[1::2])
+        return Packed(panels, gate.dtype == torch.bfloat16)
+
+    def table(self, values: Tensor) -> np.ndarray:
+        kept = zeros(tuple(values.shape), np.float32)
+        kept[:] = values.numpy()
+        return kept
+
+    def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Activations:
+        return Activations(zeros((self.limits[rows], round_up(width, GROUP) + LANES), np.float32), rows, width)
+
+    def cache_budget(self, weight_bytes: int) -> int:
+        """Half of what is free, but no more than a laptop can spare for a model of this size."""
+        free = int(psutil.virtual_memory().available)
+        return min(free // 2, max(_SMALL_CACHE_BYTES, 2 * weight_bytes)) if weight_bytes else free
+
+    def cache(self, layers: int, blocks: int, heads: Heads) -> Pages:
+        padded = round_up(heads.size, LANES)
+        return Pages(zeros((layers, blocks, heads.kv, 2 * padded * kv.BLOCK), np.uint16), heads, padded)
+
+    def run(self, step: Step, forward: Callable[[], None]) -> Picks:
+        if len(step.tokens) > self.limits.tokens or len(step.outputs) > self.limits.outputs:
+            raise ValueError(f"{len(step.tokens)} tokens and {len(step.outputs)} outputs are beyond {self.limits}")
+        if forward not in self._programs:
+            self._recording = Program()
+            forward()
+            self._programs[forward] = self._recording
+        arrays: list[Any] = [np.ascontiguousarray(array) for array in (*step[:-1], *step.draws)]
+        chunks = _plan(step.starts, step.cached, np.ascontiguousarray(step.blocks), self._slots, self._chunks)
+        self._counts[:] = len(step.tokens), len(step.outputs), chunks, len(step.copies)
+        fields = (self._counts, self._chunks, self._slots, *arrays, *self._picks, step.blocks.shape[1])
+        self._team.run(self._programs[forward], View._make(fields))
+        return Picks._make(array[: len(step.outputs)] for array in self._picks)
+
+    def read(self, buffer: Activations) -> Tensor:
+        return torch.from_numpy(buffer.data[: self._counts[buffer.rows], : buffer.width].copy())
+
+    def write(self, buffer: Activations, values: Tensor) -> None:
+        buffer.data[: len(values), : buffer.width] = values.numpy()
+
+    def copy_slots(self, cache: Pages) -> None:
+        arguments = kv.Copy(cache.data, cache.data[0].size, cache.heads.kv, cache.padded)
+        self._recording.add(kv.copy_slots, arguments, Count.COPIES, _ALL, across=len(cache.data))
+
+    def embed(self, matrix: Packed, scale: float, out: Activations) -> None:
+        depth = matrix.panels.shape[1]
+        arguments = matmul.Lookup(matrix.panels, depth, matrix.bfloat, float(scale), _GRAIN, out.data, out.stride)
+        self._recording.add(matmul.embed, arguments, Count.TOKENS, _GRAIN, scratch=LANES)
+
+    def add_norm(
+        self,
+        residual: Activations,
+        delta: Activations | None,
+        delta_weight: np.ndarray | None,
+        weight: np.ndarray,
+        eps: float,
+        out: Activations,
+    ) -> None:
+        arguments = rowwise.Norm(
+            residual=residual.data,
+            adds=delta is not None,
+            delta=0 if delta is None else delta.data,
+            norms_delta=delta_weight is not None,
+            delta_weight=0 if delta_weight is None else delta_weight,
+            weight=weight,
+            eps=float(eps),
+            width=out.width,
+            stride=out.stride,
+            count=out.rows,
+            grain=_GRAIN,
+            out=out.data,
+        )
+        self._recording.add(rowwise.add_norm, arguments, out.rows, _GRAIN, scratch=out.stride)
+
+    def linear(self, x: Activations, matrix: Packed, out: Activations) -> None:
+        self._product(x, matrix, matmul.PLAIN if matrix.bias is None else matmul.BIASED, out)
+
+    def gated(self, x: Activations, matrix: Packed, activation: Activation, out: Activations) -> None:
+        self._product(x, matrix, {"silu": matmul.SILU, "gelu_tanh": matmul.GELU}[activation], out)
+
+    def _product(self, x: Activations, matrix: Packed, ending: int, out: Activations) -> None:
+        count, depth, _ = matrix.panels.shape
+        across = count // matmul.TASK_PANELS
+        grain = min(max(_ROW_BLOCK_BYTES // (4 * depth) // HEIGHT, 8), 32) * HEIGHT
+        arguments = matmul.Product(
+            x=x.data,
+            x_stride=x.stride,
+            panels=matrix.panels,
+            depth=depth,
+            bfloat=matrix.bfloat,
+            across=across,
+            count=x.rows,
+            grain=grain,
+            ending=ending,
+            bias=0 if matrix.bias is None else matrix.bias,
+            out=out.data,
+            out_stride=out.stride,
+        )
+        self._recording.add(matmul.product, arguments, x.rows, grain, across, grain * matmul.TASK_PANELS * LANES)
+
+    def rotate_store(
+        self,
+        qkv: Activations,
+        cache: Pages,
+        layer: int,
+        rotary: np.ndarray | None,
+        norms: tuple[np.ndarray, np.ndarray] | None,
+        eps: float,
+    ) -> None:
+        arguments = kv.Store(
+            qkv=qkv.data,
+            stride=qkv.stride,
+            layer=cache.data[layer],
+            query_heads=cache.heads.query,
+            kv_heads=cache.heads.kv,
+            size=cache.heads.size,
+            padded=cache.padded,
+            rotary=0 if rotary is None else rotary,
+            pairs=0 if rotary is None else rotary.shape[2],
+            norms=norms is not None,
+            query_weight=0 if norms is None else norms[0],
+            key_weight=0 if norms is None else norms[1],
+            eps=float(eps),
+            grain=_GRAIN,
+        )
+        self._recording.add(kv.rotate_store, arguments, Count.TOKENS, _GRAIN, scratch=LANES)
+
+    def attend(self, qkv: Activations, cache: Pages, layer: int, scale: float, window: int, out: Activations) -> None:
+        heads, limits = cache.heads, self.limits
+        arguments = attention.Attention(
+            qkv=qkv.data,
+            stride=qkv.stride,
+            layer=cache.data[layer],
+            group=heads.query // heads.kv,
+            kv_heads=heads.kv,
+            size=heads.size,
+            padded=cache.padded,
+            scale=float(scale),
+            window=window or _ALL,
+            out=out.data,
+            out_stride=out.stride,
+        )
+        # A tree's places can pass the context's end, though its positions cannot.
+        scratch = attention.scratch_floats(arguments.group, cache.padded, limits.context + limits.tokens, limits.tokens)
+        self._recording.add(attention.attend, arguments, Count.CHUNKS, 1, heads.kv, scratch)
+
+    def take(self, x: Activations, out: Activations) -> None:
+        self._recording.add(rowwise.take, rowwise.Take(x.data, x.stride, _GRAIN, out.data), Count.OUTPUTS, _GRAIN)
+
+    def sample(self, logits: Activations) -> None:
+        arguments = sampler.Sample(logits.data, logits.stride, logits.width)
+        self._recording.add(sampler.sample, arguments, Count.OUTPUTS, 1, scratch=sampler.scratch_floats(logits.width))

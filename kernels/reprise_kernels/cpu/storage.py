@@ -1,0 +1,86 @@
+"""The CPU's arrays: packed weights, activations and the KV cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reprise_kernels.cpu.simd import LANES
+from reprise_kernels.cpu.tile import UNROLL
+from reprise_kernels.interface import Heads, Rows
+
+_PAGE = 4096
+_ARENA_BYTES = 64 << 20
+_PACKED_AT_ONCE = 64  # panels
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """An array that starts on a page and can be read a little past its end. It takes memory as it is written."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + _PAGE + 256, np.uint8)
+    first = -raw.ctypes.data % _PAGE
+    return raw[first : first + size].view(dtype).reshape(shape)
+
+
+class Packed(NamedTuple):
+    panels: np.ndarray  # [panels, depth, 16] uint16
+    bfloat: bool
+    bias: np.ndarray | None = None
+
+
+class Activations(NamedTuple):
+    """Rows of float32. They are padded with zeros for whole tiles, and to spread them over the cache's sets."""
+
+    data: np.ndarray
+    rows: Rows
+    width: int
+
+    @property
+    def stride(self) -> int:
+        return int(self.data.shape[1])
+
+
+class Pages(NamedTuple):
+    data: np.ndarray  # [layers, blocks, KV heads, page] uint16
+    heads: Heads
+    padded: int
+
+
+class Arena:
+    """Lays matrices one after another in large arrays, which numpy gives huge pages.
+
+    A prefetch that runs off the end of one matrix then lands in the next one of the forward pass.
+    """
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint16)
+
+    def panels(self, count: int, columns: int) -> np.ndarray:
+        shape = (count, round_up(columns, UNROLL), LANES)
+        size = math.prod(shape)
+        if size > len(self._free):
+            self._free = zeros((max(size, _ARENA_BYTES // 2),), np.uint16)
+        taken, self._free = self._free[:size], self._free[size:]
+        return taken.reshape(shape)
+
+
+def pack(parts: Sequence[Tensor], panels: np.ndarray) -> None:
+    """Write weights [N, K], stacked along N, into panels, a few at a time so as not to hold another copy."""
+    weight = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    bits = weight.contiguous().view(torch.uint16).numpy()
+    order = np.arange(LANES).reshape(2, -1).T.ravel() if weight.dtype == torch.bfloat16 else np.arange(LANES)
+    for first in range(0, -(-len(bits) // LANES), _PACKED_AT_ONCE):
+        rows = bits[first * LANES : (first + _PACKED_AT_ONCE) * LANES]
+        if len(rows) % LANES:
+            rows = np.pad(rows, ((0, -len(rows) % LANES), (0, 0)))
+        lines = rows.reshape(-1, LANES, bits.shape[1])[:, order].transpose(0, 2, 1)
+        panels[first : first + len(lines), : bits.shape[1]] = lines

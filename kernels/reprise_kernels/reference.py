@@ -1,0 +1,102 @@
+"""What each kernel computes, in plain float64 torch, for one sequence with no paging. The tests' oracle."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from reprise_kernels import noise
+from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, Activation, Draws
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear(x.double(), weight.double(), None if bias is None else bias.double())
+
+
+def gated(x: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    opened = linear(x, gate)
+    opened = functional.silu(opened) if activation == "silu" else functional.gelu(opened, approximate="tanh")
+    return opened * linear(x, up)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.double()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Rotate heads [T, H, size] by their rows [T, 2, pairs] of a rotary table."""
+    pairs = angles.shape[-1]
+    cos, sin = angles.double()[:, None].unbind(2)
+    first, second, rest = x.double().split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
+    """Causal attention of queries [T, H, size] over keys and values [T, KV, size]."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
+    scores = torch.einsum("thd,shd->hts", queries.double(), keys) * scale
+    age = torch.arange(len(queries))[:, None] - torch.arange(len(keys))
+    scores = scores.masked_fill((age < 0) | (age >= (window or len(keys))), -torch.inf)
+    return torch.einsum("hts,shd->thd", scores.softmax(-1), values)
+
+
+def philox(counter: list[np.ndarray], key: int) -> list[np.ndarray]:
+    """Philox4x32 on four uint64 arrays of 32-bit words."""
+    low = 0xFFFFFFFF
+    a, b, c, d = counter
+    for turn in range(noise.PHILOX_ROUNDS):
+        first = (key + turn * noise.PHILOX_KEY_STEPS[0]) & low
+        second = ((key >> 32) + turn * noise.PHILOX_KEY_STEPS[1]) & low
+        left, right = a * noise.PHILOX_MULTIPLIERS[0], c * noise.PHILOX_MULTIPLIERS[1]
+        a, b, c, d = (right >> 32) ^ b ^ first, right & low, (left >> 32) ^ d ^ second, left & low
+    return [a, b, c, d]
+
+
+def gumbel(seed: int, index: int, size: int) -> Tensor:
+    token = np.arange(size, dtype=np.uint64)
+    words = np.stack(philox([token // 64 * 16 + token % 16, token * 0 + index, token * 0, token * 0], seed))
+    uniform = (words[token // 16 % 4, token].astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-32)
+    return -torch.log(-torch.log1p(-torch.from_numpy(uniform).double().clamp(max=noise.BELOW_ONE)))
+
+
+def edited(logits: Tensor, draws: Draws, row: int) -> Tensor:
+    """One row of logits after its edits and its mask."""
+    x = logits.double().clone()
+    for edit in range(draws.edit_starts[row], draws.edit_starts[row + 1]):
+        token, (bias, repetition, penalty) = draws.edit_tokens[edit], draws.edit_values[edit].tolist()
+        value = x[token] + bias
+        x[token] = (value / repetition if value > 0 else value * repetition) - penalty
+    if draws.mask_rows[row] >= 0:
+        allowed = np.unpackbits(draws.masks[draws.mask_rows[row]].view(np.uint8), bitorder="little")
+        x[torch.from_numpy(allowed[: len(x)] == 0)] = -torch.inf
+    return x
+
+
+def filtered(x: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """Logits over the temperature, less their maximum, with -inf for the tokens that a filter removes."""
+    ranked, order = x.double().sort(descending=True, stable=True)
+    ranked = (ranked - ranked[0]) / temperature
+    ranked[ranked.exp() < min_p] = -torch.inf
+    if top_k:
+        ranked[top_k:] = -torch.inf
+    if top_p < 1:
+        mass = ranked.softmax(0)
+        ranked[mass.cumsum(0) - mass >= top_p] = -torch.inf
+    return torch.empty_like(ranked).scatter(0, order, ranked)
+
+
+def pick(logits: Tensor, draws: Draws, row: int) -> int:
+    if not logits.isfinite().all():
+        return NOT_FINITE
+    x = edited(logits, draws, row)
+    if x.max() == -torch.inf:
+        return NOTHING_ALLOWED
+    if draws.temperature[row] > 0:
+        filters = int(draws.top_k[row]), float(draws.top_p[row]), float(draws.min_p[row])
+        x = filtered(x, float(draws.temperature[row]), *filters)
+        x += gumbel(int(draws.seeds[row]), int(draws.indices[row]), len(x))
+    return int(x.argmax())

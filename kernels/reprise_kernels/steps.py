@@ -1,0 +1,72 @@
+"""Plain steps made by hand, for the start-up probe, tests and benchmarks. The engine builds its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reprise_kernels.interface import Draws, Step
+
+
+class Piece(NamedTuple):
+    """One sequence's part of a step."""
+
+    tokens: Sequence[int]
+    blocks: Sequence[int] = (0,)
+    cached: int = 0
+    parents: Sequence[int] | None = None  # within the piece; None is a chain
+
+
+def plain_draws(rows: int, **given: Any) -> Draws:
+    """Greedy draws, but for the fields that are given. A single number stands for every row."""
+    draws = Draws(
+        seeds=np.zeros(rows, np.int64),
+        indices=np.zeros(rows, np.int32),
+        temperature=np.zeros(rows, np.float32),
+        top_k=np.zeros(rows, np.int32),
+        top_p=np.ones(rows, np.float32),
+        min_p=np.zeros(rows, np.float32),
+        logprobs=np.full(rows, -1, np.int32),
+        edit_starts=np.zeros(rows + 1, np.int32),
+        edit_tokens=np.zeros(0, np.int32),
+        edit_values=np.zeros((0, 3), np.float32),
+        mask_rows=np.full(rows, -1, np.int32),
+        masks=np.zeros((0, 0), np.int32),
+    )
+    arrays: dict[str, Any] = {
+        name: np.array(value if np.ndim(value) else [value] * rows, getattr(draws, name).dtype)
+        for name, value in given.items()
+    }
+    return draws._replace(**arrays)
+
+
+def plain_step(
+    pieces: Sequence[Piece],
+    outputs: Sequence[int] | None = None,
+    copies: Sequence[tuple[int, int]] = (),
+    **draws: Any,
+) -> Step:
+    """A step of these pieces that samples from the given rows, or from all."""
+    positions: list[int] = []
+    parents: list[int] = []
+    blocks = np.zeros((len(pieces), max(len(piece.blocks) for piece in pieces)), np.int32)
+    for piece, table in zip(pieces, blocks, strict=True):
+        table[: len(piece.blocks)] = piece.blocks
+        first = len(parents)
+        for parent in range(-1, len(piece.tokens) - 1) if piece.parents is None else piece.parents:
+            parents.append(-1 if parent < 0 else first + parent)
+            positions.append(piece.cached if parent < 0 else positions[first + parent] + 1)
+    rows = np.array(range(len(parents)) if outputs is None else outputs, np.int32)
+    return Step(
+        tokens=np.array([token for piece in pieces for token in piece.tokens], np.int32),
+        positions=np.array(positions, np.int32),
+        parents=np.array(parents, np.int32),
+        starts=np.cumsum([0, *(len(piece.tokens) for piece in pieces)], dtype=np.int32),
+        cached=np.array([piece.cached for piece in pieces], np.int32),
+        blocks=blocks,
+        outputs=rows,
+        copies=np.array(copies, np.int32).reshape(-1, 2),
+        draws=plain_draws(len(rows), **draws),
+    )

@@ -1,0 +1,89 @@
+"""A checkpoint's files: finding them, fetching them from the hub, and hashing them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UsageError
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = (
+    "*config.json",
+    "*token*.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.*",
+    _INDEX,
+)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]:
+    """The folder that has a checkpoint's small files, and its commit if it is from the hub. `key` is for messages."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise UsageError(f"{key} is the folder {name}, which has no revision {revision!r}. Leave the revision out.")
+        return folder.resolve(), None
+    if not _HUB_ID.fullmatch(name):
+        raise UsageError(f"{key}={name} is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    folder = _download(name, revision, _SMALL_FILES, key)
+    return folder, folder.name
+
+
+def fetch_weights(name: str, folder: Path, commit: str | None, key: str) -> list[Path]:
+    """The safetensors files of a located checkpoint, downloaded if they are not here yet."""
+    files = weight_files(folder)
+    if commit and not all(file.is_file() for file in files):
+        _download(name, commit, [str(file.relative_to(folder)) for file in files], key)
+    for file in files:
+        if not file.is_file():
+            raise UsageError(f"{key}={name} has no {file.name}. Weights are read from safetensors files only.")
+    return files
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (folder / _INDEX).is_file():
+        return [folder / "model.safetensors"]
+    names = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(names, dict) or any(Path(str(name)).name != name for name in names.values()):
+        raise UsageError(f"{folder / _INDEX} needs a weight_map from tensors to files in its own folder.")
+    return [folder / name for name in sorted(set(names.values()))]
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str], key: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        raise UsageError(
+            f"{key}={name} is no folder, and could not be fetched from the Hugging Face hub: {cause} "
+            "Check the name, the revision and the network; a gated model needs `hf auth login`."
+        ) from None
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {file}: {error}. Is the checkpoint complete?") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"{file} must hold a JSON object.")
+    return value
+
+
+def sha256(file: Path) -> str:
+    """The hub's cache names a large file by this hash, which saves reading many gigabytes."""
+    target = file.resolve()
+    if target.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", target.name):
+        return target.name
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
