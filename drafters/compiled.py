@@ -1,0 +1,64 @@
+"""How the model-free drafters are compiled. Compiled code allocates nothing, so it does without reference counts."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
+
+_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).digest()
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+# numba compiles a function anew for each type of its arguments, and each literal is a type. This makes them one.
+wide = cast(Callable[[Any], int], np.intp)
+
+
+def entry(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls, and keep it on disk."""
+    dispatcher = njit(cache=True, **_OPTIONS)(function)
+    # numba would watch the function's own file only, and miss a change in one that it calls.
+    dispatcher._cache._cache_file._source_stamp = _SOURCES
+    return dispatcher
+
+
+def inner(function: Callable[..., Any]) -> Any:
+    """Compile a function that only compiled code calls."""
+    return njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
+@intrinsic
+def ints_at(_: Any, address: Any, rows: Any, columns: Any) -> Any:
+    """The int32 matrix at an address. Its owner must keep it alive."""
+    matrix = types.Array(types.int32, 2, "C")
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        array, four = context.make_array(matrix)(context, builder), context.get_constant(types.intp, 4)
+        data, strides = builder.inttoptr(arguments[0], array.data.type), [builder.mul(arguments[2], four), four]
+        context.populate_array(
+            array, data=data, shape=list(arguments[1:]), strides=strides, itemsize=four, meminfo=None
+        )
+        return array._getvalue()
+
+    return matrix(types.int64, types.intp, types.intp), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, byte: Any) -> Any:
+    """Start loading the cache line at a byte of an array."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+        data = builder.bitcast(context.make_array(array)(context, builder, arguments[0]).data, pointer)
+        hint = builder.module.declare_intrinsic(
+            "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        )
+        builder.call(hint, [builder.gep(data, [arguments[1]]), word(0), word(3), word(1)])
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64), generate

@@ -1,0 +1,88 @@
+"""Scores a drafter on recorded outputs. It makes the calls of an engine that runs one sequence at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from drafters.protocol import Drafter, Drafts, Ints
+
+
+class Recorded(NamedTuple):
+    prompt: Ints
+    output: Ints  # with its end token
+    allowed: int  # the output tokens that `max_tokens` and the context left room for
+
+
+@dataclass
+class Score:
+    output_tokens: int = 0
+    passes: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_per_position: list[int] = field(default_factory=list)  # drafts with at least 1, 2, ... tokens kept
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_per_position)
+
+    @property
+    def tokens_per_step(self) -> float:
+        return self.output_tokens / max(self.passes, 1)
+
+    @property
+    def drafted_per_step(self) -> float:
+        return self.draft_tokens / max(self.passes, 1)
+
+    @property
+    def mean_acceptance_length(self) -> float:
+        return 1 + self.accepted_tokens / max(self.drafts, 1)
+
+    @property
+    def acceptance_per_position(self) -> list[float]:
+        return [count / self.drafts for count in self.accepted_per_position]
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        self.drafts += 1
+        self.draft_tokens += drafted
+        self.accepted_per_position += [0] * (accepted - len(self.accepted_per_position))
+        for position in range(accepted):
+            self.accepted_per_position[position] += 1
+
+
+def accepted_nodes(drafts: Drafts, row: int, following: list[int]) -> list[int]:
+    """The places in a row of the drafted tokens that the real continuation keeps."""
+    count, path = drafts.counts[row], [-1]
+    nodes = zip(drafts.tokens[row, :count].tolist(), drafts.parents[row, :count].tolist(), strict=True)
+    for node, (token, parent) in enumerate(nodes):
+        if parent == path[-1] and len(path) <= len(following) and token == following[len(path) - 1]:
+            path.append(node)
+    return path[1:]
+
+
+def replay(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, floor: float = 0.0) -> Score:
+    """Run the completions through the drafter's slot 0, in order. The drafter must need no hidden state."""
+    score, slots = Score(), np.zeros(1, np.int32)
+    limits, starts = np.zeros(1, np.int32), np.zeros(2, np.int32)
+    for prompt, output, allowed in completions:
+        drafter.start(0, prompt, 0, None)
+        tokens, done = output.tolist(), 0
+        while done < len(tokens):
+            kept = 1
+            limits[0] = limit = min(max_draft, allowed - done - 1)
+            if done and limit > 0:
+                drafts = drafter.propose(slots, limits, floor)
+                if drafts.counts[0]:
+                    accepted = len(accepted_nodes(drafts, 0, tokens[done : done + limit]))
+                    score.count_draft(int(drafts.counts[0]), accepted)
+                    kept = min(accepted + 1, len(tokens) - done)
+            starts[1] = kept
+            drafter.extend(slots, starts, output[done : done + kept], None)
+            done += kept
+            score.passes += 1
+        drafter.finish(0)
+        score.output_tokens += len(tokens)
+    return score

@@ -1,0 +1,211 @@
+"""The bounded cache of outputs: their text in a ring of rows, the index over it, and eviction.
+
+A stream is an output that is still growing. It fills a row of its own, which holds the DEPTH tokens before its first
+one too. So a row can be read and evicted alone, and the oldest goes first even if its stream is still running.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drafters.compiled import entry, inner
+from drafters.history import DEPTH, PAD
+from drafters.protocol import Ints
+from drafters.suffix.index import ENTRY, ORDERS, SIZES, Index, insert, look_up, rehash, remove
+from drafters.suffix.updates import Updates
+
+WIDTH = 32  # new tokens in a row
+STRIDE = DEPTH + WIDTH
+UNKNOWN = -2  # stands for the context of a stream that was joined late, where PAD marks an output's true start
+COMMON = 16
+MAX_TOKENS = 10**8
+_LOAD = 0.7
+_SAMPLE_ROWS = 256
+
+ROW = np.dtype([("output", "i8"), ("offset", "i4"), ("fill", "i4")])
+STREAM = np.dtype([("output", "i8"), ("row", "i8"), ("length", "i8"), ("tail", "i4", (DEPTH,))])
+STATE = np.dtype(
+    [(name, "i8") for name in ("max_tokens", "tokens", "appended", "first_row", "next_row")] + [("twin_rate", "f8")]
+)
+
+
+class Store(NamedTuple):
+    rows: NDArray[Any]  # of ROW; row number n lies at n modulo their count
+    streams: NDArray[Any]  # of STREAM
+    state: NDArray[Any]  # one STATE
+    common: Ints  # [COMMON + 1, 2]: (total, listed), then (token, count) of what usually follows a rare token
+
+
+@inner
+def twin_level(index: Index, length: int) -> int:
+    """The first level whose context holds the start of an output of this length, or else the last level."""
+    level = 0
+    while level + 1 < len(index.orders) and index.orders[level] <= length:
+        level += 1
+    return level
+
+
+@inner
+def offset_of(store: Store, place: int) -> int:
+    """How far into its output an occurrence lies."""
+    return store.rows[place // STRIDE].offset + place % STRIDE - DEPTH
+
+
+@entry
+def _evict(index: Index, store: Store) -> None:
+    state = store.state[0]
+    row = state.first_row % len(store.rows)
+    for i in range(store.rows[row].fill):
+        remove(index, row * STRIDE + DEPTH + i)
+    state.tokens -= store.rows[row].fill
+    state.first_row += 1
+    index.sizes[0].oldest_place = state.first_row % len(store.rows) * STRIDE
+
+
+@inner
+def _lists_needed(index: Index) -> int:
+    """Enough for one eviction, which may move a list into each smaller size of block, and one insertion."""
+    return index.sizes[0].lists_end + (WIDTH + 4) * len(ORDERS) * index.sizes[0].largest_block
+
+
+@entry
+def _append(index: Index, store: Store, streams: Ints, starts: Ints, tokens: Ints, done: int, own: bool) -> Any:
+    """Append `tokens[done:]` until an array is full. Returns how far it came, and the room that the lists need."""
+    state, text = store.state[0], index.text
+    for i in range(len(streams)):
+        stream = store.streams[streams[i]]
+        for k in range(max(done, starts[i]), starts[i + 1]):
+            while True:
+                if index.sizes[0].entries > _LOAD * len(index.table) or _lists_needed(index) > len(index.lists):
+                    return k, _lists_needed(index)
+                row = stream.row % len(store.rows)
+                fresh = stream.row < state.first_row or store.rows[row].fill == WIDTH
+                if state.tokens < state.max_tokens and state.next_row + fresh - state.first_row <= len(store.rows):
+                    break
+                _evict(index, store)
+            if fresh:
+                stream.row, row = state.next_row, state.next_row % len(store.rows)
+                state.next_row += 1
+                store.rows[row].output, store.rows[row].offset, store.rows[row].fill = stream.output, stream.length, 0
+                for back in range(DEPTH):
+                    text[row * STRIDE + back] = stream.tail[back]
+            place = row * STRIDE + DEPTH + store.rows[row].fill
+            text[place] = tokens[k]
+            twin = insert(index, place, twin_level(index, stream.length))
+            if own and twin >= 0 and offset_of(store, twin) == stream.length:
+                state.twin_rate += ((text[twin] == tokens[k]) - state.twin_rate) / 64
+            for back in range(DEPTH):
+                stream.tail[back] = text[np.uintp(place + 1 - DEPTH + back)]
+            store.rows[row].fill += 1
+            stream.length += 1
+            state.tokens += 1
+            state.appended += 1
+    return -1, 0
+
+
+@entry
+def _look_up(index: Index, context: Ints, found: Ints) -> int:
+    return look_up(index, context, len(context), len(index.orders), found)
+
+
+class Cache:
+    """Owns the arrays, and grows them as they fill. Arguments must have been checked."""
+
+    def __init__(self, streams: int, max_tokens: int, depth: int) -> None:
+        # Outputs end in a part-filled row. With more rows than this, they could cost more than their tokens do.
+        rows = max_tokens // 24 + min(max_tokens, 4096) + 1
+        self.index = Index(
+            orders=np.unique(np.minimum(ORDERS, depth)).astype(np.int32),
+            text=np.zeros(rows * STRIDE, np.int32),
+            table=np.zeros(1024, ENTRY),
+            lists=np.zeros((2048, 2), np.int32),
+            sizes=np.zeros(1, SIZES),
+            keys=np.zeros(len(ORDERS), np.uint64),
+        )
+        self.store = Store(
+            np.zeros(rows, ROW), np.zeros(streams, STREAM), np.zeros(1, STATE), np.zeros((COMMON + 1, 2), np.int32)
+        )
+        self.sizes, self.state = self.index.sizes[0], self.store.state[0]
+        self.sizes["lists_end"] = self.sizes["largest_block"] = 4
+        self.state["max_tokens"], self.state["twin_rate"] = max_tokens, 0.7
+        self._outputs = 0
+        self._next_sample = 64
+
+    @property
+    def memory_bytes(self) -> int:
+        """What has been written to. The rest of the ring and of the lists is address space only."""
+        rows = min(int(self.state["next_row"]), len(self.store.rows)) * (4 * STRIDE + ROW.itemsize)
+        return rows + self.index.table.nbytes + 8 * int(self.sizes["lists_end"]) + self.store.streams.nbytes
+
+    def open(self, stream: int, offset: int = 0) -> None:
+        """Begin a stream, whose first `offset` tokens will not be told."""
+        if stream >= len(self.store.streams):
+            self.store = self.store._replace(streams=np.resize(self.store.streams, 2 * stream))
+        self._outputs += 1
+        self.store.streams[stream] = (self._outputs, -1, offset, UNKNOWN if offset else PAD)
+
+    def append(self, streams: Ints, starts: Ints, tokens: Ints, *, own: bool) -> None:
+        """Stream `streams[i]` gains `tokens[starts[i]:starts[i + 1]]`. `own`: this worker has just generated them."""
+        done = 0 if self.state["max_tokens"] else -1
+        while done >= 0:
+            done, lists_needed = _append(self.index, self.store, streams, starts, tokens, done, own)
+            if done >= 0:
+                self._grow(lists_needed)
+        if self.state["appended"] >= self._next_sample:
+            self._sample_common()
+
+    def successors(self, context: Ints) -> dict[int, dict[int, int]]:
+        """For each indexed length at which a suffix of `context` occurs: what follows it, most frequent first."""
+        found = np.zeros((len(ORDERS), 2), np.int32)
+        levels = _look_up(self.index, np.concatenate([np.full(DEPTH, PAD), context]).astype(np.int32), found)
+        orders = self.index.orders.tolist()
+        return {order: self.listed(*found[level].tolist()) for level, order in enumerate(orders[:levels])}
+
+    def listed(self, count: int, value: int) -> dict[int, int]:
+        """The successors of an entry."""
+        if value >= 0:
+            return {int(self.index.text[value]): count}
+        return dict(self.index.lists[~value + 1 :][: self.index.lists[~value, 1]].tolist())
+
+    def live_rows(self, most: int | None = None) -> NDArray[np.int64]:
+        """The rows in use, or the newest of them, oldest first."""
+        first, end = self.state["first_row"], self.state["next_row"]
+        return np.arange(first if most is None else max(first, end - most), end) % len(self.store.rows)
+
+    def snapshot(self, max_tokens: int) -> Updates:
+        places = self.live_rows(max_tokens)
+        kept = np.cumsum(self.store.rows["fill"][places][::-1])[::-1] <= max_tokens
+        places = places[kept][np.argsort(self.store.rows["output"][places[kept]], kind="stable")]
+        rows = self.store.rows[places]
+        outputs, firsts = np.unique(rows["output"], return_index=True)
+        ends = np.concatenate([[0], np.cumsum(rows["fill"])])
+        starts = ends[np.append(firsts, len(rows))].astype(np.int32)
+        tokens = self.index.text.reshape(-1, STRIDE)[places, DEPTH:][np.arange(WIDTH) < rows["fill"][:, None]]
+        # Negative, so that they are never taken for streams that this worker publishes.
+        return Updates(-outputs, rows["offset"][firsts], starts, tokens, np.ones(len(outputs), bool))
+
+    def _grow(self, lists_needed: int) -> None:
+        table, lists = self.index.table, self.index.lists
+        if self.sizes["entries"] > _LOAD * len(table):
+            table = np.zeros(len(table) * 3 // 2, ENTRY)
+            rehash(self.index.table, table)
+        if lists_needed > len(lists):
+            lists, used = np.zeros((2 * lists_needed, 2), np.int32), self.sizes["lists_end"]
+            lists[:used] = self.index.lists[:used]
+        self.index = self.index._replace(table=table, lists=lists)
+
+    def _sample_common(self) -> None:
+        """The guesses of last resort change slowly, so they are recounted now and then, from the newest rows."""
+        appended = int(self.state["appended"])
+        self._next_sample = appended + min(appended // 2, int(self.state["max_tokens"]), 1 << 17)
+        places = self.live_rows(_SAMPLE_ROWS)
+        text = self.index.text.reshape(-1, STRIDE)[places]
+        filled = np.arange(WIDTH) < self.store.rows["fill"][places, None]
+        _, kinds, frequencies = np.unique(text[:, DEPTH - 1 : -1][filled], return_inverse=True, return_counts=True)
+        tokens, counts = np.unique(text[:, DEPTH:][filled][frequencies[kinds] <= 3], return_counts=True)
+        best = np.argsort(-counts, kind="stable")[:COMMON]
+        self.store.common[0] = counts.sum(), len(best)
+        self.store.common[1 : 1 + len(best)] = np.stack([tokens[best], counts[best]], axis=1)

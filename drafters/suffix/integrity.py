@@ -1,0 +1,49 @@
+"""Recounts a cache from its text, slowly, and compares."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from drafters.history import DEPTH
+from drafters.suffix.cache import STRIDE, Cache
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise AssertionError(f"The suffix cache is damaged: {problem}.")
+
+
+def check(cache: Cache) -> None:
+    index, rows = cache.index, cache.store.rows
+    places = [row * STRIDE + DEPTH + i for row in cache.live_rows().tolist() for i in range(rows["fill"][row])]
+    _require(len(places) == cache.state["tokens"] <= cache.state["max_tokens"], "its rows do not add up to its tokens")
+
+    expected = Counter[tuple[int, int]]()  # the count and newest occurrence of each entry
+    for order in index.orders.tolist():
+        groups = defaultdict(list)
+        for place in places:
+            groups[index.text[place - order : place].tobytes()].append(place)
+        for group in groups.values():
+            expected[len(group), group[-1]] += 1
+            successors = cache.successors(index.text[group[0] - order : group[0]]).get(order, {})
+            _require(successors == Counter(index.text[group].tolist()), f"a context of {order} has wrong successors")
+            _require(sorted(successors.values(), reverse=True) == list(successors.values()), "a list is out of order")
+        places = [place for group in groups.values() if len(group) > 1 for place in group]
+
+    entries = index.table[index.table["count"] > 0]
+    newest, blocks = entries["value"].copy(), ~entries["value"][entries["value"] < 0]
+    newest[newest < 0] = index.lists[blocks, 0]
+    _require(Counter(zip(entries["count"].tolist(), newest.tolist(), strict=True)) == expected, "it has stray entries")
+    _require(len(entries) == cache.sizes["entries"], "its entries are miscounted")
+
+    owners = np.zeros(cache.sizes["lists_end"], np.int32)
+    for block in blocks.tolist():
+        owners[block : block + (1 << int(index.lists[block, 1]).bit_length())] += 1
+    for size, block in enumerate(cache.sizes["free"].tolist()):
+        while block:
+            _require(not owners[block], "a free block is in use")
+            owners[block : block + (1 << size)] += 1
+            block = index.lists[block, 0]
+    _require((owners[4:] == 1).all(), "blocks overlap or have leaked")
