@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from pipeline.errors import UsageError
 
+MAX_DRAFT = 64
+
 
 def _require(holds: bool, key: str, value: object, wanted: str) -> None:
     if not holds:
@@ -41,7 +43,7 @@ class DraftingConfig(DrafterConfig):
     adaptive: bool = True  # draft only what is expected to pay; false: all that the drafter can
 
     def __post_init__(self) -> None:
-        _require(1 <= self.max_draft <= 64, "drafter.max_draft", self.max_draft, "from 1 to 64")
+        _require(1 <= self.max_draft <= MAX_DRAFT, "drafter.max_draft", self.max_draft, f"from 1 to {MAX_DRAFT}")
 
 
 @dataclass

@@ -1,0 +1,144 @@
+"""Puts an engine together: the device, the decoder, the KV cache and the drafter."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from drafters.model import ModelDrafter
+from drafters.protocol import Drafter, DrafterError
+from pipeline.engine.config import DrafterConfig, DraftingConfig, DraftModelConfig, EngineConfig
+from pipeline.engine.draft_runner import DraftRunner
+from pipeline.engine.drafter_choice import check_drafter, draft_checkpoint, make_drafter
+from pipeline.engine.engine import Engine
+from pipeline.engine.ledger import Ledger
+from pipeline.engine.request import Request
+from pipeline.engine.rules import RuleBook
+from pipeline.engine.runner import Runner
+from pipeline.engine.sequences import Sequences
+from pipeline.engine.settings import SamplingSettings
+from pipeline.engine.speculation import Speculation
+from pipeline.errors import JobError, UsageError
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.decoder import Decoder
+from pipeline.model.files import weight_files
+from pipeline.model.tokenizer import Tokenizer
+from pipeline.model.weights import Weights, reader
+from reprise_kernels import probe
+from reprise_kernels.devices import open_kernels, resolve_device
+from reprise_kernels.interface import DeviceError, Limits
+
+__all__ = ["assemble", "check_drafter", "load_engine"]
+
+_GIB = 2**30
+_DEFAULT_LIMITS = {"cpu": (128, 512), "cuda": (256, 8192)}  # sequences, and tokens in a step
+_DRAFT_ROWS = 768  # each has a row of logits, so they are bounded apart from the step's tokens
+
+
+def load_engine(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, engine: EngineConfig, drafter: DrafterConfig, *, share: float = 1.0
+) -> Engine:
+    """An engine that is ready to step. `share` is this worker's part of the machine's cores and memory."""
+    return assemble(checkpoint, reader(weight_files(checkpoint.folder)), tokenizer, engine, drafter, share=share)
+
+
+def assemble(
+    checkpoint: Checkpoint,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    engine: EngineConfig,
+    drafter: DrafterConfig,
+    *,
+    share: float = 1.0,
+    make: Callable[[Checkpoint, DrafterConfig, int, str], Drafter | None] = make_drafter,
+) -> Engine:
+    """`load_engine`, for weights from any source, and with `make` for a drafter of one's own."""
+    try:
+        device = resolve_device(engine.device)
+        threads = engine.threads or max(int(_cores() * share), 1)
+        proof = _prove(checkpoint, device, threads)
+        limits = _limits(engine, device, checkpoint.max_context)
+        decoders = [_load(checkpoint, weights, device, limits, threads)]
+        rules = RuleBook(checkpoint, tokenizer)
+        if isinstance(drafter, DraftModelConfig):
+            draft = draft_checkpoint(checkpoint, drafter)
+            draft_limits = limits._replace(outputs=min(limits.sequences, limits.tokens), context=draft.max_context)
+            decoders.append(_load(draft, reader(weight_files(draft.folder)), device, draft_limits, threads))
+        guesser = make(checkpoint, drafter, limits.sequences, device)
+        runner, *others = _runners(decoders, engine, share if device == "cpu" else 1.0)
+        if others:
+            guesser = ModelDrafter(DraftRunner(others[0], RuleBook(draft, tokenizer)))
+        _warm_up(runner, rules, tokenizer)
+    except (DeviceError, DrafterError) as error:
+        raise UsageError(str(error)) from None
+    drafting = drafter if isinstance(drafter, DraftingConfig) else DraftingConfig()
+    speculation = Speculation(runner, guesser, drafting.max_draft, adaptive=drafting.adaptive)
+    kernels, ledger = runner.decoder.kernels, runner.ledger
+    description = (
+        f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.dtype} weights; "
+        f"KV cache of {ledger.pool.size * ledger.block_size:,} tokens; up to {limits.sequences} sequences"
+    )
+    return Engine(runner, speculation, rules, tokenizer, proof, description)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
+    sequences, tokens = _DEFAULT_LIMITS.get(device, _DEFAULT_LIMITS["cpu"])
+    sequences = engine.max_sequences or sequences
+    tokens = engine.max_step_tokens or max(tokens, sequences)
+    return Limits(tokens, min(sequences + _DRAFT_ROWS, tokens), sequences, context)
+
+
+def _prove(checkpoint: Checkpoint, device: str, threads: int) -> str:
+    kernels = open_kernels(device, checkpoint.dtype, probe.LIMITS, threads)
+    proof = probe.probe(kernels, checkpoint.dtype)
+    if (expected := probe.KNOWN.get((kernels.numerics, checkpoint.dtype), proof)) != proof:
+        raise JobError(
+            f"This machine does not compute the numerics {kernels.numerics}: its probe gives {proof}, not {expected} "
+            f"({kernels.name}). Install the versions in constraints.txt; if that does not help, suspect the hardware."
+        )
+    return proof
+
+
+def _load(checkpoint: Checkpoint, weights: Weights, device: str, limits: Limits, threads: int) -> Decoder:
+    kernels = open_kernels(device, checkpoint.dtype, limits, threads)
+    needed, free = checkpoint.architecture.weight_bytes, kernels.cache_budget(0)
+    if needed > free:
+        raise UsageError(
+            f"{checkpoint.name} needs {needed / _GIB:.1f} GiB for its weights, and the {device} device has "
+            f"{max(free, 0) / _GIB:.1f} GiB free. Choose a smaller model, or a device with more memory."
+        )
+    return Decoder(checkpoint.architecture, weights, checkpoint.dtype, kernels)
+
+
+def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> list[Runner]:
+    """Divide the KV memory so that the target and any draft model hold the same number of tokens."""
+    kernels, size = decoders[0].kernels, decoders[0].kernels.block_size
+    block_bytes = size * sum(decoder.model.kv_bytes for decoder in decoders)
+    free = kernels.cache_budget(0)
+    budget = kernels.cache_budget(decoders[0].model.weight_bytes) * share
+    if engine.kv_cache_gb is not None:
+        budget = engine.kv_cache_gb * _GIB
+    if not block_bytes <= budget <= free:
+        raise UsageError(
+            f"The KV cache cannot be {budget / _GIB:.3g} GiB: one block takes {block_bytes / _GIB:.3g} GiB, and "
+            f"{max(free, 0) / _GIB:.3g} GiB is free beside the model. Change engine.kv_cache_gb, or choose a smaller model."
+        )
+    limits = kernels.limits
+    blocks = min(int(budget // block_bytes), 2 * limits.sequences * (limits.context // size + 2))
+    runners = []
+    for decoder in decoders:
+        decoder.allocate_cache(blocks)
+        sequences = Sequences(limits.sequences, decoder.model.max_context, decoder.model.vocabulary)
+        runners.append(Runner(decoder, Ledger(sequences, blocks, size, prefix_cache=engine.prefix_cache)))
+    return runners
+
+
+def _warm_up(runner: Runner, rules: RuleBook, tokenizer: Tokenizer) -> None:
+    """Load or compile what a step needs, so that a run's clock starts on a real step."""
+    engine = Engine(runner, Speculation(runner, None, 0, adaptive=False), rules, tokenizer, "", "")
+    engine.submit(Request(None, [0], 0, SamplingSettings(max_tokens=1)))
+    engine.step()

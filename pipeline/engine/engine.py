@@ -1,0 +1,130 @@
+"""The engine: requests in, completions out, one step at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from time import perf_counter
+
+import numpy as np
+
+from drafters.protocol import Drafter
+from pipeline.engine.request import Completion, Counters, Request
+from pipeline.engine.rules import RuleBook
+from pipeline.engine.runner import Outcome, Runner
+from pipeline.engine.scheduler import Plan, Scheduler, Ticket
+from pipeline.engine.settings import SettingError
+from pipeline.engine.speculation import Speculation
+from pipeline.engine.transcripts import Transcripts
+from pipeline.engine.verification import Kept, commit, verify
+from pipeline.errors import RowError
+from pipeline.model.tokenizer import Tokenizer
+
+
+class Engine:
+    """Made by `build.load_engine`."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        speculation: Speculation,
+        rules: RuleBook,
+        tokenizer: Tokenizer,
+        probe: str,
+        description: str,
+    ) -> None:
+        kernels = runner.decoder.kernels
+        self.numerics, self.probe, self.description = kernels.numerics, probe, description
+        self.counters = Counters()
+        self.ledger = runner.ledger
+        self._runner, self._speculation, self._rules, self._sequences = runner, speculation, rules, runner.sequences
+        self._scheduler = Scheduler(runner.ledger, kernels.limits.tokens, self._start)
+        self._transcripts = Transcripts(runner.sequences, tokenizer, self.counters)
+        self._refused: list[Completion] = []
+
+    @property
+    def drafter(self) -> Drafter | None:
+        return self._speculation.drafter
+
+    @property
+    def idle(self) -> bool:
+        return not (self._scheduler.tickets or self._scheduler.waiting or self._refused)
+
+    @property
+    def room(self) -> int:
+        """How many more requests it takes to keep the batch full."""
+        return max(len(self._sequences.length) - len(self._scheduler.tickets) - len(self._scheduler.waiting), 0)
+
+    @property
+    def kv_use(self) -> float:
+        return 1 - self.ledger.pool.free / self.ledger.pool.size
+
+    def submit(self, request: Request, *, urgent: bool = False) -> None:
+        """Queue a request, at the front if it is urgent. One that cannot run comes back as an error."""
+        try:
+            ticket = Ticket(request, self._rules.compile(request.settings), self._checked_prompt(request))
+        except (SettingError, RowError) as error:
+            failure = error if isinstance(error, RowError) else RowError("bad_setting", str(error))
+            self._refused.append(Completion(request.key, "error", error=str(failure)))
+            return
+        waiting = self._scheduler.waiting
+        waiting.appendleft(ticket) if urgent else waiting.append(ticket)
+
+    def cancel(self, keys: Collection[Hashable]) -> None:
+        self._refused = [completion for completion in self._refused if completion.key not in keys]
+        for slot in self._scheduler.withdraw(keys):
+            self._close(slot)
+
+    def step(self) -> list[Completion]:
+        """One pass through the model. Prefill, decoding and verification differ only in the tokens they bring."""
+        plan = self._scheduler.schedule()
+        finished, self._refused = self._refused, []
+        if not len(plan.slots):
+            return finished
+        drafts = self._speculation.draft(plan)
+        began = perf_counter()
+        outcome = self._runner.run(plan, drafts)
+        kept = verify(self._sequences, plan, drafts, outcome)
+        self._transcripts.cut_at_stops(plan, kept)
+        self._transcripts.record(plan, drafts, outcome, kept)
+        self._count(plan)
+        commit(self.ledger, plan, kept)
+        self._speculation.learn(plan, drafts, kept, perf_counter() - began)
+        return finished + self._retire(plan, outcome, kept)
+
+    def _checked_prompt(self, request: Request) -> np.ndarray:
+        prompt, sequences = np.asarray(request.prompt, np.int32), self._sequences
+        if not len(prompt):
+            raise RowError("empty_prompt", "the prompt has no tokens.")
+        if len(prompt) >= sequences.context:
+            raise RowError(
+                "prompt_too_long",
+                f"the prompt has {len(prompt)} tokens, and leaves no room for an answer in a context of "
+                f"{sequences.context}. Shorten it, or raise model.max_context if the model allows.",
+            )
+        if prompt.min() < 0 or prompt.max() >= sequences.vocabulary:
+            raise RowError("unknown_token", f"the prompt has a token outside the model's {sequences.vocabulary}.")
+        return prompt
+
+    def _start(self, ticket: Ticket) -> None:
+        self._transcripts.open(ticket.slot, ticket.request)
+        self._speculation.start(ticket)
+
+    def _count(self, plan: Plan) -> None:
+        decoding = plan.sampled & (self._sequences.length > self._sequences.prompt_length)[plan.slots]
+        self.counters.steps += 1
+        self.counters.prefill_tokens += int(plan.counts.sum()) - int(np.count_nonzero(decoding))
+        self.counters.preemptions = self._scheduler.preemptions
+
+    def _retire(self, plan: Plan, outcome: Outcome, kept: Kept) -> list[Completion]:
+        finished = []
+        for i in np.flatnonzero(kept.status):
+            slot = int(plan.slots[i])
+            request = self._scheduler.tickets[slot].request
+            finished.append(self._transcripts.completion(slot, request, kept.status[i], outcome.failures.get(slot)))
+            self._close(slot)
+        return finished
+
+    def _close(self, slot: int) -> None:
+        self._speculation.finish(slot)
+        self._transcripts.close(slot)
+        self._scheduler.finish(slot)

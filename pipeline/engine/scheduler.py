@@ -1,0 +1,137 @@
+"""Which sequences bring how many tokens to a step: admission, chunked prefill and preemption."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.engine.ledger import Ledger, Prefix
+from pipeline.engine.request import Request
+from pipeline.engine.rules import Rules
+from pipeline.errors import JobError
+
+
+class Plan(NamedTuple):
+    """The known tokens of a step, before any drafts."""
+
+    slots: np.ndarray
+    counts: np.ndarray
+    sampled: np.ndarray  # whether they reach the sequence's end, so that a token is drawn
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request's place in the scheduler. Once it has a slot it keeps it, also while it is preempted."""
+
+    request: Request
+    rules: Rules
+    prompt: np.ndarray
+    slot: int = -1
+    waits_for: Ticket | None = None
+
+
+def share_out(wanted: np.ndarray, budget: int) -> np.ndarray:
+    """Grant each wish in order, while the budget lasts."""
+    return np.maximum(np.minimum(wanted, budget - (wanted.cumsum(dtype=np.int32) - wanted)), 0)
+
+
+class Scheduler:
+    def __init__(self, ledger: Ledger, step_tokens: int, on_start: Callable[[Ticket], None]) -> None:
+        self.ledger, self.sequences = ledger, ledger.sequences
+        self.waiting: deque[Ticket] = deque()
+        self.tickets: dict[int, Ticket] = {}  # by slot
+        self.preemptions = 0
+        self._step_tokens, self._on_start = step_tokens, on_start
+        self._running = np.empty(0, np.int32)  # oldest first, so only the last ones can be in their prefill
+        self._paused: deque[Ticket] = deque()
+        self._free_slots = list(range(len(ledger.held) - 1, -1, -1))
+
+    def schedule(self) -> Plan:
+        self._make_room()
+        self._admit(self._step_tokens - int(self._pending().sum()))
+        pending = self._pending()
+        counts = share_out(pending, self._step_tokens)
+        taken = np.count_nonzero(counts)
+        return Plan(self._running[:taken], counts[:taken], (counts == pending)[:taken])
+
+    def finish(self, slot: int) -> None:
+        ticket = self.tickets.pop(slot)
+        ticket.waits_for = None
+        if ticket in self._paused:
+            self._paused.remove(ticket)
+        self._running = self._running[self._running != slot]
+        self.ledger.release(slot)
+        self.sequences.close(slot)
+        self._free_slots.append(slot)
+
+    def withdraw(self, keys: Collection[Hashable]) -> list[int]:
+        """Drop these requests from the queue, and return the slots of those that have started."""
+        self.waiting = deque(ticket for ticket in self.waiting if ticket.request.key not in keys)
+        return [slot for slot, ticket in self.tickets.items() if ticket.request.key in keys]
+
+    def _pending(self) -> np.ndarray:
+        return (self.sequences.length - self.ledger.computed)[self._running]
+
+    def _make_room(self) -> None:
+        """Preempt the youngest sequences until the others have blocks for their known tokens."""
+        while True:
+            lengths = self.sequences.length[self._running]
+            if (self.ledger.grow(self._running, lengths) >= lengths).all():
+                return
+            slot, self._running = int(self._running[-1]), self._running[:-1]
+            self.ledger.release(slot)
+            self._paused.appendleft(self.tickets[slot])
+            self.preemptions += 1
+
+    def _admit(self, budget: int) -> None:
+        deferred: list[Ticket] = []
+        while budget > 0 and (self._paused or (self.waiting and len(deferred) < len(self._free_slots))):
+            queue = self._paused or self.waiting
+            ticket = queue[0]
+            text = ticket.prompt if ticket.slot < 0 else self.sequences.known(ticket.slot)
+            prefix = self.ledger.find(text)
+            if ticket.slot < 0 and self._should_wait(ticket, prefix):
+                deferred.append(queue.popleft())
+                continue
+            if not self._fits(prefix, len(text)):
+                break
+            queue.popleft()
+            if ticket.slot < 0:
+                ticket.slot = self._free_slots.pop()
+                self.tickets[ticket.slot] = ticket
+                self.sequences.open(ticket.slot, text, ticket.request.seed, ticket.rules)
+                self._on_start(ticket)
+            self.ledger.open(ticket.slot, prefix)
+            self._running = np.append(self._running, np.int32(ticket.slot))
+            budget -= len(text) - prefix.length
+        self.waiting.extendleft(reversed(deferred))
+
+    def _should_wait(self, ticket: Ticket, prefix: Prefix) -> bool:
+        """Whether to let another sequence's prefill do the work first.
+
+        That sequence may end at once and take its partial block along. Then nobody waits again for so little,
+        or children of one token each would run one at a time.
+        """
+        gain = prefix.coming - prefix.length
+        if gain <= 0:
+            return False
+        source = self.tickets[prefix.source]
+        sibling = prefix.coming == len(ticket.prompt) - 1 and ticket.waits_for in (None, source)
+        if sibling or (gain >= self.ledger.block_size and self.ledger.prefix_cache):
+            ticket.waits_for = source
+            return True
+        return False
+
+    def _fits(self, prefix: Prefix, length: int) -> bool:
+        """A spare block for each running sequence keeps a newcomer from being preempted at once."""
+        pool = self.ledger.pool
+        if self.ledger.blocks_for(length) > pool.size:
+            raise JobError(
+                f"A sequence of {length} tokens does not fit in the KV cache, which holds "
+                f"{pool.size * self.ledger.block_size}. Raise engine.kv_cache_gb, and run the job again to resume it."
+            )
+        return self.ledger.cost(prefix, length) + len(self._running) <= pool.free
