@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from drafters.protocol import Drafts
-from pipeline.engine.costs import Acceptance, StepCosts
+from pipeline.engine.acceptance import Acceptance
+from pipeline.engine.costs import StepCosts
 
 _ALLOWANCE = 0.004  # the share of the time that a drafter may lose, so that it can show when it pays again
 _SAVINGS = 12.0  # the most credit that a drafter can hold, in steps

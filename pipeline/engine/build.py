@@ -7,7 +7,14 @@ from collections.abc import Callable
 
 from drafters.model import ModelDrafter
 from drafters.protocol import Drafter, DrafterError
-from pipeline.engine.config import DrafterConfig, DraftingConfig, DraftModelConfig, EngineConfig
+from pipeline.engine.config import (
+    DrafterConfig,
+    DraftingConfig,
+    DraftModelConfig,
+    EngineConfig,
+    NgramConfig,
+    SuffixConfig,
+)
 from pipeline.engine.draft_runner import DraftRunner
 from pipeline.engine.drafter_choice import check_drafter, draft_checkpoint, make_drafter
 from pipeline.engine.engine import Engine
@@ -68,7 +75,9 @@ def assemble(
         runner, *others = _runners(decoders, engine, share if device == "cpu" else 1.0)
         if others:
             guesser = ModelDrafter(DraftRunner(others[0], RuleBook(draft, tokenizer)))
-        _warm_up(runner, rules, tokenizer)
+        model_free = isinstance(drafter, SuffixConfig | NgramConfig)
+        spare = make_drafter(checkpoint, drafter if model_free else NgramConfig(), 1, device) if guesser else None
+        _warm_up(runner, rules, tokenizer, spare)
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
     drafting = drafter if isinstance(drafter, DraftingConfig) else DraftingConfig()
@@ -125,7 +134,7 @@ def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> lis
     if not block_bytes <= budget <= free:
         raise UsageError(
             f"The KV cache cannot be {budget / _GIB:.3g} GiB: one block takes {block_bytes / _GIB:.3g} GiB, and "
-            f"{max(free, 0) / _GIB:.3g} GiB is free beside the model. Change engine.kv_cache_gb, or choose a smaller model."
+            f"{max(free, 0) / _GIB:.3g} GiB is free beside the model. Change engine.kv_cache_gb, or the model."
         )
     limits = kernels.limits
     blocks = min(int(budget // block_bytes), 2 * limits.sequences * (limits.context // size + 2))
@@ -137,8 +146,9 @@ def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> lis
     return runners
 
 
-def _warm_up(runner: Runner, rules: RuleBook, tokenizer: Tokenizer) -> None:
-    """Load or compile what a step needs, so that a run's clock starts on a real step."""
-    engine = Engine(runner, Speculation(runner, None, 0, adaptive=False), rules, tokenizer, "", "")
-    engine.submit(Request(None, [0], 0, SamplingSettings(max_tokens=1)))
-    engine.step()
+def _warm_up(runner: Runner, rules: RuleBook, tokenizer: Tokenizer, spare: Drafter | None) -> None:
+    """Load or compile what a step needs, so that neither a run's clock nor the cost of a step counts it."""
+    engine = Engine(runner, Speculation(runner, spare, 1, adaptive=True), rules, tokenizer, "", "")
+    engine.submit(Request(None, [0], 0, SamplingSettings(max_tokens=3, ignore_eos=True)))
+    while not engine.idle:
+        engine.step()

@@ -1,20 +1,13 @@
-"""What a step costs and what a drafted token is worth, both learned while the job runs."""
+"""What a step costs, learned while the job runs."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from drafters.protocol import Drafts
-from pipeline.engine.verification import Kept
-from reprise_kernels.compiling import compiled
-
-_KNOTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2048, 1 << 18], np.float64)
+_KNOTS = np.array([1, *(base << shift for shift in range(9) for base in (2, 3)), 1024, 4096, 1 << 18], np.float64)
 _SEGMENTS = len(_KNOTS) - 1
 _MEMORY = 0.998  # of a step's weight, for each later step
 _REFIT_EVERY = 16
-_EDGES = np.array([0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, 1.001], np.float32)
-_CENTRES = (_EDGES[:-1] + _EDGES[1:]) / 2
-_TRUST = 6.0  # a drafter's stated chance counts as this many accepted tokens
 
 
 class StepCosts:
@@ -68,61 +61,3 @@ class StepCosts:
             free &= self._weights > 0
         rises = self._weights[1 : 1 + _SEGMENTS] * np.diff(_KNOTS)
         self._line = max(self._weights[0], 0.1 * self._unit) + np.concatenate([[0], rises.cumsum()])
-
-
-@compiled
-def _score(
-    offered: np.ndarray,
-    verified: np.ndarray,
-    tokens: np.ndarray,
-    parents: np.ndarray,
-    chances: np.ndarray,
-    kept_counts: np.ndarray,
-    kept_tokens: np.ndarray,
-    kept_nodes: np.ndarray,
-    stated: np.ndarray,
-    hits: np.ndarray,
-) -> None:
-    for i in range(len(offered)):
-        for node in range(offered[i]):
-            if parents[i, node] < verified[i]:
-                band = 0
-                while chances[i, node] >= _EDGES[band + 1]:
-                    band += 1
-                stated[band] += chances[i, node]
-                for depth in range(kept_counts[i]):
-                    parent = kept_nodes[i, depth - 1] if depth else -1
-                    hits[band] += parent == parents[i, node] and kept_tokens[i, depth] == tokens[i, node]
-
-
-class Acceptance:
-    """A drafter's real acceptance, by the chance that it states.
-
-    A token is scored whenever its parent was verified, even if it was not itself: the step tells its fate all
-    the same. So chances too low to be used are still learned, at no cost.
-    """
-
-    def __init__(self) -> None:
-        self._stated, self._hits = np.zeros(len(_CENTRES)), np.zeros(len(_CENTRES))
-        self._points = np.concatenate([[0], _CENTRES, [1]])
-        self._real = self._points
-        self._steps = 0
-
-    def observe(self, offered: np.ndarray, drafts: Drafts, kept: Kept) -> None:
-        """`drafts` counts the tokens that were verified, and `offered` all that the drafter gave."""
-        _score(offered, *drafts, kept.counts, kept.tokens, kept.nodes, self._stated, self._hits)
-        self._steps += 1
-        if self._steps % 4 == 0:
-            self._stated *= _MEMORY**4
-            self._hits *= _MEMORY**4
-            trust = _TRUST * np.sqrt(_CENTRES)
-            factors = (self._hits + trust) / (self._stated + trust)
-            real = np.minimum(self._points * np.concatenate([[1], factors, factors[-1:]]), 1)
-            rising = (np.maximum.accumulate(real) + np.minimum.accumulate(real[::-1])[::-1]) / 2
-            self._real = rising + 1e-6 * self._points
-
-    def real(self, stated: np.ndarray) -> np.ndarray:
-        return np.interp(stated, self._points, self._real)
-
-    def stated(self, real: float) -> float:
-        return float(np.interp(real, self._real, self._points))

@@ -20,7 +20,7 @@ class DraftRunner:
         self.context = runner.sequences.context
 
     def open(self, slot: int, prompt: np.ndarray, seed: int, settings: Any) -> None:
-        self._sequences.open(slot, prompt, seed, self._rules.compile(settings))
+        self._sequences.open(slot, self._known(prompt), seed, self._rules.compile(settings))
         self._sequences.logprobs[slot] = 0
 
     def close(self, slot: int) -> None:
@@ -32,7 +32,7 @@ class DraftRunner:
         old = sequences.tokens[slot, place : min(stop, sequences.length[slot])]
         same = np.append(old == tokens[: len(old)], False).argmin()
         self._ledger.rewind(slot, min(place + same, stop - 1))
-        sequences.tokens[slot, place:stop], sequences.length[slot] = tokens, stop
+        sequences.tokens[slot, place:stop], sequences.length[slot] = self._known(tokens), stop
 
     def draw(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sequences, ledger = self._sequences, self._ledger
@@ -61,3 +61,7 @@ class DraftRunner:
 
     def is_end(self, slot: int, token: int) -> bool:
         return self._sequences.is_end(slot, token)
+
+    def _known(self, tokens: np.ndarray) -> np.ndarray:
+        """A target whose matrices are padded further than the draft model's can sample an id from the padding."""
+        return np.minimum(tokens, self._sequences.vocabulary - 1)

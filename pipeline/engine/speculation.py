@@ -71,7 +71,7 @@ class Speculation:
             return drafts
         sequences, limits = self._sequences, self._runner.decoder.kernels.limits
         self._load = load = Load(
-            int(plan.counts.sum()), np.count_nonzero(plan.sampled), int(self._ledger.computed[plan.slots].sum())
+            int(plan.counts.sum()), int(np.count_nonzero(plan.sampled)), int(self._ledger.computed[plan.slots].sum())
         )
         spare = min(limits.tokens - load.rows, limits.outputs - load.sampled)
         lengths = sequences.length[plan.slots]

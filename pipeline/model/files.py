@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +60,11 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _download(name: str, revision: str | None, patterns: Sequence[str], key: str) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
+        with disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"))
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
         raise UsageError(

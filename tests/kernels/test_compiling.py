@@ -1,0 +1,28 @@
+import os
+import subprocess
+import sys
+
+SOURCES = {
+    "outer.py": "from reprise_kernels.compiling import compiled\nfrom inner import value\n"
+    "@compiled\ndef read():\n    return value()\n",
+    "inner.py": "from reprise_kernels.compiling import inlined\n@inlined\ndef value():\n    return 1\n",
+}
+
+
+def test_code_is_cached_outside_its_folder_until_any_of_its_files_changes(tmp_path):
+    package = tmp_path / "package"
+    package.mkdir()
+    for name, text in SOURCES.items():
+        (package / name).write_text(text)
+    (package / "__pycache__").touch()  # a file in its way stops even root from writing there
+
+    def run():
+        script = "from outer import read; print(read(), len(read.stats.cache_hits))"
+        env = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
+        return subprocess.check_output([sys.executable, "-c", script], cwd=package, env=env, text=True).split()
+
+    assert run() == ["1", "0"]
+    assert run() == ["1", "1"]
+    (package / "inner.py").write_text(SOURCES["inner.py"].replace("1", "2"))
+    assert run() == ["2", "0"]
+    assert list((tmp_path / "cache" / "reprise").rglob("*.nbc"))

@@ -1,0 +1,74 @@
+"""The decoder against transformers, on checkpoints that transformers saved."""
+
+import json
+
+import pytest
+import torch
+from scipy import stats
+from transformers import AutoModelForCausalLM
+
+from pipeline.model.config import ModelConfig
+from tests.support.engines import generate, make_engine, opened, request
+from tests.support.families import FAMILIES, logits_of, save_family
+
+
+def expected_logits(folder, tokens):
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        return model(torch.tensor([tokens])).logits[0]
+
+
+def assert_matches(folder, tokens, **config):
+    found, expected = logits_of(folder, tokens, **config), expected_logits(folder, tokens)
+    assert (found - expected).abs().max() < 2e-3 * expected.abs().max()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_match_transformers(tmp_path, name):
+    assert_matches(save_family(tmp_path, name), list(range(5, 285, 4)))
+
+
+def test_longrope_takes_its_short_factors_from_max_context_alone(tmp_path):
+    folder, tokens = save_family(tmp_path, "phi4"), list(range(40, 70))
+    assert_matches(folder, tokens, max_context=32)
+    assert torch.equal(logits_of(folder, tokens), logits_of(folder, tokens * 2)[:30])
+
+
+@pytest.mark.parametrize("name", ["llama3", "phi4", "gemma3", "qwen2", "smollm3"])
+def test_a_config_in_the_form_of_transformers_4_gives_the_same_logits(tmp_path, name):
+    folder, tokens = save_family(tmp_path, name), list(range(5, 75))
+    expected, config = logits_of(folder, tokens), json.loads((folder / "config.json").read_text())
+    rotary = config.pop("rope_parameters")
+    config.pop("layer_types", None)
+    if name == "gemma3":
+        config |= {"rope_local_base_freq": rotary["sliding_attention"]["rope_theta"], "sliding_window_pattern": 2}
+        rotary = rotary["full_attention"]
+    config |= {key: rotary.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rotary}
+    config["rope_scaling"] = None if rotary["rope_type"] == "default" else rotary
+    (folder / "config.json").write_text(json.dumps(config))
+    assert torch.equal(logits_of(folder, tokens), expected)
+
+
+def test_the_real_model_is_within_two_hundredths_of_transformers():
+    checkpoint, tokenizer = opened(ModelConfig().name)
+    questions = ["Write a Python function that reverses a list.", "Describe a morning at a harbour, in the rain."]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
+    engine = make_engine(checkpoint.name, threads=2)
+    found = generate(
+        engine, [request(prompt, seed, max_tokens=100, logprobs=20) for seed, prompt in enumerate(prompts)]
+    )
+    for prompt, one in zip(prompts, found, strict=True):
+        expected = expected_logits(checkpoint.folder, prompt + one.token_ids)[len(prompt) - 1 : -1].log_softmax(1)
+        assert len(one.token_ids) > 30
+        for row, token, logprob, top in zip(expected, one.token_ids, one.logprobs, one.top_logprobs, strict=True):
+            assert max(abs(row[other] - value) for other, value in [(token, logprob), *top]) < 0.02
+
+    # The first token of many seeds, against the softmax that transformers gives.
+    first = generate(engine, [request(prompts[1][:28], seed, max_tokens=1, temperature=0.9) for seed in range(1500)])
+    chances = (expected_logits(checkpoint.folder, prompts[1][:28])[-1].double() / 0.9).softmax(0)
+    counts = torch.bincount(torch.tensor([one.token_ids[0] for one in first]), minlength=len(chances))
+    common = chances * len(first) >= 5
+    observed, wanted = ([*x[common].tolist(), x[~common].sum().item()] for x in (counts, chances * len(first)))
+    assert len(observed) > 10
+    assert stats.chisquare(observed, wanted).pvalue > 0.001

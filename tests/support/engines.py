@@ -1,0 +1,99 @@
+"""Engines for tests, and a drafter that knows the right outputs and lies about some."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from drafters.protocol import Drafts
+from pipeline.engine.build import assemble, load_engine
+from pipeline.engine.config import DrafterConfig, DraftingConfig, EngineConfig
+from pipeline.engine.request import Effort, Request
+from pipeline.engine.settings import SamplingSettings
+from pipeline.model.checkpoint import resolve
+from pipeline.model.config import ModelConfig
+from pipeline.model.files import weight_files
+from pipeline.model.tokenizer import load_tokenizer
+from pipeline.model.weights import reader
+
+
+@cache
+def opened(name, max_context=None):
+    checkpoint = resolve(ModelConfig(str(name), max_context=max_context))
+    return checkpoint, load_tokenizer(checkpoint.folder)
+
+
+def make_engine(name, drafter=None, *, kv_blocks=None, max_context=None, max_draft=8, adaptive=False, **engine):
+    """`drafter` is a config, or a drafter itself. `kv_blocks` counts blocks of 16 tokens."""
+    checkpoint, tokenizer = opened(name, max_context)
+    if kv_blocks:
+        engine["kv_cache_gb"] = kv_blocks * 16 * checkpoint.architecture.kv_bytes / 2**30
+    config = EngineConfig(**{"device": "cpu", "threads": 1, "max_sequences": 16} | engine)
+    if drafter is None or isinstance(drafter, DrafterConfig):
+        return load_engine(checkpoint, tokenizer, config, drafter or DrafterConfig())
+    weights, drafting = reader(weight_files(checkpoint.folder)), DraftingConfig(max_draft, adaptive)
+    return assemble(checkpoint, weights, tokenizer, config, drafting, make=lambda *_: drafter)
+
+
+def request(prompt, seed=0, key=None, **settings):
+    return Request(
+        seed if key is None else key, prompt, seed, SamplingSettings().updated({"max_tokens": 24} | settings)
+    )
+
+
+def generate(engine, requests):
+    """The completions, in the requests' order. The ledger is checked after every step."""
+    for one in requests:
+        engine.submit(one)
+    done = []
+    while not engine.idle:
+        done += engine.step()
+        engine.ledger.check()
+    assert engine.kv_use == 0
+    by_key = {completion.key: completion for completion in done}
+    assert len(by_key) == len(done) == len(requests)
+    return [by_key[one.key] for one in requests]
+
+
+def content(completions):
+    return [replace(completion, effort=Effort()) for completion in completions]
+
+
+def plainly(name, requests, **engine):
+    """Each request alone, with no drafter and nothing cached."""
+    return content(generate(make_engine(name, max_sequences=1, prefix_cache=False, **engine), requests))
+
+
+class Oracle:
+    """Drafts the given continuations, which it finds by seed. With `random`, in trees, among lies and nonsense."""
+
+    wants_hidden = False
+
+    def __init__(self, continuations, random=None):
+        self.continuations, self.random, self.ahead = continuations, random, {}
+
+    def start(self, slot, prompt, seed, settings):
+        assert slot not in self.ahead
+        self.ahead[slot] = list(self.continuations.get(seed, []))
+
+    def extend(self, slots, starts, tokens, hidden):
+        for slot, count in zip(slots, np.diff(starts), strict=True):
+            del self.ahead[slot][:count]
+
+    def finish(self, slot):
+        del self.ahead[slot]
+
+    def propose(self, slots, limits, floor):
+        drafts = Drafts.empty(len(slots), limits.max() + 2)
+        for i, slot in enumerate(slots):
+            truth, tip, count = iter(self.ahead[slot]), -1, 0
+            while count < limits[i] + 2:  # more than it may
+                if self.random and self.random.random() < 0.35:
+                    token = self.random.choice([-7, 10**6, *self.random.integers(0, 290, 40)])
+                    drafts.tokens[i, count], drafts.parents[i, count] = token, self.random.integers(-1, count)
+                else:
+                    drafts.tokens[i, count], drafts.parents[i, count], tip = next(truth, 5), tip, count
+                count += 1
+            drafts.counts[i] = self.random.integers(0, count + 1) if self.random else count
+            drafts.chances[i] = 0.9 ** np.arange(drafts.chances.shape[1])
+        return drafts

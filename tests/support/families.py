@@ -1,0 +1,70 @@
+"""A tiny checkpoint of each supported family, with all that sets it apart switched on."""
+
+import torch
+
+from pipeline.model.checkpoint import resolve
+from pipeline.model.config import ModelConfig
+from pipeline.model.decoder import Decoder
+from pipeline.model.files import weight_files
+from pipeline.model.weights import reader
+from reprise_kernels.devices import open_kernels
+from reprise_kernels.interface import Limits
+from reprise_kernels.steps import Piece, plain_step
+from tests.support.tiny import save_tiny
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+LONGROPE = {
+    "short_factor": [1, 1.25, 1.5, 2, 2, 3],
+    "long_factor": [1.5, 2, 4, 8, 9, 16],
+    "partial_rotary_factor": 0.75,
+}
+FAMILIES = {
+    "llama2": ("llama", {"dtype": torch.float16, "num_key_value_heads": 6, "attention_bias": True, "head_dim": 12}),
+    "llama3": (
+        "llama",
+        {"max_shard_size": "40KB", "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},
+    ),
+    "smollm2": ("llama", {"dtype": torch.float32, "tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "mistral": ("mistral", {"sliding_window": 19}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "rope_theta": 1e6}),
+    "qwen3": ("qwen3", {"head_dim": 40}),
+    "phi3": ("phi3", {"sliding_window": 23, "head_dim": 12}),
+    "phi4": (
+        "phi3",
+        {
+            "hidden_size": 96,
+            "tie_word_embeddings": True,
+            "original_max_position_embeddings": 32,
+            "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **LONGROPE},
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "sliding_window": 11,
+            "query_pre_attn_scalar": 24,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+                "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+            },
+        },
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+}
+
+
+def save_family(folder, name):
+    family, config = FAMILIES[name]
+    return save_tiny(folder, family, **config)
+
+
+def logits_of(folder, tokens, device="cpu", **config):
+    checkpoint = resolve(ModelConfig(str(folder), **config))
+    limits = Limits(len(tokens), len(tokens), 1, checkpoint.max_context)
+    kernels = open_kernels(device, checkpoint.dtype, limits, 2)
+    decoder = Decoder(checkpoint.architecture, reader(weight_files(checkpoint.folder)), checkpoint.dtype, kernels)
+    blocks = -(-len(tokens) // kernels.block_size)
+    decoder.allocate_cache(blocks)
+    decoder.run(plain_step([Piece(tokens, range(blocks))]))
+    return decoder.logits().cpu()
