@@ -12,7 +12,11 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).digest()
+PAIRS = 16
+_FILES = ("compiled.py", "history.py", "ngram.py", "protocol.py", "suffix/*.py")  # all that compiled code is made from
+_SOURCES = hashlib.sha256(
+    b"".join(path.read_bytes() for name in _FILES for path in sorted(Path(__file__).parent.glob(name)))
+).digest()
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 # numba compiles a function anew for each type of its arguments, and each literal is a type. This makes them one.
@@ -62,3 +66,21 @@ def prefetch(_: Any, array: Any, byte: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(array, types.int64), generate
+
+
+@intrinsic
+def first_of_pairs(_: Any, pairs: Any, start: Any, value: Any) -> Any:
+    """Among PAIRS rows of an [n, 2] int32 array from `start`, how many come before one that begins with `value`."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        lanes = 2 * PAIRS
+        vector, mask = ir.VectorType(ir.IntType(32), lanes), ir.IntType(lanes)
+        data = context.make_array(pairs)(context, builder, arguments[0]).data
+        address = builder.gep(data, [builder.add(arguments[1], arguments[1])])
+        loaded = builder.load(builder.bitcast(address, vector.as_pointer()), align=4)
+        wanted = builder.insert_element(vector(None), arguments[2], ir.IntType(32)(0))
+        equal = builder.icmp_signed("==", loaded, builder.shuffle_vector(wanted, wanted, vector([0] * lanes)))
+        firsts = builder.and_(builder.bitcast(equal, mask), mask(4**PAIRS // 3))
+        return builder.zext(builder.lshr(builder.cttz(firsts, ir.IntType(1)(0)), mask(1)), ir.IntType(64))
+
+    return types.int64(pairs, types.int64, types.int32), generate

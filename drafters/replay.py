@@ -26,24 +26,12 @@ class Score:
     accepted_per_position: list[int] = field(default_factory=list)  # drafts with at least 1, 2, ... tokens kept
 
     @property
-    def accepted_tokens(self) -> int:
-        return sum(self.accepted_per_position)
-
-    @property
     def tokens_per_step(self) -> float:
         return self.output_tokens / max(self.passes, 1)
 
     @property
     def drafted_per_step(self) -> float:
         return self.draft_tokens / max(self.passes, 1)
-
-    @property
-    def mean_acceptance_length(self) -> float:
-        return 1 + self.accepted_tokens / max(self.drafts, 1)
-
-    @property
-    def acceptance_per_position(self) -> list[float]:
-        return [count / self.drafts for count in self.accepted_per_position]
 
     def count_draft(self, drafted: int, accepted: int) -> None:
         self.drafts += 1

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.compiled import entry, inner
+from drafters.compiled import entry, inner, wide
 from drafters.history import DEPTH, PAD
 from drafters.protocol import Ints
-from drafters.suffix.index import ENTRY, ORDERS, SIZES, Index, insert, look_up, rehash, remove
+from drafters.suffix.index import ENTRY, LEAD, ORDERS, SIZES, Index, anticipate, insert, look_up, rehash, remove
 from drafters.suffix.updates import Updates
 
 WIDTH = 32  # new tokens in a row
@@ -58,8 +58,14 @@ def offset_of(store: Store, place: int) -> int:
 def _evict(index: Index, store: Store) -> None:
     state = store.state[0]
     row = state.first_row % len(store.rows)
-    for i in range(store.rows[row].fill):
-        remove(index, row * STRIDE + DEPTH + i)
+    first, fill = row * STRIDE + DEPTH, store.rows[row].fill
+    for i in range(-2 * LEAD, fill):
+        for step in range(2):
+            ahead = i + (2 - step) * LEAD
+            if 0 <= ahead < fill:
+                anticipate(index, index.text, first + ahead, step)
+        if i >= 0:
+            remove(index, first + i)
     state.tokens -= store.rows[row].fill
     state.first_row += 1
     index.sizes[0].oldest_place = state.first_row % len(store.rows) * STRIDE
@@ -78,6 +84,12 @@ def _append(index: Index, store: Store, streams: Ints, starts: Ints, tokens: Int
     for i in range(len(streams)):
         stream = store.streams[streams[i]]
         for k in range(max(done, starts[i]), starts[i + 1]):
+            for step in range(2):
+                ahead = (2 - step) * LEAD
+                if starts[i] + DEPTH <= k < starts[i + 1] - ahead:
+                    anticipate(index, tokens, k + ahead, step)
+                elif k == starts[i] and i + ahead < len(streams):
+                    anticipate(index, store.streams[streams[i + ahead]].tail, wide(DEPTH), step)
             while True:
                 if index.sizes[0].entries > _LOAD * len(index.table) or _lists_needed(index) > len(index.lists):
                     return k, _lists_needed(index)
@@ -190,7 +202,7 @@ class Cache:
     def _grow(self, lists_needed: int) -> None:
         table, lists = self.index.table, self.index.lists
         if self.sizes["entries"] > _LOAD * len(table):
-            table = np.zeros(len(table) * 3 // 2, ENTRY)
+            table = np.zeros(len(table) * 4 // 3, ENTRY)
             rehash(self.index.table, table)
         if lists_needed > len(lists):
             lists, used = np.zeros((2 * lists_needed, 2), np.int32), self.sizes["lists_end"]

@@ -10,7 +10,7 @@ from drafters.compiled import entry, inner, wide
 from drafters.history import DEPTH, Records
 from drafters.protocol import Drafts, Ints
 from drafters.suffix.cache import Store
-from drafters.suffix.index import Index
+from drafters.suffix.index import LEAD, Index, anticipate
 from drafters.suffix.votes import Ballot, gather, load_contexts, tally
 
 _SLACK = 8  # a vote under this part of the chance that a token needs is not counted
@@ -60,6 +60,10 @@ def grow(
 ) -> None:
     """A row is its own queue: the tokens before `fixed` are settled, and the rest wait in order of their chances."""
     for row in range(len(slots)):
+        for step in range(2):
+            ahead = row + (2 - step) * LEAD
+            if ahead < len(slots):
+                anticipate(index, store.streams[slots[ahead]].tail, wide(DEPTH), step)
         record, limit = records[slots[row]], wide(limits[row])
         load_contexts(record, ballot)
         fixed, filled = wide(0), wide(0)

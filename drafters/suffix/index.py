@@ -16,17 +16,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.compiled import entry, inner, prefetch, wide
+from drafters.compiled import PAIRS, entry, first_of_pairs, inner, prefetch, wide
 from drafters.history import DEPTH, shared_suffix
 from drafters.protocol import Ints
 
-ORDERS = (1, 2, 3, 4, 6, 10, 16, DEPTH)  # the context length of each level
+ORDERS = (1, 2, 3, 5, 10, DEPTH)  # the context length of each level
 ENTRY = np.dtype([("key", "u8"), ("count", "i4"), ("value", "i4")], align=True)
 SIZES = np.dtype(
     [(name, "i8") for name in ("entries", "lists_end", "largest_block", "oldest_place")] + [("free", "i8", (32,))]
 )
 FACTORS = np.random.PCG64(1).random_raw(DEPTH) | np.uint64(1)
-_AHEAD = 4  # levels whose entries are fetched together
+LEAD = 2  # contexts between the steps of `anticipate`, and between its last and their use
+_AHEAD = 3  # levels whose entries are fetched together
 
 
 class Index(NamedTuple):
@@ -81,6 +82,22 @@ def _find(table: NDArray[Any], key: np.uint64) -> int:
     while table[np.uintp(at)].count and table[np.uintp(at)].key != key:
         at = at + 1 if at + 1 < len(table) else 0
     return at
+
+
+@inner
+def anticipate(index: Index, text: Ints, end: int, step: int) -> None:
+    """Start loading what a context will soon need: at step 0 its first entries, and at step 1 what they point to."""
+    total, low = np.uint64(0), wide(0)
+    for level in range(min(_AHEAD, len(index.orders))):
+        high = wide(index.orders[level])
+        total += _sum(text, end, low, high)
+        low = high
+        if step == 0:
+            prefetch(index.table, 16 * _home(index.table, _mix(total)))
+        else:
+            value = index.table[_find(index.table, _mix(total))].value
+            prefetch(index.lists, 8 * max(~value, 0))
+            prefetch(index.text, 4 * max(value, 0))
 
 
 @inner
@@ -152,10 +169,12 @@ def _resize(index: Index, block: int, successors: int) -> int:
 def _recount(lists: Ints, block: int, token: int, change: int) -> bool:
     """Change a listed token's count by 1 or -1 and keep the order. False if it is not listed."""
     low, high = block + 1, block + 1 + lists[block, 1]
-    at = low
-    while at < high and lists[np.uintp(at), 0] != token:
-        at += 1
-    if at == high:
+    at = low  # the search reads up to PAIRS rows past the list; `lists` always has that many to spare
+    while at < high and first_of_pairs(lists, at, token) == PAIRS:
+        at += PAIRS
+    if at < high:
+        at += first_of_pairs(lists, at, token)
+    if at >= high:
         return False
     count = lists[at, 1]
     # It trades places with the first of its equals when it rises, and with the last when it falls.

@@ -13,19 +13,19 @@ from drafters.protocol import Floats
 # Natural logarithms.
 FACTORS: dict[str, dict[str, list[float]]] = {
     "cache": {
-        "level": [-1.5, -1.0, -0.7, -0.5, -0.2, 0.2, 0.6, 1.0],
-        "occurrences": [-0.5, 0.0, 0.3, 0.6, 0.9, 1.0],
-        "variety": [0.5, 0.3, 0.0, -0.5],
-        "levels_above": [0.0, 0.0, 0.0],
+        "level": [-0.81, -0.89, -0.18, 0.43, 0.96, 1.05],
+        "occurrences": [-2.06, -0.32, -0.17, 0.42, 0.75, 1.94],
+        "variety": [1.28, 0.4, -0.32, -0.8],
+        "levels_above": [0.65, 0.12, -0.22],
     },
-    "twin": {"rate": [-1.0, 0.0, 1.5, 4.0], "length": [0.0, 0.5, 1.0, 2.0, 3.0]},
+    "twin": {"rate": [0.31, 0.4, 3.17, 5.98], "length": [0.5, 0.92, 2.35, 2.9, 3.2]},
     "own": {
-        "length": [-2.5, -1.5, -1.0, -0.5, 0.0, 0.3, 0.6, 1.0, 2.0],
-        "place": [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0],
-        "matches": [0.0, -0.2, -0.5],
-        "outmatched": [0.0, 0.0, 0.0, 0.0],
+        "length": [-2.82, -1.36, -1.18, -0.24, -0.32, 0.22, 1.48, 2.39, 4.38],
+        "place": [-0.1, 0.39, -0.04, -0.23, 0.42, 1.18, 0.25, 0.68],
+        "matches": [1.27, 0.63, 0.65],
+        "outmatched": [0.87, 0.4, 0.79, 0.49],
     },
-    "common": {"levels": [0.0, -0.5, -1.0, -1.0]},
+    "common": {"levels": [1.39, 0.22, -0.34, -0.01]},
 }
 SHAPES = {kind: tuple(map(len, axes.values())) for kind, axes in FACTORS.items()}
 FIRST_CELL = dict(zip(SHAPES, itertools.accumulate(map(math.prod, SHAPES.values()), initial=0), strict=False))

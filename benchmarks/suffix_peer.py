@@ -1,0 +1,112 @@
+"""Replays a run through our drafters and Arctic's suffix cache: `python -m benchmarks.suffix_peer DIR [--even]`.
+
+`arctic_inference.suffix_decoding` must be importable. Without it, Arctic's lines are shown as missing.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from drafters.ngram import NgramDrafter
+from drafters.protocol import Drafts, Ints
+from drafters.replay import Recorded, Score, accepted_nodes, replay
+from drafters.suffix import SuffixDrafter
+from pipeline.replay import read
+
+_ALL = {"max_spec_factor": 1000.0, "min_token_prob": 0.0}
+_ARCTIC: tuple[tuple[str, int, dict[str, Any]], ...] = (
+    ("path of 5, default thresholds", 5, {}),
+    ("path of 5, all it can", 5, _ALL),
+    ("path of 16, all it can", 16, _ALL),
+    ("tree of 16, all it can", 16, _ALL | {"use_tree_spec": True}),
+)
+
+
+class Arctic:
+    """Arctic's cache at vLLM's default depth, for one sequence at a time."""
+
+    wants_hidden = False
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._cache = importlib.import_module("arctic_inference.suffix_decoding").SuffixDecodingCache(24)
+        self._options, self._request, self._text = options, 0, list[int]()
+
+    def start(self, slot: int, prompt: Ints, seed: int, settings: Any) -> None:
+        self._request, self._text = self._request + 1, prompt.tolist()
+        self._cache.start_request(self._request, self._text)
+
+    def extend(self, slots: Ints, starts: Ints, tokens: Ints, hidden: object) -> None:
+        self._text += tokens.tolist()
+        self._cache.add_active_response(self._request, tokens.tolist())
+
+    def finish(self, slot: int) -> None:
+        self._cache.stop_request(self._request)
+
+    def propose(self, slots: Ints, limits: Ints, floor: float) -> Drafts:
+        draft = self._cache.speculate(self._request, self._text[-24:], int(limits[0]), **self._options)
+        return Drafts(
+            *(np.array([part]) for part in (len(draft.token_ids), draft.token_ids, draft.parents, draft.probs))
+        )
+
+
+def suffix(tree: bool) -> SuffixDrafter:
+    return SuffixDrafter(1, max_tokens=2_000_000, tree=tree)
+
+
+def within(budget: float, run: Sequence[Recorded], max_draft: int, tree: bool) -> Score:
+    """Our score at the lowest floor that drafts no more than `budget` tokens a step."""
+    low, high, best = 0.0, 0.5, Score()
+    for _ in range(9):
+        floor = (low + high) / 2
+        score = replay(suffix(tree), run, max_draft, floor)
+        low, high, best = (floor, high, best) if score.drafted_per_step > budget else (low, floor, score)
+    return best
+
+
+def calibration(run: Sequence[Recorded]) -> None:
+    """Stated chances against what came, for a tree of 16 at every fourth place."""
+    drafter, stated, kept = suffix(tree=True), list[float](), list[bool]()
+    slots = np.zeros(1, np.int32)
+    for prompt, output, _ in run:
+        drafter.start(0, prompt, 0, None)
+        for done in range(4, len(output), 4):
+            drafter.extend(slots, np.array([0, 4]), output[done - 4 : done])
+            drafts = drafter.propose(slots, np.array([min(16, len(output) - done)]), 0.0)
+            accepted = accepted_nodes(drafts, 0, output[done:].tolist())
+            stated += drafts.chances[0, : drafts.counts[0]].tolist()
+            kept += [node in accepted for node in range(drafts.counts[0])]
+        drafter.finish(0)
+    bins = np.digitize(stated, (0.03, 0.1, 0.2, 0.4, 0.6, 0.8))
+    for name, values in (("Stated", stated), ("Accepted", kept)):
+        print(f"| {name} |", " | ".join(f"{np.array(values)[bins == i].mean():.3f}" for i in np.unique(bins)), "|")
+
+
+def compare(run: Sequence[Recorded]) -> None:
+    def cell(score: Score) -> str:
+        return f"{score.tokens_per_step:.3f} ({score.drafted_per_step:.2f})"
+
+    print("| Tokens a step (drafted a step) | Arctic | Our path | Our tree |\n|---|---|---|---|")
+    for name, max_draft, options in _ARCTIC:
+        if importlib.util.find_spec("arctic_inference") is None:
+            print(f"| Arctic's {name} | missing | | |")
+            continue
+        theirs = replay(Arctic(options), run, max_draft)
+        ours = [within(theirs.drafted_per_step, run, max_draft, tree) for tree in (False, True)]
+        print(f"| Arctic's {name} |", " | ".join(map(cell, [theirs, *ours])), "|")
+    print("| 16 tokens, no floor | |", " | ".join(cell(replay(suffix(tree), run, 16)) for tree in (False, True)), "|")
+    print("| N-gram, 16 tokens | |", cell(replay(NgramDrafter(1), run, 16)), "| |\n")
+    calibration(run)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--even", action="store_true", help="only the even rows, which suffix_fit leaves out")
+    options = parser.parse_args()
+    compare([recorded for row, recorded in read(options.folder) if not (options.even and row % 2)])

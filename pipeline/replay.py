@@ -1,0 +1,137 @@
+"""`python -m pipeline.replay DIR`: score the model-free drafters on a finished run, without the model's weights."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from pipeline.engine.config import SuffixConfig
+from pipeline.errors import JobError, UsageError
+
+if TYPE_CHECKING:
+    from drafters.protocol import Drafter
+    from drafters.replay import Recorded
+
+_COLUMNS = {
+    "drafter": "Drafter",
+    "max_draft": "max_draft",
+    "num_drafts": "Drafts",
+    "num_draft_tokens": "Drafted",
+    "num_accepted_tokens": "Accepted",
+    "mean_acceptance_length": "Mean length",
+    "tokens_per_step": "Tokens per step",
+    "acceptance_per_position": "Acceptance by position",
+}
+_POSITIONS_SHOWN = 5
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    parser = argparse.ArgumentParser(
+        prog="python -m pipeline.replay",
+        description="Score the model-free drafters on a finished run. The figures are those of the same job with "
+        "engine.max_sequences=1 drafter.adaptive=false on one worker, from an empty cache.",
+    )
+    add, defaults = parser.add_argument, SuffixConfig()
+    add("folder", metavar="DIR", help="a run folder, as a path or a URL")
+    add("--max-draft", type=int, nargs="+", default=[defaults.max_draft], metavar="N", help="default: %(default)s")
+    add("--max-tokens", type=int, default=defaults.max_tokens, metavar="N", help="that the suffix cache holds")
+    add("--limit", type=int, metavar="N", help="replay only the first N completions")
+    add("--model", metavar="NAME", help="a hub id or folder with the run's tokenizer, if its model has moved")
+    add("--json", action="store_true", help="print a JSON object for each line of the table")
+    options = parser.parse_args(argv)
+    try:
+        for max_draft in options.max_draft:
+            SuffixConfig(max_draft=max_draft, max_tokens=options.max_tokens)
+        if options.limit is not None and not 1 <= options.limit <= sys.maxsize:
+            raise UsageError(f"--limit must be a number of completions from 1, not {options.limit}.")
+        completions = [recorded for _, recorded in islice(read(options.folder, options.model), options.limit)]
+        if not completions:
+            raise UsageError(f"Every completion in {options.folder} holds an error, so there is nothing to replay.")
+    except (UsageError, JobError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    lines = list(_scores(completions, options.max_draft, options.max_tokens))
+    print("\n".join(map(json.dumps, lines)) if options.json else _table(lines))
+    return 0
+
+
+def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]]:
+    """The completions without an error, each with its row, in the order in which one sequence at a time makes them."""
+    from pipeline.data.store.reader import open_run
+
+    run = open_run(folder, finished=True)
+
+    import numpy as np
+
+    from drafters.replay import Recorded
+    from pipeline.cluster.conversation import settings_of
+    from pipeline.data.chat import Renderer
+    from pipeline.data.reading import Reading
+    from pipeline.engine.settings import CONSTRAINTS
+    from pipeline.model.files import locate
+    from pipeline.model.tokenizer import load_tokenizer
+
+    manifest, warned = run.manifest, False
+    name, revision = (model, None) if model else (manifest.model["name"], manifest.model["revision"])
+    try:
+        renderer = Renderer(load_tokenizer(locate(name, revision, "model.name")[0]), {})
+    except UsageError as error:
+        raise UsageError(f"{error} Replay needs the run's tokenizer: --model names another place for it.") from None
+    reading = Reading(**manifest.reading)
+    for row in run.completions(["row", "id", "prompt", "prompt_tokens", "token_ids", "error", "input"]):
+        if row["error"] is not None:
+            continue
+        sample = reading.sample(row["row"], json.loads(row["input"]) if isinstance(row["input"], str) else row["input"])
+        settings = settings_of(sample, manifest.sampling)
+        if not warned and any(getattr(settings, key) is not None for key in CONSTRAINTS):
+            warned = True
+            print("Warning: a run also drafts the tokens that a grammar forces, and replay does not.", file=sys.stderr)
+        prompt = renderer.encode(row["prompt"], chat=sample.text is None)
+        if len(prompt) != row["prompt_tokens"]:
+            raise UsageError(
+                f"The tokenizer in {name} is not the run's: it makes {len(prompt)} tokens of the prompt of id "
+                f"{row['id']!r}, which had {row['prompt_tokens']}. Name the run's own with --model."
+            )
+        allowed = min(settings.max_tokens, manifest.identity["model.max_context"] - len(prompt))
+        yield row["row"], Recorded(np.array(prompt, np.int32), np.array(row["token_ids"], np.int32), allowed)
+
+
+def _scores(completions: list[Recorded], max_drafts: list[int], max_tokens: int) -> Iterator[dict[str, Any]]:
+    from drafters.ngram import NgramDrafter
+    from drafters.replay import replay
+    from drafters.suffix import SuffixDrafter
+    from pipeline.data.store.stats import Tally
+
+    makers: dict[str, Callable[[], Drafter]] = {
+        "ngram": lambda: NgramDrafter(1),
+        "suffix path": lambda: SuffixDrafter(1, max_tokens=max_tokens, tree=False),
+        "suffix tree": lambda: SuffixDrafter(1, max_tokens=max_tokens, tree=True),
+    }
+    for name, make in makers.items():
+        for max_draft in max_drafts:
+            score = replay(make(), completions, max_draft)
+            yield {"drafter": name, "max_draft": max_draft} | Tally(*astuple(score)).figures()
+
+
+def _table(lines: list[dict[str, Any]]) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, list):
+            return " ".join(f"{share:.2f}" for share in value[:_POSITIONS_SHOWN])
+        return f"{value:.3f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value
+
+    rows = [list(_COLUMNS.values())] + [[shown(line[key]) for key in _COLUMNS] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), shares])
+        for name, *numbers, shares in rows
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,93 @@
+import json
+import shutil
+
+import pytest
+
+from pipeline import replay, run
+
+ROWS = [
+    {"turns": ["the rain in spain, the rain in spain", "and then the rain?"]},
+    {"prompt": "one two one two one two", "sampling": {"temperature": 1, "max_tokens": 9}},
+    {"prompt": ""},
+    {"prompt": "the rain in spain, the rain in spain", "sampling": {"stop_token_ids": list(range(100, 120))}},
+    {"prompt": "q" * 135},  # the context ends this one
+    {"prompt": "one two", "sampling": {"max_tokens": 1}},
+    {"prompt": "one two one two", "sampling": {"stop": list("abcdefghij")}},
+]
+KEYS = {
+    "ngram": ["drafter=ngram"],
+    "suffix path": ["drafter.tree=false", "drafter.max_tokens=300"],
+    "suffix tree": ["drafter.max_tokens=300"],
+}
+
+
+def generate(folder, model, rows, *keys):
+    folder.mkdir(exist_ok=True)
+    (folder / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    words = ["dataset=file", f"dataset.path={folder / 'in.jsonl'}", f"model.name={model}", "model.max_context=150"]
+    words += ["sampling.n=2", "sampling.temperature=0", "sampling.max_tokens=40", "engine.device=cpu"]
+    assert run.main([*words, "executor=local", "tracking=none", f"output.dir={folder / 'run'}", *keys]) in (0, 3)
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def plain_run(tmp_path_factory, tiny_model):
+    return generate(tmp_path_factory.mktemp("plain"), tiny_model, ROWS, "drafter=none")
+
+
+@pytest.mark.parametrize(("drafter", "max_draft"), [("ngram", 3), ("suffix path", 5), ("suffix tree", 16)])
+def test_replay_predicts_a_run_of_one_sequence_at_a_time_exactly(
+    plain_run, tiny_model, tmp_path, capsys, drafter, max_draft
+):
+    assert replay.main([str(plain_run), "--json", "--max-tokens", "300", "--max-draft", str(max_draft)]) == 0
+    (predicted,) = (
+        line for line in map(json.loads, capsys.readouterr().out.splitlines()) if line["drafter"] == drafter
+    )
+    keys = ["engine.max_sequences=1", "drafter.adaptive=false", f"drafter.max_draft={max_draft}", "output.shard_rows=3"]
+    summary = json.loads((generate(tmp_path, tiny_model, ROWS, *KEYS[drafter], *keys) / "summary.json").read_text())
+    del predicted["drafter"], predicted["max_draft"]
+    assert predicted == {key: summary[key] for key in predicted}
+    assert predicted["num_accepted_tokens"] > 10
+    assert summary["digest"] == json.loads((plain_run / "summary.json").read_text())["digest"]
+
+
+def test_the_table_has_a_line_for_each_drafter_and_length(plain_run, capsys):
+    assert replay.main([str(plain_run), "--max-draft", "1", "3", "--limit", "2"]) == 0
+    header, *lines = capsys.readouterr().out.splitlines()
+    assert "Tokens per step" in header
+    assert [line[:22].split() for line in lines] == [[*name.split(), n] for name in KEYS for n in "13"]
+
+
+def test_a_run_whose_model_has_moved_needs_only_its_tokenizer(tiny_model, tmp_path, capsys):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    folder = str(generate(tmp_path, model, [{"prompt": "the rain", "sampling": {"choices": ["yes", "no"]}}]))
+    moved = model.rename(tmp_path / "moved")
+    (moved / "model.safetensors").unlink()
+    assert replay.main([folder]) == 2
+    assert "--model" in capsys.readouterr().err
+    assert replay.main([folder, "--model", str(moved)]) == 0
+    assert "grammar" in capsys.readouterr().err
+
+    tokenizer = json.loads((moved / "tokenizer.json").read_text())
+    tokenizer["model"]["merges"] = []
+    (moved / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert replay.main([folder, "--model", str(moved)]) == 2
+    assert "is not the run's" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("remove", "options", "message"),
+    [
+        ("manifest.json", [], "not a run folder"),
+        ("summary.json", [], "not finished"),
+        ("data/part-00000000.parquet", [], "missing or damaged"),
+        (None, ["--max-draft", "0"], "from 1 to 64"),
+        (None, ["--limit", "-1"], "--limit"),
+    ],
+)
+def test_bad_input_gets_exit_2_and_its_cause(plain_run, tmp_path, capsys, remove, options, message):
+    folder = shutil.copytree(plain_run, tmp_path / "copy")
+    if remove:
+        (folder / remove).unlink()
+    assert replay.main([str(folder), *options]) == 2
+    assert message in capsys.readouterr().err
