@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-_KNOTS = np.array([1, *(base << shift for shift in range(9) for base in (2, 3)), 1024, 4096, 1 << 18], np.float64)
+_KNOTS = np.array([*range(1, 8), *(base << shift for shift in range(2, 9) for base in (2, 3)), 1024, 4096, 2.0**18])
 _SEGMENTS = len(_KNOTS) - 1
 _MEMORY = 0.998  # of a step's weight, for each later step
 _REFIT_EVERY = 16

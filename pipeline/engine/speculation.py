@@ -101,7 +101,7 @@ class Speculation:
                 load.rows + int(drafts.counts.sum()), load.rows - load.sampled, load.cached, seconds
             )
             if self._offered is not None:
-                self._budget.acceptance.observe(self._offered, drafts, kept)
+                self._budget.settle(self._offered, drafts, kept)
         grown = np.flatnonzero(kept.counts)
         if len(grown):
             counts = kept.counts[grown]

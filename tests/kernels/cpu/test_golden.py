@@ -10,7 +10,20 @@ import pytest
 from tests.support.families import FAMILIES, save_family
 from tests.support.golden import hashes
 
-GOLDEN = {}
+GOLDEN = {
+    "noise": "82a356ff6a37886c",
+    "halves": "82613c663695f212",
+    "gemma3": "6007d36782efde2d",
+    "llama2": "d25df3f1020b7ffb",
+    "llama3": "f21273f45548a6e2",
+    "mistral": "5662cd378d62b968",
+    "phi3": "ec03fabb8618c4c4",
+    "phi4": "4076a1872025f237",
+    "qwen2": "806a345e75403e4f",
+    "qwen3": "94f79ba2ba3d2ac6",
+    "smollm2": "9c2f67a989c87378",
+    "smollm3": "86ff5aa49dc9971b",
+}
 
 
 @pytest.fixture(scope="module")

@@ -37,7 +37,7 @@ def simulate(machine, sequences, real, stated, drafter_seconds, steps=1200):
         took = machine(rows) * random.uniform(0.95, 1.05) * (20 if random.random() < 0.005 else 1)
         budget.costs.observe(rows, 0, load.cached, took)
         if floor is not None:
-            budget.acceptance.observe(offered, drafts, Kept(counts, counts * 0, right, nodes, nodes))
+            budget.settle(offered, drafts, Kept(counts, counts * 0, right, nodes, nodes))
         tokens, seconds = tokens + counts.sum(), seconds + machine(rows)
     return tokens / seconds / (sequences / machine(sequences)), calls / steps
 
