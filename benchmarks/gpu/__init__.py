@@ -1,0 +1,1 @@
+"""The check and the benchmarks for a GPU host."""

@@ -1,0 +1,50 @@
+"""The model that the GPU is measured on, and how much of each measurement to take."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+LLAMA_8B: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500_000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+    "tie_word_embeddings": False,
+}
+
+
+class Scale(NamedTuple):
+    """The defaults are the real check. The tests run it on far less."""
+
+    config: dict[str, Any] = LLAMA_8B
+    tests: tuple[str, ...] = ("attention", "backend", "cache", "engine", "matmul", "noise", "sampler")
+    samples: int = 24  # of the shard routine's job
+    long_prompt: int = 3000
+    matmul_rows: tuple[int, ...] = (1, 16, 32, 64, 128, 256, 512, 2048, 8192)
+    # Sequences, their cached tokens and their new ones.
+    attention: tuple[tuple[int, int, int], ...] = (
+        (1, 400, 1),
+        (1, 32_000, 1),
+        (32, 400, 1),
+        (256, 300, 1),
+        (40, 0, 200),
+        (1, 0, 8192),
+    )
+    batches: tuple[int, ...] = (1, 32, 256)
+    prompt: int = 200
+    output: int = 200
+    uncached_bytes: int = 2**28  # a timed kernel cycles through this much data, so that none is found in the L2 cache
+    repeats: int = 8

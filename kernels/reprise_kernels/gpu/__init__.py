@@ -1,0 +1,1 @@
+"""Row-invariant Triton kernels for NVIDIA GPUs."""

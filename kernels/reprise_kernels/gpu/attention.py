@@ -1,0 +1,229 @@
+"""Paged, grouped-query attention: one kernel for prefill, decoding and the verification of paths and trees.
+
+A query's order of summation is set by logical positions alone. Keys come in tiles that start at multiples of KEYS.
+The tiles of a segment, which starts at a multiple of SEGMENT, go through an online softmax from an empty state, and
+the segments are folded from left to right. A tile or segment that a query cannot see leaves its state unchanged,
+bit for bit, so it does not matter which other queries share the task. Whether one program folds all the segments,
+or many write theirs out for `merge_kernel`, the arithmetic is the same.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from reprise_kernels.gpu import records as r
+from reprise_kernels.gpu.device import Gpu
+from reprise_kernels.gpu.plan import NEVER, SEGMENT
+from reprise_kernels.gpu.storage import BLOCK_SIZE, Buffer, Cache, power_of_two
+from reprise_kernels.gpu.transfer import Division
+from reprise_kernels.interface import Heads, Limits
+
+PARTIALS = 4096  # rows of scratch for the sums of single segments
+_SEGMENT, _BLOCK_SIZE = tl.constexpr(SEGMENT), tl.constexpr(BLOCK_SIZE)
+_EMPTY = tl.constexpr(-1e30)  # the peak of no scores: finite, so that the difference of two is 0 and not NaN
+
+
+@triton.jit
+def _empty(LANES: tl.constexpr, SPAN: tl.constexpr) -> tuple:
+    """A softmax state: the highest score, and the sums of the weights and the weighted values relative to it."""
+    return tl.full((LANES,), _EMPTY, tl.float32), tl.zeros((LANES,), tl.float32), tl.zeros((LANES, SPAN), tl.float32)
+
+
+@triton.jit
+def _fold(
+    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, new_peak: tl.tensor, new_mass: tl.tensor, new_total: tl.tensor
+) -> tuple:
+    highest = tl.maximum(peak, new_peak)
+    old, new = tl.exp2(peak - highest), tl.exp2(new_peak - highest)
+    return highest, mass * old + new_mass * new, total * old[:, None] + new_total * new[:, None]
+
+
+@triton.jit
+def _normalise(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return total * tl.div_rn(tl.full(mass.shape, 1.0, tl.float32), mass)[:, None]
+
+
+@triton.jit
+def attend_kernel(
+    step: tl.tensor,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    partial_totals: tl.tensor,
+    partial_scales: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    slots: tl.tensor,
+    IN_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    KV: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    LANES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A program takes a task and a KV head at a time. Its lanes are the task's rows times the head's queries.
+
+    A tile from the fork of a tree on is visited once for each path, with that path's keys in logical order.
+    """
+    tasks, tables = step + r.header(step, r.TASKS_AT), step + r.header(step, r.TABLES_AT)
+    for job in range(tl.program_id(0), r.header(step, r.TASKS) * KV, tl.num_programs(0)):
+        task = tasks + job // KV * r.TASK_WORDS
+        first, count, end = tl.load(task + r.FIRST), tl.load(task + r.COUNT), tl.load(task + r.END)
+        begin = tl.maximum(tl.load(task + r.BEGIN), tl.load(task + r.LOWEST) - window + 1)
+        table, fork, routes = tl.load(task + r.TABLE), tl.load(task + r.FORK), tl.load(task + r.ROUTES)
+        paths, path_size = tl.load(task + r.PATHS), tl.load(task + r.PATH_SIZE)
+        first_tile, end_tile = begin // KEYS, tl.cdiv(end, KEYS)
+        forked_tile = tl.minimum(tl.maximum(fork // KEYS, first_tile), end_tile)
+        visits = tl.where(begin < end, forked_tile - first_tile + (end_tile - forked_tile) * routes, 0)
+
+        lane, element = tl.arange(0, LANES), tl.arange(0, SPAN)[None, :]
+        row, head = lane // GROUP, job % KV * GROUP + lane % GROUP
+        live, inside = row < count, element < SIZE
+        record = step + r.HEADER + (first + row) * r.TOKEN_WORDS
+        position, route = tl.load(record + r.POSITION, mask=live, other=-1), tl.load(record + r.ROUTE, mask=live)
+        place = ((first + row).to(tl.int64) * IN_STRIDE + head * SIZE)[:, None] + element
+        query = tl.load(qkv + place, mask=live[:, None] & inside, other=0.0).to(keys.dtype.element_ty)
+        plane = (job % KV + tl.zeros((), tl.int64)) * slots * SIZE
+
+        done_peak, done_mass, done_total = _empty(LANES, SPAN)
+        peak, mass, total = _empty(LANES, SPAN)
+        for visit in range(visits):
+            past = tl.maximum(first_tile + visit - forked_tile, 0)
+            tile, path = first_tile + visit - past + past // routes, past % routes
+            at = tile * KEYS + tl.arange(0, KEYS)
+            # Positions out of range borrow a written slot, as a stale one may hold NaN.
+            near = tl.minimum(tl.maximum(at, begin), end - 1)
+            trunk = near < fork
+            entry = tl.load(
+                tables + tl.where(trunk, table + near // _BLOCK_SIZE, paths + path * path_size + near - fork)
+            )
+            slot = tl.where(trunk, entry * _BLOCK_SIZE + near % _BLOCK_SIZE, entry)
+            cells = (slot.to(tl.int64) * SIZE)[:, None] + element
+            if SIZE == SPAN:
+                key, value = tl.load(keys + plane + cells), tl.load(values + plane + cells)
+            else:
+                key = tl.load(keys + plane + cells, mask=inside, other=0.0)
+                value = tl.load(values + plane + cells, mask=inside, other=0.0)
+
+            # As unsigned numbers, the distances to later positions are beyond any window.
+            reach = tl.where((tile < forked_tile) | (route == path), window, 0).to(tl.uint32)
+            visible = (position[:, None] - at[None, :]).to(tl.uint32) < reach[:, None]
+            scores = tl.where(visible, tl.dot(query, tl.trans(key)) * scale, float("-inf"))
+            if (visit > 0) & (path == 0) & (tile % (_SEGMENT // KEYS) == 0):
+                done_peak, done_mass, done_total = _fold(done_peak, done_mass, done_total, peak, mass, total)
+                peak, mass, total = _empty(LANES, SPAN)
+            highest = tl.maximum(peak, tl.max(scores, axis=1))
+            weights, fade = tl.exp2(scores - highest[:, None]), tl.exp2(peak - highest)
+            mass = mass * fade + tl.sum(weights, axis=1)
+            total = tl.dot(weights.to(value.dtype), value, total * fade[:, None])
+            peak = highest
+        peak, mass, total = _fold(done_peak, done_mass, done_total, peak, mass, total)
+
+        partial = tl.load(task + r.PARTIAL)
+        if partial < 0:
+            place = ((first + row).to(tl.int64) * OUT_STRIDE + head * SIZE)[:, None] + element
+            tl.store(out + place, _normalise(mass, total), mask=live[:, None] & inside)
+        else:
+            part = (partial + row).to(tl.int64) * (KV * GROUP) + head
+            tl.store(partial_totals + part[:, None] * SIZE + element, total, mask=live[:, None] & inside)
+            tl.store(partial_scales + 2 * part, peak, mask=live)
+            tl.store(partial_scales + 2 * part + 1, mass, mask=live)
+
+
+@triton.jit
+def merge_kernel(
+    step: tl.tensor,
+    partial_totals: tl.tensor,
+    partial_scales: tl.tensor,
+    out: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    QUERY: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Fold the segments of the rows whose tasks were split. A lane is one query head of one row."""
+    lanes, element = r.header(step, r.MERGES) * QUERY, tl.arange(0, SPAN)[None, :]
+    for start in range(tl.program_id(0) * LANES, lanes, tl.num_programs(0) * LANES):
+        lane = start + tl.arange(0, LANES)
+        live, head = lane < lanes, lane % QUERY
+        merge = step + r.header(step, r.MERGES_AT) + lane // QUERY * r.MERGE_WORDS
+        first, stride = tl.load(merge + r.FIRST_PART, mask=live), tl.load(merge + r.PART_STRIDE, mask=live)
+        parts = tl.load(merge + r.PARTS, mask=live, other=0)
+        peak, mass, total = _empty(LANES, SPAN)
+        for batch in range(0, tl.max(parts), 8):
+            # Unrolled, so that eight segments' loads are in flight together.
+            for offset in tl.static_range(8):
+                there = batch + offset < parts
+                part = (first + (batch + offset) * stride).to(tl.int64) * QUERY + head
+                cells = there[:, None] & (element < SIZE)
+                new_total = tl.load(partial_totals + part[:, None] * SIZE + element, mask=cells, other=0.0)
+                new_peak = tl.load(partial_scales + 2 * part, mask=there, other=_EMPTY)
+                new_mass = tl.load(partial_scales + 2 * part + 1, mask=there, other=0.0)
+                peak, mass, total = _fold(peak, mass, total, new_peak, new_mass, new_total)
+        place = tl.load(merge + r.MERGED_ROW, mask=live).to(tl.int64) * OUT_STRIDE + head * SIZE
+        tl.store(out + place[:, None] + element, _normalise(mass, total), mask=live[:, None] & (element < SIZE))
+
+
+class Attention:
+    """The tiles for one shape of heads, and the scratch memory for split tasks."""
+
+    def __init__(self, gpu: Gpu, heads: Heads, limits: Limits) -> None:
+        self._gpu, self.heads, self._sequences = gpu, heads, limits.sequences
+        self._group, self._span = heads.query // heads.kv, max(power_of_two(heads.size), 16)
+        # Two programs should fit on a processor, each with two states in registers and its tiles in shared memory.
+        self._keys = 64 if self._span <= 128 else 32
+        if gpu.chip.architecture == 90 and self._span <= 128:
+            lanes = 64
+        else:
+            lanes = min(max(4096 // self._span, 16), 32 if gpu.chip.tall_instructions else 64)
+        self._lanes = max(lanes, power_of_two(self._group))
+        self._resident = 2 * gpu.chip.processors
+        partials = min(PARTIALS, limits.tokens * -(-limits.context // SEGMENT))
+        self.division = Division(self._lanes // self._group, max(self._resident // heads.kv, 1), partials)
+        size = 4 * partials * heads.query * (heads.size + 2)
+        with gpu.allocating("attention's partial sums", size, "Lower engine.kv_cache_gb."):
+            self._totals = gpu.empty((partials, heads.query, heads.size), torch.float32)
+            self._scales = gpu.empty((partials, heads.query, 2), torch.float32)
+
+    def __call__(
+        self, step: Tensor, rows: int, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer
+    ) -> None:
+        heads, scratch = self.heads, (self._totals, self._scales)
+        whole_tasks = min(rows, self._sequences + rows // self.division.task_rows)
+        self._gpu.launch(
+            attend_kernel,
+            (max(whole_tasks * heads.kv, self._resident),),
+            *(step, qkv.values, *cache.values[layer], out.values, *scratch),
+            *(scale * math.log2(math.e), min(window or NEVER, NEVER), cache.slots),
+            IN_STRIDE=qkv.stride,
+            OUT_STRIDE=out.stride,
+            KV=heads.kv,
+            GROUP=self._group,
+            SIZE=heads.size,
+            SPAN=self._span,
+            LANES=self._lanes,
+            KEYS=self._keys,
+            num_warps=4,
+            num_stages=5,  # the table's entries load two visits ahead of the keys, and those two ahead of their use
+        )
+        lanes = max(512 // self._span, 1)
+        self._gpu.launch(
+            merge_kernel,
+            (min(-(-rows * heads.query // lanes), 2 * self._resident),),
+            *(step, *scratch, out.values),
+            OUT_STRIDE=out.stride,
+            QUERY=heads.query,
+            SIZE=heads.size,
+            SPAN=self._span,
+            LANES=lanes,
+            num_warps=4,
+        )

@@ -1,0 +1,169 @@
+"""The kernel interface on a GPU: steps of bucketed sizes, replayed as CUDA graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import triton
+from torch import Tensor
+
+from reprise_kernels.gpu import cache as kv
+from reprise_kernels.gpu import matmul, rowwise, sampler, storage
+from reprise_kernels.gpu.attention import Attention
+from reprise_kernels.gpu.device import GIB, Gpu
+from reprise_kernels.gpu.storage import Buffer, Cache, Matrix
+from reprise_kernels.gpu.transfer import Division, Transfer
+from reprise_kernels.interface import Activation, Dtype, Heads, Limits, Picks, Rows, Step
+
+VERSION = 1  # of the numerics: raise it with any change that can move a bit
+SMALLEST_BUCKET = 16
+
+Forward = Callable[[], None]
+Bucket = tuple[int, int]  # the tokens and outputs that a step's grids have room for
+
+
+def _bucket(rows: int, limit: int) -> int:
+    """Programs past a step's own rows return at once, so coarse buckets waste next to nothing."""
+    return rows and min(max(storage.power_of_two(rows), SMALLEST_BUCKET), limit)
+
+
+def buckets(limits: Limits) -> list[Bucket]:
+    sizes = [2**power for power in range(limits.tokens.bit_length() + 1)]
+    pairs = ((tokens, outputs) for tokens in sizes for outputs in [0, *sizes] if outputs <= tokens)
+    return sorted({(_bucket(tokens, limits.tokens), _bucket(outputs, limits.outputs)) for tokens, outputs in pairs})
+
+
+class GpuKernels:
+    """Implements `Kernels`."""
+
+    block_size = storage.BLOCK_SIZE
+
+    def __init__(self, gpu: Gpu, dtype: Dtype, limits: Limits) -> None:
+        self.gpu, self.limits = gpu, limits
+        self.name = f"Triton {triton.__version__}, {gpu.chip.name}, {dtype}, graphs {'on' if gpu.graphs else 'off'}"
+        self.numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-triton{triton.__version__}"
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._transfer = Transfer(gpu, limits)
+        self._attention: Attention | None = None
+        self._counts: tuple[int, int] = (0, 0)
+        self._bucket: Bucket = (0, 0)
+        self._last_forward: Forward | None = None
+        self._graphs: dict[Forward, dict[Bucket, Forward]] = {}
+
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
+        return self._proven(storage.pack_matrix(self.gpu, self._dtype, parts, bias))
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
+        return self._proven(storage.pack_matrix(self.gpu, self._dtype, [gate, up], alternate=True))
+
+    def _proven(self, matrix: Matrix) -> Matrix:
+        matmul.prove_tiles_equal(self.gpu, self._dtype, matmul.family(self.gpu.chip, matrix.outputs))
+        return matrix
+
+    def table(self, values: Tensor) -> Tensor:
+        with self.gpu.allocating("a table", 4 * values.numel(), "Lower model.max_context."):
+            return self.gpu.empty(tuple(values.shape), torch.float32).copy_(values)
+
+    def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
+        return storage.new_buffer(self.gpu, torch.float32 if float32 else self._dtype, self.limits, rows, width)
+
+    def cache_budget(self, weight_bytes: int) -> int:
+        """What is free, less room for the graphs, the compiled code and the scratch memory."""
+        free, total = self.gpu.memory()
+        return max(free - GIB - total // 50, 0)
+
+    def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
+        if self._attention is None or self._attention.heads != heads:
+            self._attention = Attention(self.gpu, heads, self.limits)
+            self._graphs.clear()
+        return storage.new_cache(self.gpu, self._dtype, layers, blocks, heads)
+
+    def run(self, step: Step, forward: Forward) -> Picks:
+        limits, transfer = self.limits, self._transfer
+        tokens, outputs = self._counts = len(step.tokens), len(step.outputs)
+        if tokens > limits.tokens or outputs > limits.outputs:
+            raise ValueError(f"A step of {tokens} tokens and {outputs} outputs is beyond {limits}.")
+        # A pass that runs only once is not worth recording.
+        if self.gpu.graphs and forward == self._last_forward and forward not in self._graphs:
+            self._record(forward)
+        self._last_forward = forward
+        words = transfer.words
+        transfer.upload(step, self._attention.division if self._attention else Division(limits.tokens, 1, 0))
+        if transfer.words is not words:
+            self._graphs.clear()
+        bucket = _bucket(tokens, limits.tokens), _bucket(outputs, limits.outputs)
+        if forward in self._graphs:
+            self._graphs[forward][bucket]()
+        else:
+            self._launch(forward, bucket)
+        return transfer.download(outputs)
+
+    def _launch(self, forward: Forward, bucket: Bucket) -> None:
+        self._bucket = bucket
+        forward()
+
+    def _record(self, forward: Forward) -> None:
+        """Record every bucket at once, so that no later step pauses to compile and misleads the scheduler's timing."""
+        self._transfer.clear()
+        captures = {bucket: partial(self._launch, forward, bucket) for bucket in buckets(self.limits)}
+        self._graphs[forward] = {bucket: self.gpu.capture(launches) for bucket, launches in captures.items()}
+
+    def read(self, buffer: Buffer) -> Tensor:
+        return buffer.values[: self._counts[buffer.rows], : buffer.width].to(torch.float32, copy=True)
+
+    def write(self, buffer: Buffer, values: Tensor) -> None:
+        buffer.values[: len(values), : buffer.width].copy_(values)
+
+    def copy_slots(self, cache: Cache) -> None:
+        kv.copy_slots(self.gpu, self._transfer.words, cache)
+
+    def embed(self, matrix: Matrix, scale: float, out: Buffer) -> None:
+        rowwise.embed(self.gpu, self._transfer.words, self._bucket[Rows.TOKENS], matrix, scale, out)
+
+    def add_norm(
+        self,
+        residual: Buffer,
+        delta: Buffer | None,
+        delta_weight: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        out: Buffer,
+    ) -> None:
+        if rows := self._bucket[out.rows]:
+            count = self._transfer.count(out.rows)
+            rowwise.add_norm(self.gpu, count, rows, residual, delta, (delta_weight, weight), eps, out)
+
+    def linear(self, x: Buffer, matrix: Matrix, out: Buffer) -> None:
+        if rows := self._bucket[out.rows]:
+            matmul.multiply(self.gpu, self._transfer.count(out.rows), rows, x, matrix, None, out)
+
+    def gated(self, x: Buffer, matrix: Matrix, activation: Activation, out: Buffer) -> None:
+        if rows := self._bucket[out.rows]:
+            matmul.multiply(self.gpu, self._transfer.count(out.rows), rows, x, matrix, activation, out)
+
+    def rotate_store(
+        self,
+        qkv: Buffer,
+        cache: Cache,
+        layer: int,
+        rotary: Tensor | None,
+        norms: tuple[Tensor, Tensor] | None,
+        eps: float,
+    ) -> None:
+        rows = self._bucket[Rows.TOKENS]
+        kv.rotate_store(self.gpu, self._transfer.words, rows, qkv, cache, layer, rotary, norms, eps)
+
+    def attend(self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer) -> None:
+        if self._attention is None or self._attention.heads != cache.heads:
+            raise ValueError(f"Steps are planned for the heads of the newest cache, which are not {cache.heads}.")
+        self._attention(self._transfer.words, self._bucket[Rows.TOKENS], qkv, cache, layer, scale, window, out)
+
+    def take(self, x: Buffer, out: Buffer) -> None:
+        if rows := self._bucket[Rows.OUTPUTS]:
+            rowwise.take(self.gpu, self._transfer.words, rows, x, out)
+
+    def sample(self, logits: Buffer) -> None:
+        if rows := self._bucket[Rows.OUTPUTS]:
+            sampler.sample(self.gpu, self._transfer.words, rows, logits, self._transfer.picks)

@@ -1,0 +1,125 @@
+"""Kernels that treat each row alone: the embedding, the residual with its norm, and the choice of output rows."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from reprise_kernels.gpu import records as r
+from reprise_kernels.gpu.device import Gpu
+from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix, power_of_two
+
+
+@triton.jit
+def _cells(count: tl.tensor, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, SPAN: tl.constexpr) -> tuple:
+    """This program's rows and columns, which of the rows are live, and which cells."""
+    row = (tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
+    column = tl.arange(0, SPAN)[None, :]
+    live = row < count
+    return row, column, live, live & (column < WIDTH)
+
+
+@triton.jit
+def inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Each row is summed in one tree, whose shape is set by the tile and the warps."""
+    return tl.rsqrt(tl.sum(squares, axis=1) * (1.0 / WIDTH) + eps)[:, None]
+
+
+@triton.jit
+def embed_kernel(
+    step: tl.tensor,
+    panels: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    DEPTH: tl.constexpr,
+    PANEL: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    row, column, live, cells = _cells(r.header(step, r.TOKENS), WIDTH, HEIGHT, SPAN)
+    token = tl.load(step + r.HEADER + r.TOKEN + row * r.TOKEN_WORDS, mask=live, other=0).to(tl.int64)
+    start = token // PANEL * (PANEL * STRIDE) + token % PANEL * DEPTH
+    values = tl.load(panels + start + (column // DEPTH * (PANEL * DEPTH) + column % DEPTH), mask=cells)
+    tl.store(out + row * STRIDE + column, values.to(tl.float32) * scale, mask=cells)
+
+
+@triton.jit
+def add_norm_kernel(
+    count: tl.tensor,
+    residual: tl.tensor,
+    delta: tl.tensor,
+    delta_weight: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    row, column, _, cells = _cells(tl.load(count), WIDTH, HEIGHT, SPAN)
+    place = row * STRIDE + column
+    gain = tl.load(weight + column, mask=column < WIDTH)
+    x = tl.load(residual + place, mask=cells, other=0.0).to(tl.float32)
+    if delta is not None:
+        change = tl.load(delta + place, mask=cells, other=0.0).to(tl.float32)
+        if delta_weight is not None:
+            change *= inverse_rms(change * change, eps, WIDTH)
+            change *= tl.load(delta_weight + column, mask=column < WIDTH, other=0.0)
+        x += change
+    normed = x * inverse_rms(x * x, eps, WIDTH) * gain
+    # In a small tile several threads load each cell, and all must have done so before one overwrites it.
+    tl.debug_barrier()
+    if delta is not None:
+        tl.store(residual + place, x, mask=cells)
+    tl.store(out + place, normed, mask=cells)
+
+
+@triton.jit
+def take_kernel(
+    step: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    row, column, live, cells = _cells(r.header(step, r.OUTPUTS), WIDTH, HEIGHT, SPAN)
+    draws = step + r.header(step, r.DRAWS_AT)
+    source = tl.load(draws + r.ROW + row * r.DRAW_WORDS, mask=live, other=0).to(tl.int64)
+    tl.store(out + row * STRIDE + column, tl.load(x + source * STRIDE + column, mask=cells), mask=cells)
+
+
+def _launch(gpu: Gpu, kernel: object, rows: int, out: Buffer, *args: object) -> None:
+    """The tile and the warps follow from the width alone."""
+    span = power_of_two(out.width)
+    height = min(max(2048 // span, 1), 16)
+    warps = min(max(span // 512, 4), 16)
+    grid = (-(-rows // height),)
+    gpu.launch(kernel, grid, *args, WIDTH=out.width, STRIDE=out.stride, HEIGHT=height, SPAN=span, num_warps=warps)
+
+
+def embed(gpu: Gpu, step: Tensor, rows: int, matrix: Matrix, scale: float, out: Buffer) -> None:
+    _launch(gpu, embed_kernel, rows, out, step, matrix.panels, out.values, float(scale), DEPTH, PANEL)
+
+
+def add_norm(
+    gpu: Gpu,
+    count: Tensor,
+    rows: int,
+    residual: Buffer,
+    delta: Buffer | None,
+    weights: tuple[Tensor | None, Tensor],
+    eps: float,
+    out: Buffer,
+) -> None:
+    change = None if delta is None else delta.values
+    _launch(gpu, add_norm_kernel, rows, out, count, residual.values, change, *weights, out.values, float(eps))
+
+
+def take(gpu: Gpu, step: Tensor, rows: int, x: Buffer, out: Buffer) -> None:
+    _launch(gpu, take_kernel, rows, out, step, x.values, out.values)

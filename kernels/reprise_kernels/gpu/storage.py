@@ -1,0 +1,94 @@
+"""How weights, activations and the KV cache lie in device memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from reprise_kernels.gpu.device import Gpu
+from reprise_kernels.interface import Heads, Limits, Rows
+
+DEPTH = 64  # the stretch of k that a matmul takes at a time
+PANEL = 32  # outputs whose weights lie together
+WIDEST_TILE = 256
+BLOCK_SIZE = 16
+SLAB = 4096  # outputs reordered at a time, which bounds the scratch memory
+
+
+class Matrix(NamedTuple):
+    """Weights [outputs, inputs], padded with zeros and stored as [panel, k // DEPTH, PANEL, DEPTH].
+
+    A program thus reads each of its panels as one stream. A gated matrix alternates gate and up outputs.
+    """
+
+    panels: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+
+
+class Buffer(NamedTuple):
+    """Activations. Rows are padded to a multiple of DEPTH, and the padding stays zero: a matmul reads it."""
+
+    values: Tensor
+    rows: Rows
+    width: int
+
+    @property
+    def stride(self) -> int:
+        return self.values.shape[1]
+
+
+class Cache(NamedTuple):
+    values: Tensor  # [layer, 2 (keys, values), KV head, slot, head size]
+    heads: Heads
+
+    @property
+    def slots(self) -> int:
+        return self.values.shape[3]
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def power_of_two(size: int) -> int:
+    """The least that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def pack_matrix(
+    gpu: Gpu, dtype: torch.dtype, parts: Sequence[Tensor], bias: Tensor | None = None, *, alternate: bool = False
+) -> Matrix:
+    """Stack or alternate the parts' rows. Each goes to the device as it is, and is reordered there."""
+    outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
+    height, depth = round_up(outputs, WIDEST_TILE), round_up(inputs, DEPTH)
+    with gpu.allocating("a weight matrix", 2 * height * depth, "Use a smaller model, or a GPU with more free memory."):
+        panels = gpu.empty((height, depth), dtype).zero_()
+        start = 0
+        for index, part in enumerate(parts):
+            rows = slice(index, outputs, len(parts)) if alternate else slice(start, start + len(part))
+            for to, source in zip(panels[rows, :inputs].split(SLAB), part.split(SLAB), strict=True):
+                to.copy_(source)
+            start += len(part)
+        for slab in panels.split(SLAB):
+            slab.view(-1).copy_(slab.view(-1, PANEL, depth // DEPTH, DEPTH).transpose(1, 2).flatten())
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias.to(gpu.device, torch.float32), (0, height - outputs))
+    return Matrix(panels, bias, outputs, inputs)
+
+
+def new_buffer(gpu: Gpu, dtype: torch.dtype, limits: Limits, rows: Rows, width: int) -> Buffer:
+    shape = (limits.tokens if rows == Rows.TOKENS else limits.outputs, round_up(width, DEPTH))
+    remedy = "Lower engine.max_step_tokens or engine.max_sequences."
+    with gpu.allocating(f"{shape[0]:,} rows of activations", shape[0] * shape[1] * dtype.itemsize, remedy):
+        return Buffer(gpu.empty(shape, dtype).zero_(), rows, width)
+
+
+def new_cache(gpu: Gpu, dtype: torch.dtype, layers: int, blocks: int, heads: Heads) -> Cache:
+    size = layers * 2 * heads.kv * blocks * BLOCK_SIZE * heads.size * dtype.itemsize
+    with gpu.allocating("a KV cache", size, "Lower engine.kv_cache_gb, or leave it unset."):
+        return Cache(gpu.empty((layers, 2, heads.kv, blocks * BLOCK_SIZE, heads.size), dtype), heads)

@@ -1,0 +1,106 @@
+"""A step's one upload and one download."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reprise_kernels.gpu import records as r
+from reprise_kernels.gpu.device import Gpu
+from reprise_kernels.gpu.plan import group_copies, plan_attention
+from reprise_kernels.interface import MAX_ALTERNATIVES, Ints, Limits, Picks, Rows, Step
+
+PICK_WORDS = r.ALTERNATIVES.value + 2 * MAX_ALTERNATIVES
+WORDS_PER_TOKEN = 512  # the first size of the upload's buffer, which grows when a step needs more
+
+
+class Division(NamedTuple):
+    """What `plan_attention` must know of the model and the GPU."""
+
+    task_rows: int
+    lanes: int
+    partials: int
+
+
+def pack(step: Step, division: Division) -> list[Ints]:
+    """The header and the sections of `records.py`, in order."""
+    draws = step.draws
+    rows, tasks, merges, tables = plan_attention(
+        step.tokens, step.positions, step.parents, step.starts, step.cached, step.blocks, *division
+    )
+    copies = group_copies(step.copies)
+    header = np.empty(r.HEADER.value, np.int32)
+    outputs = np.empty((len(step.outputs), r.DRAW_WORDS.value), np.int32)
+    edits = np.empty((len(draws.edit_tokens), r.EDIT_WORDS.value), np.int32)
+    sections = [header, rows, outputs, tasks, merges, tables, copies, edits, draws.masks]
+    starts = [0]
+    for section in sections:
+        starts.append(starts[-1] + section.size)
+    header[:] = len(rows), len(tasks), len(merges), len(copies), len(outputs), *starts[2:7]
+    edits_at, masks_at = starts[7:9]
+
+    fields, floats = outputs.T, outputs.view(np.float32).T
+    fields[r.ROW.value] = step.outputs
+    fields[r.SEED_LOW.value] = draws.seeds
+    fields[r.SEED_HIGH.value] = draws.seeds >> 32
+    fields[r.INDEX.value] = draws.indices
+    floats[r.TEMPERATURE.value] = draws.temperature
+    fields[r.TOP_K.value] = draws.top_k
+    floats[r.TOP_P.value] = draws.top_p
+    floats[r.MIN_P.value] = draws.min_p
+    fields[r.LOGPROBS.value] = draws.logprobs
+    fields[r.EDITS.value] = draws.edit_starts[1:] - draws.edit_starts[:-1]
+    fields[r.EDITS_AT.value] = edits_at + draws.edit_starts[:-1] * r.EDIT_WORDS.value
+    fields[r.MASK_AT.value] = 0
+    if len(draws.masks):
+        fields[r.MASK_AT.value] = np.where(draws.mask_rows < 0, 0, masks_at + draws.mask_rows * draws.masks.shape[1])
+    if len(edits):
+        edits[:, r.EDITED.value] = draws.edit_tokens
+        edits.view(np.float32)[:, r.BIAS.value :] = draws.edit_values
+    return sections
+
+
+class Transfer:
+    """Pinned host buffers and their twins on the device. `words` is replaced when a step outgrows it."""
+
+    def __init__(self, gpu: Gpu, limits: Limits) -> None:
+        self._gpu = gpu
+        self._reserve(WORDS_PER_TOKEN * limits.tokens)
+        self._host_picks = gpu.pinned((limits.outputs, PICK_WORDS))
+        self.picks = gpu.empty((limits.outputs, PICK_WORDS), torch.int32)
+
+    def _reserve(self, words: int) -> None:
+        with self._gpu.allocating("a step's description", 4 * words, "Lower engine.kv_cache_gb."):
+            self.words = self._gpu.empty((words,), torch.int32)
+        self._host_words = self._gpu.pinned((words,))
+        self.clear()
+
+    def count(self, rows: Rows) -> Tensor:
+        """Points at the step's number of such rows."""
+        return self.words[(r.TOKENS if rows == Rows.TOKENS else r.OUTPUTS).value :]
+
+    def clear(self) -> None:
+        """Make the step on the device an empty one, on which kernels change nothing."""
+        self.words[: r.HEADER.value].zero_()
+
+    def upload(self, step: Step, division: Division) -> None:
+        sections = pack(step, division)
+        size = sum(section.size for section in sections)
+        if size > len(self.words):
+            self._reserve(2 * size)
+        staged = self._host_words[:size]
+        np.concatenate(sections, axis=None, out=staged.numpy())
+        self.words[:size].copy_(staged, non_blocking=True)
+
+    def download(self, outputs: int) -> Picks:
+        """Wait for the step. Without outputs too, since the next upload reuses the pinned words."""
+        staged = self._host_picks[:outputs]
+        staged.copy_(self.picks[:outputs], non_blocking=True)
+        self._gpu.wait()
+        words = staged.numpy()
+        floats, middle = words.view(np.float32), r.ALTERNATIVES.value + MAX_ALTERNATIVES
+        alternatives = words[:, r.ALTERNATIVES.value : middle]
+        return Picks(words[:, r.PICK.value], floats[:, r.PICK_LOGPROB.value], alternatives, floats[:, middle:])

@@ -1,0 +1,52 @@
+"""The whole engine on the Triton kernels."""
+
+import copy
+import importlib.util
+
+import pytest
+import torch
+
+from reprise_kernels.devices import standing_in
+from tests.support import schedules
+from tests.support.engines import Oracle, content, generate, make_engine, plainly, request
+from tests.support.tiny import save_tiny
+
+ON_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True)
+def _grammars_only_with_their_library(monkeypatch):
+    """A bare GPU host may lack it. The sampler's masks have tests of their own."""
+    if importlib.util.find_spec("llguidance") is None:
+        drawn, grammars = schedules.random_settings, ("regex", "choices", "json_schema")
+        monkeypatch.setattr(
+            schedules, "random_settings", lambda *args: {k: v for k, v in drawn(*args).items() if k not in grammars}
+        )
+
+
+@pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])
+def test_random_settings_batches_chunks_and_drafts_give_the_plain_runs_output(gpu, tiny_model, graphs):
+    device = copy.copy(gpu)
+    device.graphs = graphs
+    sizes = {} if ON_GPU else {"count": 5, "max_tokens": 10, "max_prompt": 30}
+    with standing_in(device):
+        counters = [
+            schedules.check_random_schedule(tiny_model, 2 * seed + graphs, device="cuda", **sizes)
+            for seed in range(6 if ON_GPU else 1)
+        ]
+    assert 0 < sum(one.accepted_tokens for one in counters) < sum(one.draft_tokens for one in counters)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("gemma3_text", {"sliding_window": 6}), ("qwen2", {}), ("phi3", {"partial_rotary_factor": 0.5})],
+)
+def test_a_familys_logprobs_are_close_to_the_cpus(gpu, tmp_path, family, config):
+    model = save_tiny(tmp_path, family, dtype=torch.float16, **config)
+    requests = [request(range(5, 25), temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)]
+    (expected,) = plainly(model, requests)
+    with standing_in(gpu):
+        engine = make_engine(model, Oracle({0: expected.token_ids}), device="cuda", max_step_tokens=32)
+    (found,) = content(generate(engine, requests))
+    assert found.token_ids == expected.token_ids
+    assert found.logprobs == pytest.approx(expected.logprobs, abs=0.03)

@@ -1,0 +1,207 @@
+"""A stand-in GPU that runs the Triton kernels in Triton's interpreter, on the CPU.
+
+TRITON_INTERPRET would hold for the whole process, and keep other tests from compiling. So the language is switched
+to the interpreter only during a launch. The interpreter's own dot goes through BLAS, whose order of summation
+depends on the row, and it truncates to bfloat16; both are replaced. Every load and store is checked for bounds.
+"""
+
+import dataclasses
+import functools
+import inspect
+import types
+from contextlib import contextmanager
+
+import numba
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from reprise_kernels.gpu.device import Chip, Gpu
+
+Handle = interpreter.TensorHandle
+
+
+@numba.njit(cache=True)
+def _ordered_dot(a, b, total):
+    for row in range(a.shape[0]):
+        for k in range(a.shape[1]):
+            for column in range(b.shape[1]):
+                total[row, column] += a[row, k] * b[k, column]
+    return total
+
+
+@numba.njit(cache=True)
+def _in_bounds(addresses, mask, bounds):
+    """Whether every live address lies in one and the same argument."""
+    low, high = np.uint64(2**63), np.uint64(0)
+    for index in range(len(addresses)):
+        if mask[index]:
+            low, high = min(low, addresses[index]), max(high, addresses[index])
+    return high == 0 or ((bounds[:, 0] <= low) & (high < bounds[:, 1])).any()
+
+
+def _float32(handle):
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32, order="C") << 16).view(np.float32)
+    return handle.data.astype(np.float32, order="C")
+
+
+class _Builder(interpreter.InterpreterBuilder):
+    bounds = None
+
+    def __init__(self):
+        super().__init__()
+        self.options = dataclasses.replace(self.options, sanitize_overflow=False)
+
+    def create_dot(self, a, b, total, *_):
+        return Handle(_ordered_dot(_float32(a), _float32(b), _float32(total)), tl.float32)
+
+    def create_fma(self, x, y, z):
+        """Rounded once: the float64 sum is first rounded to odd. Older interpreters round twice."""
+        product, addend = x.data.astype(np.float64) * y.data, z.data.astype(np.float64)
+        total = product + addend
+        part = total - product
+        error = (product - (total - part)) + (addend - part)
+        inexact = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
+        return Handle(np.where(inexact, np.nextafter(total, error * np.inf), total).astype(np.float32), tl.float32)
+
+    def cast_impl(self, source, to):
+        if tl.bfloat16 not in (source.dtype.scalar, to.scalar):
+            return super().cast_impl(source, to)
+        if to.scalar != tl.bfloat16:
+            return super().cast_impl(Handle(_float32(source), tl.float32), to)
+        return Handle(torch.from_numpy(_float32(source)).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    def _check(self, pointers, mask):
+        live = np.broadcast_to(mask.data, pointers.data.shape).flatten().astype(bool, copy=False)
+        if not _in_bounds(pointers.data.flatten(), live, self.bounds):
+            raise IndexError("A kernel reached outside its arguments.")
+
+    def create_masked_load(self, pointers, mask, *rest):
+        self._check(pointers, mask)
+        return super().create_masked_load(pointers, mask, *rest)
+
+    def create_masked_store(self, pointers, value, mask, *rest):
+        self._check(pointers, mask)
+        return super().create_masked_store(pointers, value, mask, *rest)
+
+
+# The interpreter reaches its one builder through several globals, so that object is changed in place.
+_builder = interpreter.interpreter_builder
+_builder.__class__ = _Builder
+_builder.__init__()
+
+
+_SCALARS = {
+    dtype.name: interpreter._get_np_dtype(dtype)
+    for dtype in (tl.int1, tl.int32, tl.uint32, tl.int64, tl.uint64, tl.float16, tl.bfloat16, tl.float32)
+}
+
+
+def _numpy_dtype(dtype):
+    """The interpreter's own builds its table anew on each call."""
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _SCALARS[dtype.scalar.name]
+
+
+@functools.cache
+def _rewritten(function):
+    return interpreter.FunctionRewriter(function).rewrite_ast()
+
+
+@functools.cache
+def _patches():
+    """What the interpreter changes in the language, as (owner, name, original, replacement)."""
+    scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs))
+    scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
+    scope.set_attr(interpreter, "_get_np_dtype", _numpy_dtype)
+    scope.set_attr(Handle, "__post_init__", lambda self: None)
+    changes = {}
+    for owner, name, original in scope._changes:
+        changes.setdefault((owner, name), (owner, name, original, getattr(owner, name)))
+    scope.restore()
+    return list(changes.values())
+
+
+@contextmanager
+def _interpreting():
+    patches = _patches()
+    for owner, name, _, replacement in patches:
+        setattr(owner, name, replacement)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        for owner, name, original, _ in patches:
+            if original is interpreter._MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def _argument(parameter, value):
+    if parameter.is_constexpr:
+        return value
+    if isinstance(value, float):
+        return tl.tensor(Handle(np.array([value], np.float32), tl.float32), tl.float32)
+    return interpreter._implicit_cvt(value)
+
+
+class InterpretedGpu(Gpu):
+    """Has few processors, so that small tests reach every tile, split tasks and programs that take several."""
+
+    kind = "interpreter"
+
+    def __init__(self, *, graphs=True, processors=4, architecture=80, memory=2**30 + 2**26):
+        chip = Chip("Triton's interpreter", architecture, processors, 166_912)
+        super().__init__(chip, torch.device("cpu"), graphs=graphs)
+        self._memory, self._recording = memory, None
+
+    def memory(self):
+        return self._memory, self._memory
+
+    def empty(self, shape, dtype):
+        """Fresh memory holds the worst that it could."""
+        if np.prod(shape) * dtype.itemsize > self._memory:
+            raise torch.OutOfMemoryError
+        return torch.full(shape, torch.nan if dtype.is_floating_point else 2**30, dtype=dtype)
+
+    def pinned(self, shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    def wait(self):
+        pass
+
+    def launch(self, kernel, grid, *args, num_warps, num_stages=None, **constants):
+        named = inspect.signature(kernel.fn).bind(*args, **constants).arguments
+        (programs,) = grid
+        assert programs > 0
+        if self._recording is None:
+            self._interpret(kernel, programs, named)
+        else:
+            self._recording.append((kernel, programs, named))
+
+    def _interpret(self, kernel, programs, named):
+        tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
+        _builder.bounds = np.array([(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors], np.uint64)
+        _builder.set_grid_dim(programs, 1, 1)
+        function = _rewritten(kernel.fn)
+        with _interpreting():
+            arguments = [_argument(parameter, named[parameter.name]) for parameter in kernel.params]
+            for program in range(programs):
+                _builder.set_grid_idx(program, 0, 0)
+                function(*arguments)
+
+    def capture(self, launches):
+        """Like a CUDA graph, a replay has the grids and the arguments of the recording."""
+        recorded = self._recording = []
+        launches()
+        self._recording = None
+
+        def replay():
+            for launch in recorded:
+                self._interpret(*launch)
+
+        return replay
