@@ -1,0 +1,1 @@
+# Your own rows, from dataset.path.

@@ -1,0 +1,1 @@
+# An MLP speculator, named by drafter.name.

@@ -1,0 +1,1 @@
+# Sizes follow the device and its free memory.

@@ -1,0 +1,1 @@
+# One worker, in the driver's own process.

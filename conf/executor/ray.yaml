@@ -1,0 +1,1 @@
+# Ray actors: on an embedded Ray, or on the cluster at executor.address.

@@ -1,0 +1,1 @@
+name: mistralai/Mistral-7B-Instruct-v0.3

@@ -1,0 +1,1 @@
+name: microsoft/Phi-4-mini-instruct

@@ -1,0 +1,1 @@
+name: HuggingFaceTB/SmolLM3-3B

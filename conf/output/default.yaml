@@ -1,0 +1,1 @@
+# A new dated folder under outputs/.

@@ -1,0 +1,127 @@
+"""One sample's children and turns: the requests that they make, and the records that they leave."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pipeline.data.chat import Prompt, Renderer
+from pipeline.data.sample import Message, Sample
+from pipeline.data.seeds import completion_seed
+from pipeline.data.store.parts import Record
+from pipeline.engine.request import Completion, Request
+from pipeline.engine.settings import SamplingSettings, SettingError
+from pipeline.errors import RowError
+
+CRASHED = "crashed: the row kills a worker even when it runs alone. Running the job again retries it."
+_EARLIER_TURN = "earlier_turn: an earlier turn of this conversation holds an error."
+_NO_PROMPT = Prompt("", [])
+
+
+class Key(NamedTuple):
+    task: Hashable
+    row: int
+    child: int
+    turn: int
+
+
+def settings_of(sample: Sample, job: Mapping[str, Any]) -> SamplingSettings:
+    """The row's settings over the job's, over the dataset's protocol, over the defaults. Raises SettingError."""
+    return SamplingSettings().updated(sample.protocol).updated(job).updated(sample.sampling)
+
+
+def children_of(sample: Sample, job: Mapping[str, Any]) -> int:
+    """How many children the sample has, also when its settings are at fault."""
+    for layer in (sample.sampling, job, sample.protocol):
+        if layer.get("n") is not None:
+            try:
+                return SamplingSettings().updated({"n": layer["n"]}).n
+            except SettingError:
+                continue
+    return 1
+
+
+class Conversation:
+    """Every child gets a record for every turn, whatever goes wrong."""
+
+    def __init__(self, task: Hashable, row: int, sample: Sample, run_seed: int, job: Mapping[str, Any]) -> None:
+        self.sample = sample
+        self.records: list[Record] = []
+        self._task, self._row, self._run_seed, self._job = task, row, run_seed, job
+        self._children = children_of(sample, job)
+        self._asked: dict[int, tuple[int, Prompt, list[Message]]] = {}  # by child: its turn, prompt and messages
+
+    @property
+    def size(self) -> int:
+        return self._children * self.sample.answers
+
+    @property
+    def in_flight(self) -> Iterator[Key]:
+        return (Key(self._task, self._row, child, turn) for child, (turn, _, _) in self._asked.items())
+
+    def begin(self, renderer: Renderer, *, crashed: bool = False) -> list[Request]:
+        """The first request of each child, or none if the row cannot be run."""
+        sample = self.sample
+        error = CRASHED if crashed else sample.error
+        if error is None:
+            messages = sample.turns[0] if sample.turns else []
+            try:
+                self._settings = settings_of(sample, self._job)
+                prompt = renderer.chat(messages) if sample.text is None else renderer.raw(sample.text)
+            except SettingError as problem:
+                error = f"bad_setting: {problem}"
+            except RowError as problem:
+                error = str(problem)
+            else:
+                return [self._ask(child, 0, prompt, messages) for child in range(self._children)]
+        for child in range(self._children):
+            self._fail(child, 0, error)
+        return []
+
+    def proceed(self, key: Key, completion: Completion, renderer: Renderer) -> Request | None:
+        """Record an answer, and return its child's next request, if there is one."""
+        turn, prompt, messages = self._asked.pop(key.child)
+        self._record(key.child, turn, prompt, completion)
+        turn += 1
+        if completion.error is not None:
+            self._fail(key.child, turn, _EARLIER_TURN)
+        elif turn < self.sample.answers:
+            answer = {"role": "assistant", "content": completion.text.strip()}
+            messages = [*messages, answer, *self.sample.turns[turn]]
+            try:
+                return self._ask(key.child, turn, renderer.chat(messages), messages)
+            except RowError as problem:
+                self._record(key.child, turn, _NO_PROMPT, Completion(key, "error", error=str(problem)))
+                self._fail(key.child, turn + 1, _EARLIER_TURN)
+        return None
+
+    def _seed(self, child: int, turn: int) -> int:
+        return completion_seed(self._run_seed, self.sample.id, self.sample.seed, child, turn)
+
+    def _ask(self, child: int, turn: int, prompt: Prompt, messages: list[Message]) -> Request:
+        self._asked[child] = turn, prompt, messages
+        return Request(Key(self._task, self._row, child, turn), prompt.tokens, self._seed(child, turn), self._settings)
+
+    def _fail(self, child: int, first_turn: int, error: str) -> None:
+        for turn in range(first_turn, self.sample.answers):
+            self._record(child, turn, _NO_PROMPT, Completion(None, "error", error=error))
+
+    def _record(self, child: int, turn: int, prompt: Prompt, completion: Completion) -> None:
+        tops = completion.top_logprobs
+        self.records.append(
+            Record(
+                self._row,
+                self.sample.id,
+                child,
+                turn,
+                self._seed(child, turn),
+                prompt.text,
+                len(prompt.tokens),
+                completion.text,
+                completion.token_ids,
+                completion.logprobs,
+                None if tops is None else [[{"token_id": t, "logprob": p} for t, p in place] for place in tops],
+                completion.finish_reason,
+                completion.error and completion.error.encode(errors="backslashreplace").decode(),
+            )
+        )

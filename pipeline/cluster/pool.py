@@ -1,0 +1,42 @@
+"""What the coordinator asks of an executor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from pipeline.cluster.config import ExecutorConfig, RayConfig
+from pipeline.cluster.messages import Loss, Orders, Plan, Report
+
+
+class Pool(Protocol):
+    hang_s: float  # a worker that makes no progress for this long should be replaced
+    replaces: bool  # whether a worker that is dismissed gets a successor
+
+    def poll(self, unfinished: int) -> list[Report | Loss]:
+        """Start the workers that are missing for this many shards, and wait up to about a second for news."""
+
+    def send(self, worker: str, orders: Orders) -> None:
+        """Never waits."""
+
+    def dismiss(self, worker: str, *, unfit: bool = False) -> bool:
+        """End a worker. `unfit`: put no other on its node. Says whether its node is still there."""
+
+
+@contextmanager
+def open_pool(config: ExecutorConfig, plan: Plan) -> Iterator[Pool]:
+    """When the block ends, no worker is running any more."""
+    if isinstance(config, RayConfig):
+        from pipeline.cluster.ray_session import ray_session
+
+        with ray_session(config):
+            from pipeline.cluster.ray_pool import RayPool
+
+            with RayPool(config, plan) as pool:
+                yield pool
+    else:
+        from pipeline.cluster.local_pool import LocalPool
+
+        with LocalPool(plan) as local:
+            yield local

@@ -1,0 +1,39 @@
+"""What runs inside Ray's actors."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from pipeline.cluster.messages import Orders, Plan, Report
+from pipeline.cluster.relay import Delivery, Post
+from pipeline.cluster.seats import Ask
+from pipeline.cluster.worker import Seat, Worker
+
+_RELAY_TIMEOUT_S = 10
+
+
+class WorkerActor:
+    def __init__(self, number: int, plan: Plan, ask: Ask, relay: Any, embedded: bool) -> None:
+        self._node = ray.get_runtime_context().get_node_id()
+        resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
+        share = ask.gpus / resources["GPU"] if ask.gpus else ask.cpus / resources["CPU"]
+        if not embedded and not ask.gpus and plan.engine.threads is None:  # a node may declare fewer CPUs than it has
+            plan = replace(plan, engine=replace(plan.engine, threads=max(int(ask.cpus), 1)))
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+        def link(post: Post) -> Delivery:
+            return ray.get(relay.exchange.remote(post), timeout=_RELAY_TIMEOUT_S)
+
+        self._worker = Worker(number, plan, Seat(share, own_copy=not embedded), link if relay else None)
+        self._worker.forward_logs()
+        self._worker.start()
+
+    def order(self, orders: Orders) -> None:
+        self._worker.order(orders)
+
+    def report(self) -> tuple[str, Report]:
+        return self._node, self._worker.report()

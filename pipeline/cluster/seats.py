@@ -1,0 +1,45 @@
+"""How many workers a Ray cluster should have, and what each asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pipeline.cluster.config import RayConfig
+from pipeline.engine.config import EngineConfig
+
+
+class Node(NamedTuple):
+    id: str
+    cpus: float
+    gpus: float
+
+
+class Ask(NamedTuple):
+    """The resources of one worker."""
+
+    cpus: float = 0
+    gpus: int = 0
+    node: str | None = None  # None: any
+
+    def __str__(self) -> str:
+        return "a GPU" if self.gpus else f"{self.cpus:g} free CPU{'' if self.cpus == 1 else 's'} on one node"
+
+
+def plan_seats(config: RayConfig, engine: EngineConfig, nodes: Sequence[Node], shards: int) -> list[Ask]:
+    """The workers to have. There is always one to wait for, and never more than there are shards."""
+    gpus = int(sum(node.gpus for node in nodes))
+    if engine.device == "cuda" or (engine.device == "auto" and gpus):
+        return [Ask(gpus=1)] * min(config.workers or max(gpus, 1), shards)
+    nodes = [node for node in nodes if node.cpus]
+    if not nodes:
+        return [Ask(cpus=engine.threads or 1)]
+    if config.workers is None:
+        return [Ask(cpus=min(engine.threads or node.cpus, node.cpus), node=node.id) for node in nodes[:shards]]
+    workers = min(config.workers, shards)
+    if config.address is None:  # no node will ever be added, so all must fit, if need be on a part of a core each
+        cpus = nodes[0].cpus / workers
+        return [Ask(cpus=int(cpus) or int(cpus * 1000) / 1000 or 0.0001)] * workers
+    fitting = range(1, int(max(node.cpus for node in nodes)) + 1)
+    most = max((cpus for cpus in fitting if sum(node.cpus // cpus for node in nodes) >= workers), default=1)
+    return [Ask(cpus=engine.threads or most)] * workers

@@ -1,0 +1,66 @@
+"""SIGINT and SIGTERM, as an exception that unwinds the driver."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+_received: list[int] = []
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the job, which is ready to resume."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.exit_code = 128 + number
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[None]:
+    """The block raises Stopped at the first signal. Later ones are ignored, to let the clean-up end."""
+
+    def stop(number: int, _: Any) -> None:
+        if not _received:
+            _received.append(number)
+            raise Stopped(number)
+
+    with handlers_kept():
+        for number in _STOPS:
+            signal.signal(number, stop)
+        try:
+            yield
+        except BaseException:
+            raise_if_stopped()  # compiled code may have turned the exception into another
+            raise
+        finally:
+            _received.clear()
+
+
+def raise_if_stopped() -> None:
+    """For loops, as an exception from a handler is lost if it lands in a finaliser or in a library's catch-all."""
+    if _received:
+        raise Stopped(_received[0])
+
+
+@contextmanager
+def handlers_kept() -> Iterator[None]:
+    """Put the signal handlers back after a call that replaces them, as `ray.init` does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handlers = {number: signal.getsignal(number) for number in _STOPS}
+    try:
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    except SystemExit as leaving:
+        if leaving.code == signal.SIGTERM:  # Ray's handler saw it first
+            signal.raise_signal(signal.SIGTERM)
+        raise

@@ -1,0 +1,70 @@
+"""Earlier outputs for the suffix cache. The driver gathers them once, as only it may see the folders that hold them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.reader import Run
+from pipeline.errors import JobError, UsageError
+
+if TYPE_CHECKING:
+    from drafters.suffix import SuffixDrafter
+
+log = logging.getLogger(__name__)
+
+TOKENIZER_KEY = "model.tokenizer"  # in a manifest's identity
+_FILE = "warm.arrow"
+_SCHEMA = pa.schema([("tokens", pa.list_(pa.int32()))])
+
+
+def gather_outputs(own: Run, finished: Iterable[int], earlier: Sequence[Run], tokenizer: Any, max_tokens: int) -> None:
+    """Spool up to `max_tokens` tokens: of the run's own finished shards, the latest first, then of earlier runs."""
+    ours = own.manifest.identity[TOKENIZER_KEY]
+    sources = [_outputs(own, sorted(finished, reverse=True), None)]
+    sources += [
+        _outputs(run, None, None if run.manifest.identity[TOKENIZER_KEY] == ours else tokenizer) for run in earlier
+    ]
+    outputs, room = [], max_tokens
+    for tokens in chain(*sources):
+        if room <= 0:
+            break
+        if tokens:
+            outputs.append(pa.array([tokens[:room]], _SCHEMA[0].type))
+            room -= len(tokens)
+    if outputs:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, _SCHEMA, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+            # The cache evicts what it was given first, so the most wanted go last.
+            writer.write_batch(pa.record_batch([pa.concat_arrays(outputs[::-1])], _SCHEMA))
+        (own.folder.spool / _FILE).write(bytes(sink.getvalue()), sync=False)
+        log.info("The drafter starts from %s tokens of earlier outputs.", f"{max_tokens - max(room, 0):,}")
+
+
+def warm_up(drafter: SuffixDrafter, folder: RunFolder) -> None:
+    try:
+        table = pa.ipc.open_stream((folder.spool / _FILE).read()).read_all()
+    except FileNotFoundError:
+        return
+    except (JobError, OSError, pa.ArrowException) as error:
+        log.warning("The drafter starts cold, which costs only speed: %s", error)
+        return
+    for output in table["tokens"]:
+        drafter.add(output.values.to_numpy())
+
+
+def _outputs(run: Run, shards: Iterable[int] | None, tokenizer: Any) -> Iterator[list[int]]:
+    """The stored tokens or, given a tokenizer, the stored text encoded by it."""
+    try:
+        for row in run.completions(["token_ids" if tokenizer is None else "text"], shards):
+            if tokenizer is None:
+                yield row["token_ids"]
+            else:
+                yield tokenizer.encode(row["text"], add_special_tokens=False, verbose=False)
+    except UsageError as error:
+        log.warning("The drafter is warmed from only a part of %s: %s", run.folder, error)

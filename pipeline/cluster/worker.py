@@ -1,0 +1,174 @@
+"""A worker: one thread loads the model and runs the shard routine, while others take orders and give reports."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import threading
+import time
+import traceback
+from collections import deque
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipeline.cluster.messages import Identity, Orders, Plan, Report
+from pipeline.cluster.shard import ShardRoutine
+from pipeline.cluster.warm import warm_up
+from pipeline.engine.config import SuffixConfig
+from pipeline.errors import JobError, UsageError
+from pipeline.model.checkpoint import resolve
+from pipeline.model.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from pipeline.cluster.relay import Link
+    from pipeline.cluster.replica import Replica
+    from pipeline.engine.engine import Engine
+
+REPORT_S = 1.0  # the longest between two reports
+_REFRESH_S = 0.1
+
+
+class Seat(NamedTuple):
+    """A worker's place on its node."""
+
+    share: float = 1.0  # of the node's cores and memory
+    own_copy: bool = False  # it may read the model from another disk than the driver does
+
+
+class Worker:
+    def __init__(self, number: int, plan: Plan, seat: Seat, link: Link | None = None) -> None:
+        self._number, self._plan, self._seat, self._link = number, plan, seat, link
+        self._orders = Orders(0, ())
+        self._report = Report(worker_name(number))
+        self._refreshed = 0.0
+        self._logs: deque[tuple[int, str]] = deque(maxlen=100)
+        self._ordered = threading.Event()
+        self._news = threading.Event()
+        self._stopping = False
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._live, name="engine", daemon=True)
+        self._news.set()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def order(self, orders: Orders) -> None:
+        with self._lock:
+            if orders.serial > self._orders.serial:
+                self._orders = orders
+        self._ordered.set()
+
+    def report(self) -> Report:
+        """Answer as soon as the driver has something to act on, and within REPORT_S in any case."""
+        self._news.wait(REPORT_S)
+        with self._lock:
+            self._news.clear()
+            logs = [self._logs.popleft() for _ in range(len(self._logs))]
+            return replace(self._report, logs=logs)
+
+    def stop(self, patience_s: float) -> None:
+        self._stopping = True
+        self._ordered.set()
+        self._thread.join(patience_s)
+
+    def forward_logs(self) -> None:
+        """Send this process's log to the driver, with the reports."""
+        logs = self._logs
+
+        class Forwarder(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                logs.append((record.levelno, record.getMessage()))
+
+        for name in ("pipeline", "drafters", "reprise_kernels"):
+            logging.getLogger(name).setLevel(logging.INFO)
+            logging.getLogger(name).addHandler(Forwarder())
+
+    def _live(self) -> None:
+        try:
+            self._work()
+        except (UsageError, JobError) as failure:
+            self._publish(replace(self._report, failure=failure), news=True)
+        except BaseException as error:
+            if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+                shortage = JobError(
+                    f"{self._report.worker} ran out of memory ({error}). Lower engine.kv_cache_gb, "
+                    "engine.max_sequences or executor.workers, and run the job again."
+                )
+                self._publish(replace(self._report, failure=shortage), news=True)
+            else:
+                self._publish(replace(self._report, crash=traceback.format_exc()), news=True)
+
+    def _work(self) -> None:
+        from pipeline.engine.build import load_engine
+
+        plan = self._plan
+        plan.folder.root.expect_reachable()
+        checkpoint = resolve(plan.model)
+        tokenizer = load_tokenizer(checkpoint.folder)
+        engine = load_engine(checkpoint, tokenizer, plan.engine, plan.drafter, share=self._seat.share)
+        replica = self._prepare_drafter(engine)
+        fingerprint = checkpoint.fingerprint() if self._seat.own_copy else None
+        identity = Identity(
+            engine.numerics, engine.probe, fingerprint, engine.description, socket.gethostname(), os.getpid()
+        )
+        routine = ShardRoutine(plan, engine, tokenizer, self._report.worker)
+        serial = 0
+        try:
+            while not self._stopping:
+                self._ordered.clear()
+                orders = self._orders
+                if orders.serial != serial:
+                    serial = orders.serial
+                    routine.hold(orders.tasks)
+                self._refresh(identity, serial, routine, engine, replica)
+                if routine.busy:
+                    routine.advance()
+                else:
+                    self._ordered.wait(0.05)
+                if replica:
+                    replica.tend()
+        finally:
+            routine.close()
+
+    def _prepare_drafter(self, engine: Engine) -> Replica | None:
+        config = self._plan.drafter
+        if not isinstance(config, SuffixConfig):
+            return None
+        from drafters.suffix import SuffixDrafter
+        from pipeline.cluster.replica import Replica
+
+        assert isinstance(engine.drafter, SuffixDrafter)
+        warm_up(engine.drafter, self._plan.folder)
+        return Replica(self._number, engine.drafter, self._link, config.max_tokens) if self._link else None
+
+    def _refresh(
+        self, identity: Identity, serial: int, routine: ShardRoutine, engine: Engine, replica: Replica | None
+    ) -> None:
+        last, wants, now = self._report, routine.wants, time.monotonic()
+        hungrier = wants > 0 and (last.wants == 0 or last.serial != serial)
+        news = hungrier or not routine.done.keys() <= last.done.keys()
+        if news or now > self._refreshed + _REFRESH_S:
+            self._refreshed = now
+            report = Report(
+                last.worker,
+                identity,
+                serial,
+                wants,
+                dict(routine.done),
+                routine.completions,
+                dict(vars(engine.counters)),
+                engine.kv_use,
+                replica.figures() if replica else {},
+            )
+            self._publish(report, news=news)
+
+    def _publish(self, report: Report, *, news: bool) -> None:
+        with self._lock:
+            self._report = report
+            if news:
+                self._news.set()
+
+
+def worker_name(number: int) -> str:
+    return f"worker-{number}"

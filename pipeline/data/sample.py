@@ -1,0 +1,27 @@
+"""A row of the input, in the one form that workers know."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Every field is plain JSON, for the spool."""
+
+    id: str
+    turns: list[list[Message]] = field(default_factory=list)  # the messages that join the chat before each answer
+    text: str | None = None  # instead of turns: a raw prompt to continue
+    seed: int | None = None  # the row's own sample seed
+    protocol: dict[str, Any] = field(default_factory=dict)  # the dataset's settings, below the job's
+    sampling: dict[str, Any] = field(default_factory=dict)  # the row's own settings, above the job's; unchecked
+    category: str = ""  # figures are also kept for each category, so a dataset has few
+    error: str | None = None  # `code: message`, if the row cannot be run
+
+    @property
+    def answers(self) -> int:
+        """How many completions each child has."""
+        return max(len(self.turns), 1)

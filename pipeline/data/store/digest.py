@@ -1,0 +1,34 @@
+"""The digest of a run: a sum of its records' hashes, so shards of any size, in any order, add up to the same."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import struct
+from collections.abc import Iterable
+
+from pipeline.data.store.parts import Record
+
+_BYTES = 256  # a sum of short hashes is easy to forge
+_MODULUS = 1 << 8 * _BYTES
+
+
+def record_sum(records: Iterable[Record]) -> int:
+    return sum(map(_hash, records)) % _MODULUS
+
+
+def digest(total: int) -> str:
+    """The digest of the records whose sums add up to `total`."""
+    return hashlib.sha256((total % _MODULUS).to_bytes(_BYTES, "little")).hexdigest()
+
+
+def _hash(record: Record) -> int:
+    tops = record.top_logprobs
+    plain = record._replace(logprobs=None, top_logprobs=None)
+    scores = [*(record.logprobs or ()), *(top["logprob"] for place in tops or () for top in place)]
+    shape = [
+        None if record.logprobs is None else len(record.logprobs),
+        None if tops is None else [[top["token_id"] for top in place] for place in tops],
+    ]
+    encoded = json.dumps([plain, shape], separators=(",", ":")).encode() + struct.pack(f"<{len(scores)}f", *scores)
+    return int.from_bytes(hashlib.shake_256(encoded).digest(_BYTES), "little")

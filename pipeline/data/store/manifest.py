@@ -1,0 +1,48 @@
+"""`manifest.json`: which job a folder holds."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Written once, when the first worker has named its numerics, and before any part."""
+
+    id: str  # of this folder's run, at random
+    created: str  # ISO 8601, in UTC
+    job: dict[str, Any]  # every key of the first attempt by its dotted name, without credentials
+    identity: dict[str, Any]  # all that can change a completion, apart from the numerics, by dotted name
+    seed: int  # the run seed
+    seed_drawn: bool  # it came from the OS
+    rows: int
+    completions: int
+    shard_rows: int
+    model: dict[str, Any]  # the `model` keys that load the same checkpoint again, with the revision resolved
+    sampling: dict[str, Any]  # the sampling keys that the job gave, which lie between a protocol and a row's own
+    reading: dict[str, Any]  # the fields of the `Reading` that turns an `input` value into its sample
+    versions: dict[str, str]
+    numerics: str = ""
+    probe: str = ""
+
+    @property
+    def shards(self) -> int:
+        return -(-self.rows // self.shard_rows)
+
+    @property
+    def fingerprint(self) -> str:
+        covered = json.dumps([self.identity, self.numerics, self.probe], sort_keys=True)
+        return hashlib.sha256(covered.encode()).hexdigest()
+
+    def rows_of(self, shard: int) -> range:
+        return range(shard * self.shard_rows, min((shard + 1) * self.shard_rows, self.rows))
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The keys whose values differ, each with both values."""
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}

@@ -1,0 +1,68 @@
+"""Open a run folder, and stream its completions."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.location import StorageError
+from pipeline.data.store.manifest import Manifest
+from pipeline.data.store.parts import Record
+from pipeline.data.store.stats import ShardStats
+from pipeline.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, for reading. No method holds more than one part in memory."""
+
+    folder: RunFolder
+    manifest: Manifest
+    summary: dict[str, Any] | None  # None until the run is finished
+
+    def table(self, shard: int, columns: Sequence[str] | None = None) -> pa.Table:
+        """One part as it is stored. Its checksum is not looked at: `folder.is_sound` does that."""
+        part = self.folder.part(shard)
+        try:
+            with part.open_seekable() as file:
+                return pq.ParquetFile(file).read(columns, use_threads=False)
+        except (OSError, pa.ArrowException):
+            raise UsageError(f"{part} is missing or damaged. Run its job again, which makes it anew.") from None
+
+    def completions(
+        self, columns: Sequence[str] | None = None, shards: Iterable[int] | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """The rows of the parts, in order: of all if the run is finished, else of those written so far."""
+        if shards is None:
+            shards = self.folder.part_numbers() if self.summary is None else range(self.manifest.shards)
+        for shard in shards:
+            for batch in self.table(shard, columns).to_batches(max_chunksize=256):
+                yield from batch.to_pylist()
+
+    def records(self, shards: Iterable[int] | None = None) -> Iterator[Record]:
+        return (Record(**row) for row in self.completions(Record._fields, shards))
+
+    def stats(self) -> Iterator[ShardStats]:
+        """The figures of each shard that has them."""
+        return filter(None, map(self.folder.read_stats, self.folder.part_numbers()))
+
+
+def open_run(address: str | os.PathLike[str], *, finished: bool = False) -> Run:
+    """Open the run at a path or a URL. Raises UsageError if there is none, or if it must be `finished` and is not."""
+    folder = RunFolder.at(address)
+    try:
+        manifest = folder.read_manifest() if folder.root.is_folder() else None
+        summary = folder.read_summary() if manifest else None
+    except StorageError as error:
+        raise UsageError(str(error)) from None
+    if manifest is None:
+        raise UsageError(f"{folder} is not a run folder: it has no manifest.json. Name the output.dir of a job.")
+    if finished and summary is None:
+        raise UsageError(f"The run in {folder} is not finished. Run its job again to resume it.")
+    return Run(folder, manifest, summary)

@@ -1,0 +1,1 @@
+"""From keys and values to a checked job, and its launch."""

@@ -1,0 +1,31 @@
+"""Run a job from its configuration. This needs no Hydra."""
+
+from __future__ import annotations
+
+import secrets
+from datetime import datetime
+from pathlib import Path
+
+from pipeline.cluster.attempt import Outcome, execute
+from pipeline.data.store.credentials import redact
+from pipeline.data.store.folder import RunFolder
+from pipeline.job.config import JobConfig
+from pipeline.job.prepare import prepare
+from pipeline.tracking.config import MlflowConfig
+from pipeline.tracking.mlflow_run import MlflowRun
+from pipeline.tracking.observer import Observer, Observers
+from pipeline.tracking.progress import ProgressDisplay
+
+
+def run_job(config: JobConfig) -> Outcome:
+    """Run or resume a job. Raises UsageError or JobError; rows with errors are counted in the summary."""
+    observers: list[Observer] = [ProgressDisplay()]
+    if isinstance(config.tracking, MlflowConfig):
+        observers.append(MlflowRun(config.tracking, redact))
+    with prepare(config, RunFolder.at(config.output.dir or dated_folder())) as job:
+        return execute(job, config.executor, Observers(*observers))
+
+
+def dated_folder() -> str:
+    """A new folder's name. Its last part keeps apart two jobs that start in the same second."""
+    return str(Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"))

@@ -1,0 +1,180 @@
+"""From a configuration to a checked job. All that can be refused is refused here, before the folder is touched."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+from pipeline.cluster.attempt import Job
+from pipeline.cluster.config import RayConfig
+from pipeline.cluster.messages import Plan
+from pipeline.data.chat import Renderer
+from pipeline.data.seeds import draw_seed
+from pipeline.data.sources.source import open_source
+from pipeline.data.store.config import default_shard_rows
+from pipeline.data.store.credentials import redact
+from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.location import StorageError
+from pipeline.data.store.manifest import Manifest, differences
+from pipeline.data.store.reader import Run, open_run
+from pipeline.data.store.spool import Spool
+from pipeline.engine.config import SuffixConfig
+from pipeline.engine.settings import CONSTRAINTS, SettingError
+from pipeline.errors import UsageError
+from pipeline.job.config import JobConfig
+from pipeline.job.scan import Scan, scan
+from pipeline.model.checkpoint import Checkpoint, resolve
+from pipeline.model.tokenizer import load_tokenizer
+from reprise_kernels.devices import resolve_device
+from reprise_kernels.interface import DeviceError
+
+_VERSIONED = ("reprise-gen", "torch", "numba", "triton", "pyarrow", "transformers", "tokenizers", "llguidance", "ray")
+_ADDRESS_KEYS = ("dataset.path", "output.dir", "tracking.uri", "executor.address", "drafter.warm_from")
+
+
+@contextmanager
+def prepare(config: JobConfig, folder: RunFolder) -> Iterator[Job]:
+    """The job, with its input spooled for the length of the block. The quickest checks come first."""
+    stored = _stored_manifest(folder)
+    warm_from = _warm_runs(config)
+    source = open_source(config.dataset)
+    sampling = config.sampling.given()
+    with Spool(source.input_type) as spool:
+        found = scan(source, sampling, spool)
+        checkpoint = resolve(config.model)
+        tokenizer = load_tokenizer(checkpoint.folder)
+        _check_against_model(config, checkpoint, tokenizer, found)
+        name = checkpoint.name if checkpoint.revision else os.path.abspath(checkpoint.folder)
+        model = replace(config.model, name=name, revision=checkpoint.revision)
+        fingerprint = checkpoint.fingerprint()
+        seed = config.seed
+        if seed is None:
+            seed = stored.seed if stored and stored.seed_drawn else draw_seed()
+        manifest = Manifest(
+            id=secrets.token_hex(16),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            job=_public(config.flat() | {"output.dir": folder.root.address}),
+            identity=_identity(config, fingerprint, found, spool.rows, seed),
+            seed=seed,
+            seed_drawn=config.seed is None,
+            rows=spool.rows,
+            completions=found.completions,
+            shard_rows=config.output.shard_rows or default_shard_rows(spool.rows, found.completions),
+            model=asdict(model),
+            sampling=sampling,
+            reading=asdict(source.reading),
+            versions=_versions(),
+        )
+        if stored:
+            _refuse_another_job(folder, stored, manifest)
+        plan = Plan(folder, seed, sampling, model, config.engine, _absolute(config.drafter))
+        yield Job(plan, stored or manifest, spool, fingerprint, tokenizer, warm_from)
+
+
+def _stored_manifest(folder: RunFolder) -> Manifest | None:
+    try:
+        if folder.root.exists() and not folder.root.is_folder():
+            raise UsageError(f"output.dir names {folder}, which is a file. Name a folder.")
+        stored = folder.read_manifest()
+        if stored is None and folder.holds_results() and folder.read_manifest() is None:
+            raise UsageError(
+                f"{folder} has no manifest.json, but holds data/, stats/, attempts/ or summary.json, which a run "
+                "would overwrite. Choose another output.dir."
+            )
+    except StorageError as error:
+        raise UsageError(f"output.dir cannot be used. {error}") from None
+    return stored
+
+
+def _warm_runs(config: JobConfig) -> list[Run]:
+    try:
+        return list(map(open_run, config.drafter.warm_from)) if isinstance(config.drafter, SuffixConfig) else []
+    except UsageError as error:
+        raise UsageError(f"drafter.warm_from: {error}") from None
+
+
+def _absolute(drafter: Any) -> Any:
+    """Workers may have another working folder."""
+    name = os.path.expanduser(getattr(drafter, "name", ""))
+    return replace(drafter, name=os.path.abspath(name)) if os.path.isdir(name) else drafter
+
+
+def _check_against_model(config: JobConfig, checkpoint: Checkpoint, tokenizer: Any, found: Scan) -> None:
+    from pipeline.engine.build import check_drafter
+    from pipeline.engine.rules import RuleBook
+
+    renderer = Renderer(tokenizer, config.model.template_args)
+    if found.chats:
+        renderer.check_template()
+    try:
+        RuleBook(checkpoint, tokenizer).check(config.sampling.settings())
+        if config.engine.device == "cuda" and not (isinstance(config.executor, RayConfig) and config.executor.address):
+            resolve_device("cuda")
+    except (SettingError, DeviceError) as error:
+        raise UsageError(str(error)) from None
+    check_drafter(checkpoint, config.drafter)
+
+
+def _identity(config: JobConfig, model: dict[str, Any], found: Scan, rows: int, seed: int) -> dict[str, Any]:
+    """Settings count by their effect: to spell out a default does not make another job."""
+    given = config.sampling.given()
+    settings = config.sampling.settings().as_json()
+    settings |= dict.fromkeys(found.protocol_keys - given.keys(), "the dataset's")
+    identity = {
+        "seed": seed,
+        "input.rows": rows,
+        "input.sha256": found.sha256,
+        **{f"model.{key}": value for key, value in model.items()},
+        "model.template_args": config.model.template_args,
+        **{f"sampling.{key}": value for key, value in settings.items()},
+    }
+    if found.constrained or any(key in given for key in CONSTRAINTS):
+        from pipeline.engine.grammar import library_version
+
+        identity["grammar_library"] = library_version()
+    return dict(json.loads(json.dumps(identity)))
+
+
+def _refuse_another_job(folder: RunFolder, stored: Manifest, new: Manifest) -> None:
+    changed = differences(stored.identity, new.identity)
+    if not changed:
+        return
+    keys = differences(stored.job, new.job)
+    if changed.keys() & {"input.rows", "input.sha256"}:
+        changed |= {key: values for key, values in keys.items() if key.startswith("dataset")}
+    if any(key.startswith("model.") for key in changed):
+        changed |= {key: values for key, values in keys.items() if key in ("model.name", "model.revision")}
+    if "seed" in changed and new.seed_drawn:
+        changed["seed"] = stored.seed, None
+    lines = [
+        f"\n  {key}: was {json.dumps(old):.70}, is now {json.dumps(now):.70}" for key, (old, now) in changed.items()
+    ]
+    raise UsageError(
+        f"{folder} holds another job, and is left as it is. Undo the change, or choose another output.dir."
+        + "".join(lines)
+    )
+
+
+def _public(keys: dict[str, Any]) -> dict[str, Any]:
+    def clean(value: Any) -> Any:
+        return list(map(clean, value)) if isinstance(value, list) else value and redact(value)
+
+    return dict(json.loads(json.dumps({key: clean(v) if key in _ADDRESS_KEYS else v for key, v in keys.items()})))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _VERSIONED:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,123 @@
+"""`python -m pipeline.run [key=value ...]`: run or resume a job."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pipeline.cluster.signals import Stopped, stop_on_signals
+from pipeline.data.store.credentials import redact
+from pipeline.errors import JobError, UsageError
+from pipeline.job.compose import compose_job
+from pipeline.job.sweep import Variant, expand
+from pipeline.job.usage import usage
+
+if TYPE_CHECKING:
+    from pipeline.cluster.attempt import Outcome
+
+_MULTIRUN = ("--multirun", "-m")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if {"-h", "--help"}.intersection(words):
+        print(usage())
+        return 0
+    try:
+        with stop_on_signals(), _logging_to_stderr():
+            return _run(words)
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except JobError as error:
+        print(f"Error: {error}\nTo resume: {_command(words)}", file=sys.stderr)
+        return 1
+    except Stopped as stop:
+        print(f"\nStopped. To resume: {_command(words)}", file=sys.stderr)
+        return stop.exit_code
+
+
+def _run(words: list[str]) -> int:
+    """Adds `output.dir` to the words if they name none, so that they resume the job."""
+    keys = [word for word in words if word not in _MULTIRUN]
+    sweeping = len(keys) < len(words)
+    variants = expand(keys) if sweeping else [Variant("", keys, [])]
+    configs = [compose_job(variant.words) for variant in variants]
+
+    from pipeline.data.store.location import Location
+    from pipeline.job.launch import dated_folder, run_job
+
+    root = configs[0].output.dir
+    if root is None:
+        root = dated_folder()
+        words.append(f"output.dir={root}")
+    errors = 0
+    for variant, config in zip(variants, configs, strict=True):
+        folder = Location.of(root) / variant.name if sweeping else Location.of(root)
+        if sweeping:
+            print(f"Job {variant.name.partition('-')[0]}: {redact(shlex.join(variant.swept))}", flush=True)
+        with contextlib.redirect_stdout(sys.stderr):  # Ray prints its events, and stdout is for results
+            outcome = run_job(replace(config, output=replace(config.output, dir=folder.address)))
+        print(_closing_words(outcome, str(folder)), flush=True)
+        errors += outcome.summary["errors"]
+    return 3 if errors else 0
+
+
+def _closing_words(outcome: Outcome, folder: str) -> str:
+    summary = outcome.summary
+    lines = [
+        f"{'Finished' if outcome.fresh else 'Already finished'}: {summary['completions']:,} completions, "
+        f"{summary['output_tokens']:,} tokens in {summary['seconds']:,.1f} s "
+        f"({summary['tokens_per_s']:,.0f} tokens/s, {summary['tokens_per_step']:.2f} tokens per step)"
+    ]
+    if summary["errors"]:
+        lines.append(f"Errors: {summary['errors']:,} of the completions, in the `error` column. The first rows:")
+        lines += [f"  id {entry['id']!r}: {entry['error']:.200}" for entry in summary["first_errors"]]
+    if shared := summary["replication"]:
+        lines.append(
+            f"Shared suffix cache: {shared['sent_tokens']:,} tokens sent, {shared['received_tokens']:,} received, "
+            f"{shared['dropped_tokens']:,} dropped, mean lag {shared['mean_lag_s']:.2f} s"
+        )
+    if outcome.manifest.seed_drawn:
+        lines.append(f"Seed: {outcome.manifest.seed}")
+    return "\n".join([*lines, f"Digest: {summary['digest']}", f"Folder: {folder}"])
+
+
+def _command(words: list[str]) -> str:
+    return shlex.join([sys.executable, "-m", "pipeline.run", *map(redact, words)])
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    class AboveTheBar(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            from tqdm import tqdm
+
+            tqdm.write(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
+
+    handler = AboveTheBar()
+    loggers = [logging.getLogger(name) for name in ("pipeline", "drafters", "reprise_kernels")]
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
+if __name__ == "__main__":
+    code = main()
+    if code not in (0, 3):  # a thread may be in a kernel or waiting for storage, which would hold up or crash an exit
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)
