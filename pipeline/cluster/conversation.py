@@ -47,6 +47,7 @@ class Conversation:
     def __init__(self, task: Hashable, row: int, sample: Sample, run_seed: int, job: Mapping[str, Any]) -> None:
         self.sample = sample
         self.records: list[Record] = []
+        self.reused = 0  # how many of them were copied from earlier runs
         self._task, self._row, self._run_seed, self._job = task, row, run_seed, job
         self._children = children_of(sample, job)
         self._asked: dict[int, tuple[int, Prompt, list[Message]]] = {}  # by child: its turn, prompt and messages
@@ -59,7 +60,7 @@ class Conversation:
     def in_flight(self) -> Iterator[Key]:
         return (Key(self._task, self._row, child, turn) for child, (turn, _, _) in self._asked.items())
 
-    def begin(self, renderer: Renderer, *, crashed: bool = False) -> list[Request]:
+    def begin(self, renderer: Renderer, *, crashed: bool = False, numerics: tuple[str, str] = ("", "")) -> list[Request]:
         """The first request of each child, or none if the row cannot be run."""
         sample = self.sample
         error = CRASHED if crashed else sample.error
