@@ -77,6 +77,16 @@ def measure(tokens: int) -> dict[str, str]:
     return figures
 
 
+def doubled_bytes(tokens: int) -> float:
+    """Text that occurs exactly twice needs the most entries. This is its peak over the second half of the filling."""
+    drafter, sizes = SuffixDrafter(1, max_tokens=tokens, tree=True), []
+    for output in np.random.default_rng(0).integers(VOCABULARY, size=(tokens // LENGTH // 2, LENGTH)):
+        drafter.add(output)
+        drafter.add(output)
+        sizes.append(drafter.cache.memory_bytes / drafter.cached_tokens)
+    return max(sizes[len(sizes) // 2 :])
+
+
 def main() -> None:
     sizes = [int(argument) // LENGTH * LENGTH for argument in sys.argv[1:]] or [10**6, 10**7]
     measure(10 * LENGTH)  # compiles
@@ -84,6 +94,7 @@ def main() -> None:
     print("| Cached tokens |", " | ".join(f"{size:,}" for size in sizes), "|\n|---|" + "---|" * len(sizes))
     for name in columns[0]:
         print(f"| {name} |", " | ".join(column[name] for column in columns), "|")
+    print(f"\nRandom outputs, each cached twice: at most {doubled_bytes(sizes[0]):.0f} bytes for a cached token.")
 
 
 if __name__ == "__main__":

@@ -20,12 +20,6 @@ from drafters.suffix import SuffixDrafter
 from pipeline.replay import read
 
 _ALL = {"max_spec_factor": 1000.0, "min_token_prob": 0.0}
-_ARCTIC: tuple[tuple[str, int, dict[str, Any]], ...] = (
-    ("path of 5, default thresholds", 5, {}),
-    ("path of 5, all it can", 5, _ALL),
-    ("path of 16, all it can", 16, _ALL),
-    ("tree of 16, all it can", 16, _ALL | {"use_tree_spec": True}),
-)
 
 
 class Arctic:
@@ -61,9 +55,9 @@ def suffix(tree: bool) -> SuffixDrafter:
 
 def within(budget: float, run: Sequence[Recorded], max_draft: int, tree: bool) -> Score:
     """Our score at the lowest floor that drafts no more than `budget` tokens a step."""
-    low, high, best = 0.0, 0.5, Score()
-    for _ in range(9):
-        floor = (low + high) / 2
+    low, high, best = 0.002, 0.5, Score()
+    for _ in range(7):
+        floor = (low * high) ** 0.5
         score = replay(suffix(tree), run, max_draft, floor)
         low, high, best = (floor, high, best) if score.drafted_per_step > budget else (low, floor, score)
     return best
@@ -88,19 +82,28 @@ def calibration(run: Sequence[Recorded]) -> None:
 
 
 def compare(run: Sequence[Recorded]) -> None:
-    def cell(score: Score) -> str:
-        return f"{score.tokens_per_step:.3f} ({score.drafted_per_step:.2f})"
+    def show(name: str, score: Score) -> Score:
+        print(f"| {name} | {score.tokens_per_step:.3f} ({score.drafted_per_step:.2f}) |")
+        return score
 
-    print("| Tokens a step (drafted a step) | Arctic | Our path | Our tree |\n|---|---|---|---|")
-    for name, max_draft, options in _ARCTIC:
-        if importlib.util.find_spec("arctic_inference") is None:
-            print(f"| Arctic's {name} | missing | | |")
-            continue
-        theirs = replay(Arctic(options), run, max_draft)
-        ours = [within(theirs.drafted_per_step, run, max_draft, tree) for tree in (False, True)]
-        print(f"| Arctic's {name} |", " | ".join(map(cell, [theirs, *ours])), "|")
-    print("| 16 tokens, no floor | |", " | ".join(cell(replay(suffix(tree), run, 16)) for tree in (False, True)), "|")
-    print("| N-gram, 16 tokens | |", cell(replay(NgramDrafter(1), run, 16)), "| |\n")
+    print("| Drafter | Tokens a step (drafted a step) |\n|---|---|")
+    if importlib.util.find_spec("arctic_inference") is None:
+        print("| Arctic | missing |")
+    else:
+        for name, options in (("its default thresholds", {}), ("all it can", _ALL)):
+            theirs = show(f"Arctic, path of 5, {name}", replay(Arctic(options), run, 5))
+            for shape in ("path", "tree"):
+                show(f"Ours, {shape} of 5, no more drafted", within(theirs.drafted_per_step, run, 5, shape == "tree"))
+        show("Arctic, path of 16, all it can", replay(Arctic(_ALL), run, 16))
+        show("Arctic, tree of 16, all it can", replay(Arctic(_ALL | {"use_tree_spec": True}), run, 16))
+    show("N-gram, path of 16", replay(NgramDrafter(1), run, 16))
+    for shape in ("path", "tree"):
+        show(f"Ours, {shape} of 16", replay(suffix(shape == "tree"), run, 16))
+    warmed = suffix(tree=True)
+    for recorded in run:
+        warmed.add(recorded.output)
+    show("Ours, tree of 16, warmed with the same outputs, floor 0.3", replay(warmed, run, 16, 0.3))
+    print()
     calibration(run)
 
 

@@ -10,22 +10,28 @@ import numpy as np
 
 from drafters.protocol import Floats
 
-# Natural logarithms.
+# Natural logarithms, from benchmarks/suffix_fit.py. docs/drafters.md says what they were fitted on.
 FACTORS: dict[str, dict[str, list[float]]] = {
     "cache": {
-        "level": [-0.81, -0.89, -0.18, 0.43, 0.96, 1.05],
-        "occurrences": [-2.06, -0.32, -0.17, 0.42, 0.75, 1.94],
-        "variety": [1.28, 0.4, -0.32, -0.8],
-        "levels_above": [0.65, 0.12, -0.22],
+        "level": [-1.2, -0.67, -0.14, 0.6, 0.99, 1.54],  # each of ORDERS
+        "occurrences": [-1.94, -0.13, 0.42, 0.53, 0.75, 1.5],  # 1, 2, up to 4, 10, 40, more
+        "variety": [1.69, 0.23, -0.05, -0.76],  # one successor; up to 1/3, 2/3, more of the occurrences
+        "levels_above": [0.6, 0.25, 0.26],  # 0, 1, more that match too
     },
-    "twin": {"rate": [0.31, 0.4, 3.17, 5.98], "length": [0.5, 0.92, 2.35, 2.9, 3.2]},
+    "twin": {
+        "rate": [0.11, 0.35, 1.88, 6.32],  # twins' recent hits: up to 0.6, 0.85, 0.97, more
+        "length": [0.22, 0.9, 2.03, 2.46, 3.06],  # of the output: up to 2, 8, 24, 64, more
+    },
     "own": {
-        "length": [-2.82, -1.36, -1.18, -0.24, -0.32, 0.22, 1.48, 2.39, 4.38],
-        "place": [-0.1, 0.39, -0.04, -0.23, 0.42, 1.18, 0.25, 0.68],
-        "matches": [1.27, 0.63, 0.65],
-        "outmatched": [0.87, 0.4, 0.79, 0.49],
+        "length": [-2.54, -1.19, -0.82, -0.77, -0.28, 0.72, 1.2, 2.04, 3.14],  # from 1, 2, 3, 4, 5, 7, 10, 16, 32
+        # up to 8, 40, 160, more back; in the output, then in the prompt
+        "place": [-0.18, 0.37, 0.17, -0.86, 0.0, 1.16, 0.3, 0.53],
+        "matches": [0.93, 0.31, 0.26],  # 1, up to 3, more
+        "outmatched": [0.75, -0.04, 0.47, 0.32],  # not, by an own match, by the cache, by both
     },
-    "common": {"levels": [1.39, 0.22, -0.34, -0.01]},
+    "common": {
+        "levels": [1.17, -0.09, -0.41, -0.13],  # 0, 1, 2, more that match
+    },
 }
 SHAPES = {kind: tuple(map(len, axes.values())) for kind, axes in FACTORS.items()}
 FIRST_CELL = dict(zip(SHAPES, itertools.accumulate(map(math.prod, SHAPES.values()), initial=0), strict=False))
