@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run lint test
+.PHONY: setup run lint test bench gpu-check
 
 setup: .venv/installed
 
@@ -21,3 +21,10 @@ lint: setup
 
 test: lint
 	$(BIN)/python -m pytest
+
+bench: setup
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+# No set-up: a bare GPU host has no network.
+gpu-check:
+	PYTHONPATH=kernels $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu.check

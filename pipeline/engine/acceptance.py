@@ -10,7 +10,7 @@ from reprise_kernels.compiling import compiled
 
 _EDGES = np.array([0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, np.inf])
 _POINTS = np.array([0, *(_EDGES[:-1] + np.minimum(_EDGES[1:], 1)) / 2, 1])  # the bands' centres, and both ends
-_TRUST = 6.0  # in each band, the drafter's word counts as this many tokens
+_TRUST = 6.0  # in each band, the first estimate counts as this many tokens
 _MEMORY = 0.9995  # of a token's weight, for each later step
 _REFIT_EVERY = 4
 
@@ -73,8 +73,12 @@ class Acceptance:
         _score(offered, *drafts, kept.counts, kept.tokens, kept.nodes, *self._tallies)
         if self._steps % _REFIT_EVERY == 0:
             self._tallies *= _MEMORY**_REFIT_EVERY
-            (seen, stated, hits), centres = self._tallies, _POINTS[1:-1]
-            real = _make_rising(centres * (hits + _TRUST * centres) / (stated + _TRUST * centres), seen + 0.1)
+            centres, factor, factors = _POINTS[1:-1], 1.0, []
+            # A band that has seen little errs as the one above it does.
+            for stated, hits, trust in np.vstack([self._tallies[1:], _TRUST * centres]).T[::-1].tolist():
+                factor = (hits + trust * factor) / (stated + trust)
+                factors.append(factor)
+            real = _make_rising(centres * factors[::-1], self._tallies[0] + 0.1)
             # The small slope keeps the drafter's order among tokens of equal worth, and the curve invertible.
             self._real = np.minimum([0, *real, real[-1] / centres[-1]], 1) + 1e-6 * _POINTS
         self._steps += 1

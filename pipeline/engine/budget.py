@@ -14,6 +14,7 @@ from pipeline.engine.verification import Kept
 _ALLOWANCE = 0.004  # the share of the time that a drafter may lose, so that it can show when it pays again
 _SAVINGS = 12.0  # the most credit that a drafter can hold, in steps
 _LOOK_BELOW = 0.8  # of the chance that pays, so that chances just under it go on being learned
+_GOLDEN = 0.618034  # its multiples spread evenly
 _PROBES = 2 ** np.arange(12)
 
 
@@ -37,6 +38,7 @@ class Budget:
         self._balance = 0.0  # seconds
         self._token_worth = 0.0  # seconds for a token of plain decoding, in the latest step
         self._token_seconds = 0.0  # the drafter's, for each token that it offers
+        self._calls = 0
         self._speedup = 1.0  # expected of the latest steps
         self._sampled_at_debt = 1 << 30  # so that the first step opens the account
 
@@ -67,6 +69,10 @@ class Budget:
         rate = ((load.sampled + gains) / (decoding + drafter_seconds)).max()
         seconds = decoding if load.rows == load.sampled else self.costs.seconds(load.rows + extra, load.cached)
         count = int((gains - rate * seconds).argmax())
+        # Steps of one size alone would never show that a smaller one is much cheaper.
+        self._calls += 1
+        if self._calls % (4 if self._calls < 128 else 32) == 0:
+            count -= round(count / 2 * (self._calls * _GOLDEN % 1))
 
         self._token_worth = token_worth = decoding[0] / load.sampled
         self._balance -= drafter_seconds + seconds[count] - seconds[0]

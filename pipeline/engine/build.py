@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from drafters.model import ModelDrafter
 from drafters.protocol import Drafter, DrafterError
@@ -38,6 +39,7 @@ from reprise_kernels.interface import DeviceError, Limits
 __all__ = ["assemble", "check_drafter", "load_engine"]
 
 _GIB = 2**30
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _DEFAULT_LIMITS = {"cpu": (128, 512), "cuda": (256, 8192)}  # sequences, and tokens in a step
 _DRAFT_ROWS = 768  # each has a row of logits, so they are bounded apart from the step's tokens
 
@@ -77,7 +79,8 @@ def assemble(
             guesser = ModelDrafter(DraftRunner(others[0], RuleBook(draft, tokenizer)))
         model_free = isinstance(drafter, SuffixConfig | NgramConfig)
         spare = make_drafter(checkpoint, drafter if model_free else NgramConfig(), 1, device) if guesser else None
-        _warm_up(runner, rules, tokenizer, spare)
+        for each in (runner, *others):
+            _warm_up(each, rules, tokenizer, spare if each is runner else None)
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
     drafting = drafter if isinstance(drafter, DraftingConfig) else DraftingConfig()
@@ -91,7 +94,10 @@ def assemble(
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may use: a container's quota can be far below the cores that it sees."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota, _, period = (_CPU_QUOTA.read_text() if _CPU_QUOTA.is_file() else "max").partition(" ")
+    return cores if quota == "max" else min(cores, -(-int(quota) // int(period)))
 
 
 def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
@@ -149,6 +155,6 @@ def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> lis
 def _warm_up(runner: Runner, rules: RuleBook, tokenizer: Tokenizer, spare: Drafter | None) -> None:
     """Load or compile what a step needs, so that neither a run's clock nor the cost of a step counts it."""
     engine = Engine(runner, Speculation(runner, spare, 1, adaptive=True), rules, tokenizer, "", "")
-    engine.submit(Request(None, [0], 0, SamplingSettings(max_tokens=3, ignore_eos=True)))
+    engine.submit(Request(None, [0], 0, SamplingSettings(max_tokens=3, min_tokens=3)))
     while not engine.idle:
         engine.step()

@@ -30,7 +30,7 @@ class DraftRunner:
     def replace_from(self, slot: int, place: int, tokens: np.ndarray) -> None:
         sequences, stop = self._sequences, place + len(tokens)
         old = sequences.tokens[slot, place : min(stop, sequences.length[slot])]
-        same = np.append(old == tokens[: len(old)], False).argmin()
+        same = int(np.append(old == tokens[: len(old)], False).argmin())
         self._ledger.rewind(slot, min(place + same, stop - 1))
         sequences.tokens[slot, place:stop], sequences.length[slot] = self._known(tokens), stop
 

@@ -37,7 +37,7 @@ class Engine:
         self.counters = Counters()
         self.ledger = runner.ledger
         self._runner, self._speculation, self._rules, self._sequences = runner, speculation, rules, runner.sequences
-        self._scheduler = Scheduler(runner.ledger, kernels.limits.tokens, self._start)
+        self._scheduler = Scheduler(runner.ledger, kernels.limits.tokens, self._start, self.counters)
         self._transcripts = Transcripts(runner.sequences, tokenizer, self.counters)
         self._refused: list[Completion] = []
 
@@ -86,7 +86,6 @@ class Engine:
         kept = verify(self._sequences, plan, drafts, outcome)
         self._transcripts.cut_at_stops(plan, kept)
         self._transcripts.record(plan, drafts, outcome, kept)
-        self._count(plan)
         commit(self.ledger, plan, kept)
         self._speculation.learn(plan, drafts, kept, perf_counter() - began)
         return finished + self._retire(plan, outcome, kept)
@@ -109,15 +108,9 @@ class Engine:
         self._transcripts.open(ticket.slot, ticket.request)
         self._speculation.start(ticket)
 
-    def _count(self, plan: Plan) -> None:
-        decoding = plan.sampled & (self._sequences.length > self._sequences.prompt_length)[plan.slots]
-        self.counters.steps += 1
-        self.counters.prefill_tokens += int(plan.counts.sum()) - int(np.count_nonzero(decoding))
-        self.counters.preemptions = self._scheduler.preemptions
-
     def _retire(self, plan: Plan, outcome: Outcome, kept: Kept) -> list[Completion]:
         finished = []
-        for i in np.flatnonzero(kept.status):
+        for i in kept.status.nonzero()[0].tolist():
             slot = int(plan.slots[i])
             request = self._scheduler.tickets[slot].request
             finished.append(self._transcripts.completion(slot, request, kept.status[i], outcome.failures.get(slot)))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.engine.blocks import BlockPool, block_names
+from pipeline.engine.blocks import BlockPool
 from pipeline.engine.config import MAX_DRAFT
 from pipeline.engine.sequences import Sequences
 from reprise_kernels.compiling import compiled
@@ -17,25 +16,34 @@ class Prefix(NamedTuple):
     """The start of a text whose keys and values exist already."""
 
     length: int
-    blocks: list[int]  # the last is partly used if `length` is no multiple of the block size
+    blocks: np.ndarray  # the last is partly used if `length` is no multiple of the block size
     coming: int  # the length that will exist once the slot `source` has been through its prefill
     source: int
 
 
 @compiled
-def _common_lengths(text: np.ndarray, tokens: np.ndarray, lengths: np.ndarray, held: np.ndarray) -> np.ndarray:
-    common = np.zeros(len(tokens), np.int32)
+def _best_donors(
+    text: np.ndarray, tokens: np.ndarray, lengths: np.ndarray, held: np.ndarray, computed: np.ndarray, whole: bool
+) -> tuple[int, int, int, int]:
+    """The (length, slot) of the longest prefix that is computed, and of the longest that is known."""
+    ready = donor = coming = source = 0
     for slot in range(len(tokens)):
-        most = min(len(text), lengths[slot]) if held[slot] else 0
-        while common[slot] < most and tokens[slot, common[slot]] == text[common[slot]]:
-            common[slot] += 1
-    return common
+        common, most = 0, min(len(text), lengths[slot]) if held[slot] else 0
+        while common < most and tokens[slot, common] == text[common]:
+            common += 1
+        if whole and not common == len(text) == lengths[slot] - 1:
+            continue
+        if min(common, computed[slot]) > ready:
+            ready, donor = min(common, computed[slot]), slot
+        if common > coming:
+            coming, source = common, slot
+    return ready, donor, coming, source
 
 
 class Ledger:
     def __init__(self, sequences: Sequences, blocks: int, block_size: int, *, prefix_cache: bool) -> None:
         self.sequences, self.block_size, self.prefix_cache = sequences, block_size, prefix_cache
-        self.pool = BlockPool(blocks)
+        self.pool = BlockPool(blocks, block_size)
         slots = len(sequences.length)
         self.blocks = np.zeros((slots, self.blocks_for(sequences.context + MAX_DRAFT)), np.int32)
         self.held = np.zeros(slots, np.int32)  # blocks
@@ -51,46 +59,32 @@ class Ledger:
         With the prefix cache off, only a sequence with the same prompt is shared, as a sample's children are.
         """
         sequences, wanted = self.sequences, text[:-1]
-        lengths = sequences.prompt_length if prompts_only else sequences.length
-        common = _common_lengths(wanted, sequences.tokens, lengths, self.held)
-        if not self.prefix_cache:
-            common *= (common == len(wanted)) & (sequences.prompt_length == len(text))
-        ready = np.minimum(common, self.computed)
-        donor, source = ready.argmax(), int(common.argmax())
-        length = int(ready[donor])
-        blocks = self.blocks[donor, : self.blocks_for(length)].tolist()
-        if len(wanted) // self.block_size > length // self.block_size:
-            stored = self.pool.find(block_names(wanted, self.block_size))
-            if len(stored) * self.block_size > length:
-                length, blocks = len(stored) * self.block_size, stored
-        return Prefix(length, blocks, int(common[source]), source)
+        lengths = sequences.prompt_length if prompts_only or not self.prefix_cache else sequences.length
+        running = sequences.tokens, lengths, self.held, self.computed
+        length, donor, coming, source = _best_donors(wanted, *running, not self.prefix_cache)
+        blocks, stored = self.blocks[donor, : self.blocks_for(length)], self.pool.find(wanted)
+        if len(stored) * self.block_size > length:
+            length, blocks = len(stored) * self.block_size, stored
+        return Prefix(length, blocks, coming, source)
 
     def cost(self, prefix: Prefix, length: int) -> int:
         """The free blocks that a text of this length and prefix takes."""
         shared = prefix.blocks[: prefix.length // self.block_size]
-        return self.blocks_for(length) - sum(self.pool.holders[block] > 0 for block in shared)
+        return self.blocks_for(length) - int(np.count_nonzero(self.pool.holders[shared]))
 
     def open(self, slot: int, prefix: Prefix) -> None:
         """Give the slot blocks for all its known tokens. Full blocks of the prefix are shared; the rest is copied."""
         whole, rest = divmod(prefix.length, self.block_size)
-        for block in prefix.blocks[:whole]:
-            self.pool.share(block)
-        fresh = [self.pool.take() for _ in range(self.blocks_for(int(self.sequences.length[slot])) - whole)]
-        self.held[slot], self.computed[slot] = whole + len(fresh), prefix.length
-        self.blocks[slot, : self.held[slot]] = prefix.blocks[:whole] + fresh
+        self.pool.share(prefix.blocks[:whole])
+        self.blocks[slot, :whole], self.held[slot], self.computed[slot] = prefix.blocks[:whole], whole, prefix.length
+        self.grow(np.array([slot], np.int32), self.sequences.length[slot : slot + 1])
         if rest:
-            firsts = np.array([prefix.blocks[whole], fresh[0]], np.int32) * self.block_size
+            firsts = np.array([prefix.blocks[whole], self.blocks[slot, whole]], np.int32) * self.block_size
             self._copies.append(firsts + np.arange(rest, dtype=np.int32)[:, None])
 
     def grow(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Make room for so many tokens in each slot, in order, while blocks last. Returns the room of each."""
-        missing = -(-lengths // self.block_size) - self.held[slots]
-        short = np.flatnonzero(missing > 0)
-        for slot, count in zip(slots[short].tolist(), missing[short].tolist(), strict=True):
-            for _ in range(min(count, self.pool.free)):
-                self.blocks[slot, self.held[slot]] = self.pool.take()
-                self.held[slot] += 1
-        return self.held[slots] * self.block_size
+        return self.pool.fill(self.blocks, self.held, slots, lengths)
 
     def advance(self, slots: np.ndarray, counts: np.ndarray, moves: np.ndarray | None = None) -> None:
         """So many more tokens are in the cache, once the moves have put a tree's accepted nodes in their places."""
@@ -104,10 +98,7 @@ class Ledger:
 
     def release(self, slot: int) -> None:
         computed = self.sequences.tokens[slot, : self.computed[slot] if self.prefix_cache else 0]
-        names = list(block_names(computed, self.block_size))
-        # Last first, so that a cached prefix is evicted from its end.
-        for index, block in reversed(list(enumerate(self.blocks[slot, : self.held[slot]].tolist()))):
-            self.pool.give_back(block, names[index] if index < len(names) else None)
+        self.pool.give_back(self.blocks[slot, : self.held[slot]], computed)
         self.held[slot] = self.computed[slot] = 0
 
     def take_copies(self) -> np.ndarray:
@@ -118,9 +109,9 @@ class Ledger:
     def check(self) -> None:
         """Assert the invariants that hold between steps."""
         self.pool.check()
-        rows = [self.blocks[slot, :held].tolist() for slot, held in enumerate(self.held)]
-        holders = Counter(block for row in rows for block in row)
-        assert [holders[block] for block in range(self.pool.size)] == self.pool.holders, "holders are miscounted"
+        rows = [self.blocks[slot, :held] for slot, held in enumerate(self.held)]
+        holders = np.bincount(np.concatenate(rows), minlength=self.pool.size)
+        assert (holders == self.pool.holders).all(), "holders are miscounted"
         assert (self.computed <= np.minimum(self.held * self.block_size, self.sequences.length)).all()
         for row, computed in zip(rows, self.computed, strict=True):
-            assert all(holders[block] == 1 for block in row[computed // self.block_size :]), "a shared block is open"
+            assert (holders[row[computed // self.block_size :]] == 1).all(), "a shared block is open to writes"

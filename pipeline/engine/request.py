@@ -48,7 +48,7 @@ class Counters:
     """An engine's running totals, for progress and metrics."""
 
     steps: int = 0
-    prefill_tokens: int = 0  # computed, so without those that were shared or cached
+    prefill_tokens: int = 0  # admitted, without those that were shared or cached
     output_tokens: int = 0
     passes: int = 0
     drafts: int = 0

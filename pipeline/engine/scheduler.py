@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.engine.ledger import Ledger, Prefix
-from pipeline.engine.request import Request
+from pipeline.engine.request import Counters, Request
 from pipeline.engine.rules import Rules
 from pipeline.errors import JobError
+from reprise_kernels.compiling import compiled
 
 
 class Plan(NamedTuple):
@@ -34,25 +35,32 @@ class Ticket:
     waits_for: Ticket | None = None
 
 
+@compiled
 def share_out(wanted: np.ndarray, budget: int) -> np.ndarray:
     """Grant each wish in order, while the budget lasts."""
-    return np.maximum(np.minimum(wanted, budget - (wanted.cumsum(dtype=np.int32) - wanted)), 0)
+    granted = np.empty_like(wanted)
+    for i in range(len(wanted)):
+        granted[i] = min(wanted[i], budget)
+        budget -= granted[i]
+    return granted
 
 
 class Scheduler:
-    def __init__(self, ledger: Ledger, step_tokens: int, on_start: Callable[[Ticket], None]) -> None:
+    def __init__(
+        self, ledger: Ledger, step_tokens: int, on_start: Callable[[Ticket], None], counters: Counters
+    ) -> None:
         self.ledger, self.sequences = ledger, ledger.sequences
         self.waiting: deque[Ticket] = deque()
         self.tickets: dict[int, Ticket] = {}  # by slot
-        self.preemptions = 0
-        self._step_tokens, self._on_start = step_tokens, on_start
+        self._step_tokens, self._on_start, self._counters = step_tokens, on_start, counters
         self._running = np.empty(0, np.int32)  # oldest first, so only the last ones can be in their prefill
         self._paused: deque[Ticket] = deque()
         self._free_slots = list(range(len(ledger.held) - 1, -1, -1))
 
     def schedule(self) -> Plan:
         self._make_room()
-        self._admit(self._step_tokens - int(self._pending().sum()))
+        if self._paused or (self.waiting and self._free_slots):
+            self._admit(self._step_tokens - int(self._pending().sum()))
         pending = self._pending()
         counts = share_out(pending, self._step_tokens)
         taken = np.count_nonzero(counts)
@@ -85,7 +93,7 @@ class Scheduler:
             slot, self._running = int(self._running[-1]), self._running[:-1]
             self.ledger.release(slot)
             self._paused.appendleft(self.tickets[slot])
-            self.preemptions += 1
+            self._counters.preemptions += 1
 
     def _admit(self, budget: int) -> None:
         deferred: list[Ticket] = []
@@ -107,6 +115,7 @@ class Scheduler:
                 self._on_start(ticket)
             self.ledger.open(ticket.slot, prefix)
             self._running = np.append(self._running, np.int32(ticket.slot))
+            self._counters.prefill_tokens += len(text) - prefix.length
             budget -= len(text) - prefix.length
         self.waiting.extendleft(reversed(deferred))
 

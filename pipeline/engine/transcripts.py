@@ -92,12 +92,16 @@ class Transcripts:
     def record(self, plan: Plan, drafts: Drafts, outcome: Outcome, kept: Kept) -> None:
         """Call this before the kept tokens are appended."""
         books = self._sequences.length, self._totals, self._by_position, self._from_draft
-        added = _tally(plan.slots, kept.counts, kept.nodes, drafts.counts, *books)
-        for name, count in zip(
-            ("output_tokens", "passes", "drafts", "draft_tokens", "accepted_tokens"), added, strict=True
-        ):
-            setattr(self._counters, name, getattr(self._counters, name) + count)
-        picks = outcome.picks
+        outputs, passes, drafted, draft_tokens, accepted = _tally(
+            plan.slots, kept.counts, kept.nodes, drafts.counts, *books
+        )
+        counters, picks = self._counters, outcome.picks
+        counters.steps += 1
+        counters.output_tokens += outputs
+        counters.passes += passes
+        counters.drafts += drafted
+        counters.draft_tokens += draft_tokens
+        counters.accepted_tokens += accepted
         for i, slot in among(plan, self._scores):
             scores = self._scores[slot]
             for row in kept.rows[i, : kept.counts[i]].tolist():

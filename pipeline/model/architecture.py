@@ -199,7 +199,7 @@ def _layer_kind(family: Family, config: Config, layer: int, head_size: int, cont
     if kind not in (SLIDING, FULL):
         raise UsageError(f"layer_types lists {kind!r}, which is not implemented.")
     window = _size(config, "sliding_window", context) if kind == SLIDING else context
-    stated = config.get("rope_parameters") or {}
+    stated: Any = config.get("rope_parameters") or {}
     if family.gemma and kind == SLIDING:
         parameters = {"rope_theta": config["rope_local_base_freq"], **stated.get(kind, {})}
     else:

@@ -136,7 +136,7 @@ class CpuKernels:
             eps=float(eps),
             width=out.width,
             stride=out.stride,
-            count=out.rows,
+            rows=out.rows,
             grain=_GRAIN,
             out=out.data,
         )
@@ -159,7 +159,7 @@ class CpuKernels:
             depth=depth,
             bfloat=matrix.bfloat,
             across=across,
-            count=x.rows,
+            rows=x.rows,
             grain=grain,
             ending=ending,
             bias=0 if matrix.bias is None else matrix.bias,

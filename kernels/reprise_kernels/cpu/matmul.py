@@ -29,7 +29,7 @@ class Product(NamedTuple):
     depth: int
     bfloat: int
     across: int  # tasks for each block of rows
-    count: int  # the `Count` of rows
+    rows: int  # a `Count`
     grain: int  # the most rows in a block
     ending: int
     bias: F32
@@ -65,7 +65,7 @@ def _activate(x: Vec, ending: int) -> Vec:
 @kernel(Product)
 def product(arguments: Any, view: Any, task: int, scratch: F32) -> None:
     op = arguments[0]
-    count = view[0].counts[op.count]
+    count = view[0].counts[op.rows]
     blocks, block, column = (count + op.grain - 1) // op.grain, task // op.across, task % op.across
     first = count * block // blocks
     rows = count * (block + 1) // blocks - first

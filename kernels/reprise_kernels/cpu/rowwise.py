@@ -33,7 +33,7 @@ class Norm(NamedTuple):
     eps: float
     width: int
     stride: int
-    count: int
+    rows: int  # a `Count`
     grain: int
     out: F32
 
@@ -41,7 +41,7 @@ class Norm(NamedTuple):
 @kernel(Norm)
 def add_norm(arguments: Any, view: Any, task: int, scratch: F32) -> None:
     op = arguments[0]
-    for row in range(task * op.grain, min((task + 1) * op.grain, view[0].counts[op.count])):
+    for row in range(task * op.grain, min((task + 1) * op.grain, view[0].counts[op.rows])):
         residual = at(op.residual, row * op.stride)
         if op.adds:
             delta = at(op.delta, row * op.stride)

@@ -1,0 +1,37 @@
+"""The workloads that every engine is measured on, all made of MT-bench's questions."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from pipeline.data.sources.mt_bench import fetch_questions
+
+TEMPERATURE = 0.7
+MAX_TOKENS = 256
+
+
+class Workload(NamedTuple):
+    """First turns through the chat template, at TEMPERATURE with no filters, every sample seeded."""
+
+    stride: int  # every so many questions
+    samples: int  # of each
+    in_flight: int
+
+    def questions(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in fetch_questions().read_text("utf-8").splitlines()[:: self.stride]]
+
+
+class Measure(NamedTuple):
+    """The clock covers prefill and decoding, and leaves out loading and a short warm-up."""
+
+    output_tokens: int
+    seconds: float
+    detail: str = ""
+
+    @property
+    def rate(self) -> float:
+        return self.output_tokens / self.seconds
+
+
+WORKLOADS = {"chat": Workload(1, 1, 80), "best-of-8": Workload(8, 8, 80), "single": Workload(8, 1, 1)}
