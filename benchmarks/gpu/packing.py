@@ -22,6 +22,15 @@ def _step(cached: int, parents: list[int], copies: int = 0) -> Step:
     return plain_step(pieces, None, [(2 * copy, 2 * copy + 1) for copy in range(copies)], temperature=1)
 
 
+def _penalised(step: Step, edits: int) -> Step:
+    draws = step.draws._replace(
+        edit_starts=np.arange(SEQUENCES + 1, dtype=np.int32) * edits,
+        edit_tokens=np.tile(np.arange(edits, dtype=np.int32), SEQUENCES),
+        edit_values=np.ones((SEQUENCES * edits, 3), np.float32),
+    )
+    return step._replace(draws=draws)
+
+
 def _stage(step: Step, words: Ints) -> None:
     sections = pack(step, LLAMA_8B_ON_H100)
     np.concatenate(sections, axis=None, out=words[: sum(section.size for section in sections)])
@@ -31,6 +40,7 @@ def main() -> None:
     steps = {
         "Decoding at 300 tokens": _step(300, [-1]),
         "Decoding at 4,000 tokens": _step(4000, [-1]),
+        "Decoding at 300 tokens, with a penalty on 200": _penalised(_step(300, [-1]), 200),
         "A path of 3 drafted tokens each": _step(300, [-1, 0, 1, 2]),
         "A tree of 3 drafted tokens each, and 256 KV copies": _step(300, [-1, 0, 0, 1], SEQUENCES),
     }

@@ -110,6 +110,22 @@ def _rewritten(function):
     return interpreter.FunctionRewriter(function).rewrite_ast()
 
 
+def _remembered(initialise, key, own=None):
+    """Half of the interpreter's time goes to describing the same few types again and again."""
+    known = {}
+
+    def initialise_again(self, first, second):
+        name = key(first, second)
+        if name not in known:
+            initialise(self, first, second)
+            known[name] = dict(vars(self))
+        vars(self).update(known[name])
+        if own:
+            setattr(self, own, first)
+
+    return initialise_again
+
+
 @functools.cache
 def _patches():
     """What the interpreter changes in the language, as (owner, name, original, replacement)."""
@@ -118,6 +134,8 @@ def _patches():
     scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
     scope.set_attr(interpreter, "_get_np_dtype", _numpy_dtype)
     scope.set_attr(Handle, "__post_init__", lambda self: None)
+    scope.set_attr(tl.tensor, "__init__", _remembered(tl.tensor.__init__, lambda _, kind: kind.name, "handle"))
+    scope.set_attr(tl.block_type, "__init__", _remembered(tl.block_type.__init__, lambda of, shape: (of.name, *shape)))
     changes = {}
     for owner, name, original in scope._changes:
         changes.setdefault((owner, name), (owner, name, original, getattr(owner, name)))
@@ -150,11 +168,11 @@ def _argument(parameter, value):
 
 
 class InterpretedGpu(Gpu):
-    """Has few processors, so that small tests reach every tile, split tasks and programs that take several."""
+    """With few processors, small tests reach every tile, split tasks and programs that take several tasks."""
 
     kind = "interpreter"
 
-    def __init__(self, *, graphs=True, processors=4, architecture=80, memory=2**30 + 2**26):
+    def __init__(self, *, graphs=True, processors=1, architecture=90, memory=2**30 + 2**26):
         chip = Chip("Triton's interpreter", architecture, processors, 166_912)
         super().__init__(chip, torch.device("cpu"), graphs=graphs)
         self._memory, self._recording = memory, None

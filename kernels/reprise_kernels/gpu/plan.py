@@ -18,22 +18,39 @@ _COPY_GROUP = COPY_GROUP.value
 
 
 @inlined
-def _trace_paths(rows: Ints, parents: Ints, first: int, stop: int, fork: int, paths: Ints) -> int:
+def _extent(positions: Ints, first: int, stop: int) -> tuple[int, int]:
+    lowest, end = NEVER, 0
+    for row in range(first, stop):
+        lowest, end = min(lowest, positions[row]), max(end, positions[row] + 1)
+    return lowest, end
+
+
+@inlined
+def _put(records: Ints, index: int, words: tuple[int, ...]) -> None:
+    """Assigning a whole row takes numba seconds to compile."""
+    for place in range(len(words)):
+        records[index, place] = words[place]
+
+
+@inlined
+def _trace_paths(rows: Ints, parents: Ints, first: int, stop: int, fork: int, paths: Ints, size: int) -> int:
     """Cover a task's rows with paths through their tree, and return how many it took.
 
     A path lists the slots of a leaf's ancestors by logical position from `fork` on. Past the leaf it repeats the
     leaf's slot, so that every slot which attention loads has been written.
     """
-    rows[first:stop, _ROUTE] = -1
+    for row in range(first, stop):
+        rows[row, _ROUTE] = -1
     routes = 0
     for leaf in range(stop - 1, first - 1, -1):
         if rows[leaf, _POSITION] < fork:
             rows[leaf, _ROUTE] = 0
         elif rows[leaf, _ROUTE] < 0:
-            paths[routes] = rows[leaf, _SLOT]
+            for word in range(routes * size, (routes + 1) * size):
+                paths[word] = rows[leaf, _SLOT]
             row = leaf
             while row >= 0 and rows[row, _POSITION] >= fork:
-                paths[routes, rows[row, _POSITION] - fork] = rows[row, _SLOT]
+                paths[routes * size + rows[row, _POSITION] - fork] = rows[row, _SLOT]
                 if row >= first:
                     rows[row, _ROUTE] = routes
                 row = parents[row]
@@ -85,28 +102,27 @@ def plan_attention(
     for sequence in range(len(cached)):
         start, stop, fork = starts[sequence], starts[sequence + 1], forks[sequence]
         table = word
-        word += positions[start:stop].max() // BLOCK_SIZE + 1
+        word += (_extent(positions, start, stop)[1] - 1) // BLOCK_SIZE + 1
         for block in range(word - table):
             tables[table + block] = blocks[sequence, block]
         # The longest go first, so that short ones fill the end of the launch.
         for first in range(start + (stop - start - 1) // task_rows * task_rows, start - 1, -task_rows):
             count = min(task_rows, stop - first)
-            lowest, end = np.int64(positions[first : first + count].min()), positions[first : first + count].max() + 1
+            lowest, end = _extent(positions, first, first + count)
             paths, routes, size = word, 1, max(end - fork, 0)
             if size:
-                room = tables[paths : paths + count * size].reshape(count, size)
-                routes = _trace_paths(rows, parents, first, first + count, fork, room)
+                routes = _trace_paths(rows, parents, first, first + count, fork, tables[paths:], size)
                 word += routes * size
             parts = (end + SEGMENT - 1) // SEGMENT
             split = end > longest and part + parts * count <= partials
             for index in range(parts if split else 1):
                 begin = index * SEGMENT
                 until, partial = (min(begin + SEGMENT, end), part + index * count) if split else (end, -1)
-                tasks[task] = (first, count, lowest, begin, until, table, fork, paths, routes, size, partial)
+                _put(tasks, task, (first, count, lowest, begin, until, table, fork, paths, routes, size, partial))
                 task += 1
             if split:
                 for index in range(count):
-                    merges[merge] = (first + index, part + index, parts, count)
+                    _put(merges, merge, (first + index, part + index, parts, count))
                     merge += 1
                 part += parts * count
     return rows, tasks[:task], merges[:merge], tables[:word]
@@ -124,7 +140,8 @@ def group_copies(copies: Ints) -> Ints:
             written = groups[count - 1, earlier, 1]
             clash |= (written == source) | (written == target)
         if clash:
-            groups[count] = -1
+            for spare in range(_COPY_GROUP):
+                _put(groups[count], spare, (-1, -1))
             count, size = count + 1, 0
         groups[count - 1, size, 0], groups[count - 1, size, 1] = source, target
         size += 1

@@ -20,11 +20,25 @@ TOKENS, TASKS, MERGES, COPY_GROUPS, OUTPUTS, DRAWS_AT, TASKS_AT, MERGES_AT, TABL
 # One for each token, straight after the header. ROUTE is its path among those of its attention task.
 TOKEN, POSITION, SLOT, ROUTE, TOKEN_WORDS = _words(4)
 
-# One for each output. EDITS_AT and MASK_AT count from the header's start; MASK_AT is 0 without a mask.
-ROW, SEED_LOW, SEED_HIGH, INDEX, TEMPERATURE, TOP_K, TOP_P, MIN_P, LOGPROBS, EDITS, EDITS_AT, MASK_AT, DRAW_WORDS = (
-    _words(12)
-)
-EDITED, BIAS, REPETITION, PENALTY, EDIT_WORDS = _words(4)
+# One for each output. The places of its edits' tokens, their values and its mask count from the header's start.
+# MASK_AT is 0 without a mask.
+(
+    ROW,
+    SEED_LOW,
+    SEED_HIGH,
+    INDEX,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    MIN_P,
+    LOGPROBS,
+    EDITS,
+    EDITED_AT,
+    EDITS_AT,
+    MASK_AT,
+    DRAW_WORDS,
+) = _words(13)
+BIAS, REPETITION, PENALTY, EDIT_WORDS = _words(3)
 
 # An attention task: COUNT rows from FIRST, the earliest at position LOWEST, against positions BEGIN to END.
 # Positions before FORK are found through the block table at TABLE, and later ones through one of ROUTES lists of

@@ -185,12 +185,13 @@ def _list_alternatives(
 
 
 @triton.jit
-def _edit(row: tl.tensor, edits: tl.tensor, count: tl.tensor, EDIT_SPAN: tl.constexpr) -> None:
+def _edit(row: tl.tensor, edits: tl.tuple, EDIT_SPAN: tl.constexpr) -> None:
     """Apply the edits, and keep each unedited logit in the place of its bias."""
+    tokens, values, count = edits
     for start in range(0, count, EDIT_SPAN):
         index = start + tl.arange(0, EDIT_SPAN)
-        edit, live = edits + index * r.EDIT_WORDS, index < count
-        cell = row + tl.load(edit + r.EDITED, mask=live, other=0)
+        edit, live = values + index * r.EDIT_WORDS, index < count
+        cell = row + tl.load(tokens + index, mask=live, other=0)
         old = tl.load(cell, mask=live)
         x = old + _float(tl.load(edit + r.BIAS, mask=live))
         repetition = _float(tl.load(edit + r.REPETITION, mask=live))
@@ -201,16 +202,15 @@ def _edit(row: tl.tensor, edits: tl.tensor, count: tl.tensor, EDIT_SPAN: tl.cons
 
 
 @triton.jit
-def _unedited(
-    row: tl.tensor, edits: tl.tensor, count: tl.tensor, pick: tl.tensor, EDIT_SPAN: tl.constexpr
-) -> tl.tensor:
+def _unedited(row: tl.tensor, edits: tl.tuple, pick: tl.tensor, EDIT_SPAN: tl.constexpr) -> tl.tensor:
+    tokens, values, count = edits
     x = tl.load(row + pick)
     for start in range(0, count, EDIT_SPAN):
         index = start + tl.arange(0, EDIT_SPAN)
-        edited = tl.load(edits + index * r.EDIT_WORDS + r.EDITED, mask=index < count, other=-1)
+        edited = tl.load(tokens + index, mask=index < count, other=-1)
         found = tl.max(tl.where(edited == pick, index, -1))
         if found >= 0:
-            x = _float(tl.load(edits + found * r.EDIT_WORDS + r.BIAS))
+            x = _float(tl.load(values + found * r.EDIT_WORDS + r.BIAS))
     return x
 
 
@@ -249,11 +249,12 @@ def sample_kernel(
         log_mass = tl.log(_mass(row, tl.full((), _ALLOWED, tl.int64), plain, SIZE, SPAN))
         _list_alternatives(row, lanes, wanted, top, log_mass, out + r.ALTERNATIVES, SIZE, SPAN, LANE_SIZE)
 
-    edits, edit_count, mask_at = step + tl.load(draw + r.EDITS_AT), tl.load(draw + r.EDITS), tl.load(draw + r.MASK_AT)
+    edit_count, mask_at = tl.load(draw + r.EDITS), tl.load(draw + r.MASK_AT)
+    edits = (step + tl.load(draw + r.EDITED_AT), step + tl.load(draw + r.EDITS_AT), edit_count)
     if (edit_count > 0) | (mask_at > 0):
         # A cell is written by one thread and read by another, so the program's threads meet between the phases.
         tl.debug_barrier()
-        _edit(row, edits, edit_count, EDIT_SPAN)
+        _edit(row, edits, EDIT_SPAN)
         tl.debug_barrier()
         if mask_at > 0:
             _mask(row, step + mask_at, SIZE, SPAN)
@@ -269,7 +270,7 @@ def sample_kernel(
         pick = _draw(row, draw, lanes, SIZE, SPAN)
     tl.store(out + r.PICK, pick)
     if wanted >= 0:
-        logprob = _unedited(row, edits, edit_count, pick, EDIT_SPAN) - top - log_mass
+        logprob = _unedited(row, edits, pick, EDIT_SPAN) - top - log_mass
         tl.store(out + r.PICK_LOGPROB, logprob.to(tl.int32, bitcast=True))
 
 

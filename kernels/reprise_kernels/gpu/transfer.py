@@ -34,13 +34,13 @@ def pack(step: Step, division: Division) -> list[Ints]:
     copies = group_copies(step.copies)
     header = np.empty(r.HEADER.value, np.int32)
     outputs = np.empty((len(step.outputs), r.DRAW_WORDS.value), np.int32)
-    edits = np.empty((len(draws.edit_tokens), r.EDIT_WORDS.value), np.int32)
-    sections = [header, rows, outputs, tasks, merges, tables, copies, edits, draws.masks]
+    edits = draws.edit_values.view(np.int32)
+    sections = [header, rows, outputs, tasks, merges, tables, copies, draws.edit_tokens, edits, draws.masks]
     starts = [0]
     for section in sections:
         starts.append(starts[-1] + section.size)
     header[:] = len(rows), len(tasks), len(merges), len(copies), len(outputs), *starts[2:7]
-    edits_at, masks_at = starts[7:9]
+    edited_at, edits_at, masks_at = starts[7:10]
 
     fields, floats = outputs.T, outputs.view(np.float32).T
     fields[r.ROW.value] = step.outputs
@@ -53,13 +53,11 @@ def pack(step: Step, division: Division) -> list[Ints]:
     floats[r.MIN_P.value] = draws.min_p
     fields[r.LOGPROBS.value] = draws.logprobs
     fields[r.EDITS.value] = draws.edit_starts[1:] - draws.edit_starts[:-1]
+    fields[r.EDITED_AT.value] = edited_at + draws.edit_starts[:-1]
     fields[r.EDITS_AT.value] = edits_at + draws.edit_starts[:-1] * r.EDIT_WORDS.value
     fields[r.MASK_AT.value] = 0
     if len(draws.masks):
         fields[r.MASK_AT.value] = np.where(draws.mask_rows < 0, 0, masks_at + draws.mask_rows * draws.masks.shape[1])
-    if len(edits):
-        edits[:, r.EDITED.value] = draws.edit_tokens
-        edits.view(np.float32)[:, r.BIAS.value :] = draws.edit_values
     return sections
 
 

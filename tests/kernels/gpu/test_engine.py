@@ -25,8 +25,8 @@ def _grammars_only_with_their_library(monkeypatch):
 
 
 @pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])
-def test_random_settings_batches_chunks_and_drafts_give_the_plain_runs_output(gpu, tiny_model, graphs):
-    device = copy.copy(gpu)
+def test_random_settings_batches_chunks_and_drafts_give_the_plain_runs_output(engine_gpu, tiny_model, graphs):
+    device = copy.copy(engine_gpu)
     device.graphs = graphs
     sizes = {} if ON_GPU else {"count": 5, "max_tokens": 10, "max_prompt": 30}
     with standing_in(device):
@@ -41,11 +41,11 @@ def test_random_settings_batches_chunks_and_drafts_give_the_plain_runs_output(gp
     ("family", "config"),
     [("gemma3_text", {"sliding_window": 6}), ("qwen2", {}), ("phi3", {"partial_rotary_factor": 0.5})],
 )
-def test_a_familys_logprobs_are_close_to_the_cpus(gpu, tmp_path, family, config):
+def test_a_familys_logprobs_are_close_to_the_cpus(engine_gpu, tmp_path, family, config):
     model = save_tiny(tmp_path, family, dtype=torch.float16, **config)
     requests = [request(range(5, 25), temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)]
     (expected,) = plainly(model, requests)
-    with standing_in(gpu):
+    with standing_in(engine_gpu):
         engine = make_engine(model, Oracle({0: expected.token_ids}), device="cuda", max_step_tokens=32)
     (found,) = content(generate(engine, requests))
     assert found.token_ids == expected.token_ids

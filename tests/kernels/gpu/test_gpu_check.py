@@ -21,8 +21,8 @@ SMALL = Scale(
 )
 
 
-def test_the_small_form_passes_and_reports_every_part(gpu, capfd):
-    assert check.check(gpu, 1e9, SMALL) == []
+def test_the_small_form_passes_and_reports_every_part(engine_gpu, capfd):
+    assert check.check(engine_gpu, 1e9, SMALL) == []
     report = capfd.readouterr().out
     for expected in ("2 passed", "no graphs: equal", "| gate and up | 20 x 64", "| attention |", "| 2 |", "target of"):
         assert expected in report
