@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from pipeline import replay, run
+from pipeline import replay
+from tests.support.jobs import Jobs
 
 ROWS = [
     {"turns": ["the rain in spain, the rain in spain", "and then the rain?"]},
@@ -19,20 +20,12 @@ KEYS = {
     "suffix path": ["drafter.tree=false", "drafter.max_tokens=300"],
     "suffix tree": ["drafter.max_tokens=300"],
 }
-
-
-def generate(folder, model, rows, *keys):
-    folder.mkdir(exist_ok=True)
-    (folder / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    words = ["dataset=file", f"dataset.path={folder / 'in.jsonl'}", f"model.name={model}", "model.max_context=150"]
-    words += ["sampling.n=2", "sampling.temperature=0", "sampling.max_tokens=40", "engine.device=cpu"]
-    assert run.main([*words, "executor=local", "tracking=none", f"output.dir={folder / 'run'}", *keys]) in (0, 3)
-    return folder / "run"
+JOB = ["model.max_context=150", "sampling.n=2", "sampling.temperature=0", "sampling.max_tokens=40"]
 
 
 @pytest.fixture(scope="module")
 def plain_run(tmp_path_factory, tiny_model):
-    return generate(tmp_path_factory.mktemp("plain"), tiny_model, ROWS, "drafter=none")
+    return Jobs(tiny_model, tmp_path_factory.mktemp("plain")).run(ROWS, *JOB, "drafter=none", expect=3).folder
 
 
 @pytest.mark.parametrize(("drafter", "max_draft"), [("ngram", 3), ("suffix path", 5), ("suffix tree", 16)])
@@ -44,7 +37,7 @@ def test_replay_predicts_a_run_of_one_sequence_at_a_time_exactly(
         line for line in map(json.loads, capsys.readouterr().out.splitlines()) if line["drafter"] == drafter
     )
     keys = ["engine.max_sequences=1", "drafter.adaptive=false", f"drafter.max_draft={max_draft}", "output.shard_rows=3"]
-    summary = json.loads((generate(tmp_path, tiny_model, ROWS, *KEYS[drafter], *keys) / "summary.json").read_text())
+    summary = Jobs(tiny_model, tmp_path).run(ROWS, *JOB, *KEYS[drafter], *keys, expect=3).summary
     del predicted["drafter"], predicted["max_draft"]
     assert predicted == {key: summary[key] for key in predicted}
     assert predicted["num_accepted_tokens"] > 10
@@ -60,7 +53,7 @@ def test_the_table_has_a_line_for_each_drafter_and_length(plain_run, capsys):
 
 def test_a_run_whose_model_has_moved_needs_only_its_tokenizer(tiny_model, tmp_path, capsys):
     model = shutil.copytree(tiny_model, tmp_path / "model")
-    folder = str(generate(tmp_path, model, [{"prompt": "the rain", "sampling": {"choices": ["yes", "no"]}}]))
+    folder = str(Jobs(model, tmp_path).run([{"prompt": "the rain", "sampling": {"choices": ["yes", "no"]}}]).folder)
     moved = model.rename(tmp_path / "moved")
     (moved / "model.safetensors").unlink()
     assert replay.main([folder]) == 2
