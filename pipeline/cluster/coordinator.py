@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from pipeline.errors import JobError, UsageError
 
 log = logging.getLogger(__name__)
 
-_FAILED_STARTS = 5  # in a row, beyond the number of workers that were starting together
+_FAILED_STARTS = 3  # in a row, beyond the number of workers that were starting together
 _OWN_PAUSE_S = 3.0  # a longer gap between two turns is the driver's own, and counts against no worker
 
 
@@ -24,6 +25,7 @@ class _Member:
     report: Report
     moved: float  # when it last showed life or, while it has tasks, progress
     admitted: bool = False
+    dismissed: bool = False
     serial: int = 0  # of the orders last sent
     mark: tuple[int, int] = (0, 0)
 
@@ -79,33 +81,35 @@ class Coordinator:
                 self._said.add(text)
                 log.log(level, "%s", text)
         changed = self._collect(report, now)
-        try:
-            if report.failure:
-                raise report.failure
-            if report.identity and not member.admitted:
-                self._welcome(member, report.identity)
-        except UsageError as refusal:
-            self._refuse(worker, refusal)
-        if worker in self._members and report.crash:
-            if not self.pool.replaces:
-                raise JobError(f"The worker failed:\n{report.crash}")
-            self._lose(Loss(worker, f"it failed:\n{report.crash}", with_node=not self.pool.dismiss(worker)))
-        if worker in self._members:
-            mark = report.counters.get("steps", 0), report.serial
-            if mark != member.mark or changed or not self._is_computing(worker, report):
-                member.mark, member.moved = mark, now
-            if member.admitted:
-                self.reports[worker] = report
-                hungry = report.wants > 0 and report.serial == member.serial
-                shards = -int(-report.wants // self.shard_size)
-                if hungry and self.ledger.grant(worker, shards, len(self._members), now):
-                    changed.add(worker)
+        mark = report.counters.get("steps", 0), report.serial
+        if mark != member.mark or changed or not self.ledger.tasks(worker):
+            member.mark, member.moved = mark, now
+        self._examine(member)
+        if member.admitted and not member.dismissed:
+            self.reports[worker] = report
+            hungry = report.wants > 0 and report.serial == member.serial
+            shards = math.ceil(report.wants / self.shard_size)
+            if hungry and self.ledger.grant(worker, shards, len(self._members), now):
+                changed.add(worker)
         for name in changed & self._members.keys():
             self._members[name].serial += 1
             self.pool.send(name, Orders(self._members[name].serial, self.ledger.tasks(name)))
 
-    def _is_computing(self, worker: str, report: Report) -> bool:
-        return report.identity is not None and bool(self.ledger.tasks(worker))
+    def _examine(self, member: _Member) -> None:
+        """Admit a worker that is ready, and dismiss one that has failed. A JobError of a worker's ends the job."""
+        report = member.report
+        try:
+            if report.failure:
+                raise report.failure
+            if report.crash:
+                self._dismiss(member, f"it failed:\n{report.crash}")
+            elif report.identity and not member.admitted:
+                self._welcome(member, report.identity)
+        except UsageError as refusal:
+            others = [other for other in self._members.values() if other is not member and not other.dismissed]
+            if not others and not self.reports:  # the job cannot run as it is configured
+                raise
+            self._dismiss(member, f"it was refused. {refusal}")
 
     def _collect(self, report: Report, now: float) -> set[str]:
         """Book a worker's finished tasks, and name the workers whose orders that changes."""
@@ -129,25 +133,18 @@ class Coordinator:
             identity.description,
         )
 
-    def _refuse(self, worker: str, refusal: UsageError) -> None:
-        """With nobody else at work or on the way, the job cannot run as it is configured."""
-        del self._members[worker]
-        self.ledger.release(worker, blame=False)
-        self.pool.dismiss(worker, unfit=True)
-        if not self._members and not self.reports:
-            raise refusal
-        log.warning("%s is refused, and its node with it: %s", worker, refusal)
+    def _dismiss(self, member: _Member, cause: str) -> None:
+        member.dismissed = True
+        self.pool.dismiss(member.report.worker, cause)
 
     def _lose(self, loss: Loss) -> None:
         member = self._members.pop(loss.worker, None)
         self.losses += 1
-        log.warning("%s is lost, and will be replaced: %s", loss.worker, loss.cause)
+        log.warning("%s is lost: %s", loss.worker, loss.cause)
         if member is None or not member.admitted:
             self._failed_starts += not loss.with_node
-            if self._failed_starts >= _FAILED_STARTS + self._most_members:
-                raise JobError(
-                    f"{self._failed_starts} workers in a row died while they started; the last: {loss.cause}"
-                )
+            if self._failed_starts >= _FAILED_STARTS + self._most_members and not self.working:
+                raise JobError(f"{self._failed_starts} workers in a row did not start. Of the last: {loss.cause}")
             return
         for row in self.ledger.release(loss.worker, blame=not loss.with_node):
             log.warning("Row %d kills a worker even when it runs alone, and is stored as crashed.", row)
@@ -157,10 +154,9 @@ class Coordinator:
     def _look_for_hangs(self, now: float) -> None:
         pause = now - (self._turned or now)
         self._turned = now
-        for worker, member in list(self._members.items()):
+        for member in self._members.values():
             if pause > _OWN_PAUSE_S:
                 member.moved += pause
             # Importing and compiling hold the interpreter's lock, so a worker that loads answers late.
-            if now > member.moved + self.pool.hang_s * (1 if member.admitted else 4):
-                cause = f"it made no progress for executor.hang_s={self.pool.hang_s:g} seconds"
-                self._lose(Loss(worker, cause, with_node=not self.pool.dismiss(worker)))
+            if not member.dismissed and now > member.moved + self.pool.hang_s * (1 if member.admitted else 4):
+                self._dismiss(member, f"it made no progress for executor.hang_s={self.pool.hang_s:g} seconds")

@@ -6,11 +6,11 @@ from typing import Any
 
 from pipeline.cluster.messages import Loss, Orders, Plan, Report
 from pipeline.cluster.worker import Seat, Worker
+from pipeline.errors import JobError
 
 
 class LocalPool:
     hang_s = float("inf")  # a thread cannot be killed
-    replaces = False
 
     def __init__(self, plan: Plan) -> None:
         self._worker = Worker(0, plan, Seat())
@@ -28,6 +28,5 @@ class LocalPool:
     def send(self, worker: str, orders: Orders) -> None:
         self._worker.order(orders)
 
-    def dismiss(self, worker: str, *, unfit: bool = False) -> bool:
-        self._worker.stop(patience_s=0)
-        return True
+    def dismiss(self, worker: str, cause: str) -> None:
+        raise JobError(f"The job has lost its one worker, as {cause}")

@@ -79,6 +79,7 @@ class OpenShard:
             ended=self.ended,
             tallies={category: vars(tally) for category, tally in self._tallies.items()},
             drafted=self._drafted,
+            reused=sum(conversation.reused for conversation in self.conversations.values()),
         )
         self._plan.folder.commit(part, stats)
         return stats

@@ -12,7 +12,6 @@ from pipeline.cluster.messages import Loss, Orders, Plan, Report
 
 class Pool(Protocol):
     hang_s: float  # a worker that makes no progress for this long should be replaced
-    replaces: bool  # whether a worker that is dismissed gets a successor
 
     def poll(self, unfinished: int) -> list[Report | Loss]:
         """Start the workers that are missing for this many shards, and wait up to about a second for news."""
@@ -20,8 +19,8 @@ class Pool(Protocol):
     def send(self, worker: str, orders: Orders) -> None:
         """Never waits."""
 
-    def dismiss(self, worker: str, *, unfit: bool = False) -> bool:
-        """End a worker. `unfit`: put no other on its node. Says whether its node is still there."""
+    def dismiss(self, worker: str, cause: str) -> None:
+        """End a worker. A later poll gives its Loss, once it is known whether its node went with it."""
 
 
 @contextmanager

@@ -37,3 +37,7 @@ class WorkerActor:
 
     def report(self) -> tuple[str, Report]:
         return self._node, self._worker.report()
+
+
+def answer() -> None:
+    """Shows that a node is there."""

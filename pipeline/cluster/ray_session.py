@@ -6,9 +6,11 @@ import contextlib
 import logging
 import os
 import socket
+import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -17,43 +19,59 @@ from pipeline.cluster.signals import handlers_kept
 from pipeline.data.store.credentials import redact
 from pipeline.errors import JobError, UsageError
 
+log = logging.getLogger(__name__)
+
 _OBJECT_STORE_BYTES = 128 << 20  # only snapshots of the suffix cache pass through it
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+# No option of ray.init leaves these processes out. The API server runs even with no dashboard and no usage statistics,
+# and asks the clouds' metadata addresses where it is. The autoscaler and the log monitor only take time to start.
+_NOT_STARTED = ("start_api_server", "start_monitor", "start_log_monitor")
 
 
 @contextlib.contextmanager
-def ray_session(config: RayConfig) -> Iterator[None]:
-    """A Ray that the caller has connected to already is used as it is, and left running."""
+def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
+    """A Ray that the caller has connected to already is used as it is, and left running.
+
+    `resources`, such as `num_gpus`, replace those that an embedded Ray detects.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if config.address is None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # listen on loopback only; read on import
+        if os.environ.get("RAY_ADDRESS"):
+            log.warning("RAY_ADDRESS is set, but the job starts a Ray of its own. To join, set executor.address=auto.")
     import ray
 
     earlier = set(psutil.Process().children())
     try:
         with handlers_kept():
-            _connect(ray, config.address)
-        yield
+            _embed(ray, resources) if config.address is None else _join(ray, config.address)
+        with _killed_with_us([process for process in _started_since(earlier) if _mentions(process, "agent")]):
+            yield
     finally:
-        # Ray's own shutdown waits for each process in turn, and misses those of a start that was cut short.
-        ours = [child for child in psutil.Process().children() if child not in earlier and _is_ray(child)]
-        family = [relative for child in ours for relative in (child, *_descendants(child))]
+        family = _started_since(earlier)  # Ray's own shutdown misses those of a start that was cut short
         ray.shutdown()
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
 
-def _connect(ray: Any, address: str | None) -> None:
-    quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
-    if address is None:
-        try:
-            ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet)
-        except Exception as error:
-            raise JobError(f"Ray did not start: {error} To run without it, use executor=local.") from None
-        return
+def _embed(ray: Any, resources: dict[str, Any]) -> None:
+    try:
+        from ray._private.node import Node
+
+        with mock.patch.multiple(Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)):  # fails if Ray renames one
+            ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **resources, **_QUIET)
+    except Exception as error:
+        raise JobError(
+            f"Ray {ray.__version__} did not start: {str(error).rstrip('.')}. Install the version in constraints.txt, "
+            "or run without it, with executor=local."
+        ) from None
+
+
+def _join(ray: Any, address: str) -> None:
     if "://" in address:
         raise UsageError(
             f"executor.address is {redact(address)}, but must be the head node's HOST:PORT, or auto. "
@@ -63,7 +81,7 @@ def _connect(ray: Any, address: str | None) -> None:
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray itself would try for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address, **quiet)
+        ray.init(address, **_QUIET)
     except (OSError, OverflowError, ValueError, ray.exceptions.RayError) as error:
         raise JobError(
             f"Cannot join the Ray cluster at executor.address={address}: {str(error).rstrip('.')}. "
@@ -71,15 +89,33 @@ def _connect(ray: Any, address: str | None) -> None:
         ) from None
 
 
-def _is_ray(process: psutil.Process) -> bool:
+@contextlib.contextmanager
+def _killed_with_us(processes: list[psutil.Process]) -> Iterator[None]:
+    """Ray's agents outlive a killed driver by a minute. A shell that reads from us sees our end, and ends them."""
+    if not processes:
+        yield
+        return
+    command = ["sh", "-c", 'read -r _ || kill -KILL "$@"', "sh", *(str(process.pid) for process in processes)]
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
     try:
-        return any(f"{os.sep}ray{os.sep}" in word for word in process.cmdline()[:3])
+        yield
+    finally:
+        watcher.communicate(b"\n")
+
+
+def _started_since(earlier: set[psutil.Process]) -> list[psutil.Process]:
+    """Ray's processes among our new children, and all that they have started."""
+    family = []
+    for child in set(psutil.Process().children()) - earlier:
+        if _mentions(child, f"{os.sep}ray{os.sep}"):
+            with contextlib.suppress(psutil.Error):
+                family += [child, *child.children(recursive=True)]
+    return family
+
+
+def _mentions(process: psutil.Process, word: str) -> bool:
+    """Whether the word is in the process's title, program or script."""
+    try:
+        return any(word in part.lower() for part in process.cmdline()[:3] if not part.startswith("--"))
     except psutil.Error:
         return False
-
-
-def _descendants(process: psutil.Process) -> list[psutil.Process]:
-    try:
-        return process.children(recursive=True)
-    except psutil.Error:
-        return []

@@ -43,3 +43,20 @@ def plan_seats(config: RayConfig, engine: EngineConfig, nodes: Sequence[Node], s
     fitting = range(1, int(max(node.cpus for node in nodes)) + 1)
     most = max((cpus for cpus in fitting if sum(node.cpus // cpus for node in nodes) >= workers), default=1)
     return [Ask(cpus=engine.threads or most)] * workers
+
+
+class Bench:
+    """Nodes on which workers fail to start sit out for a time that doubles. The first failure is free."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, tuple[int, float]] = {}  # in a row, and until when the node sits out
+
+    def failed_start(self, node: str, now: float) -> None:
+        failures = self._failures.get(node, (0, 0.0))[0] + 1
+        self._failures[node] = failures, now + min(2 ** min(failures, 10) - 2, 600)
+
+    def clear(self, node: str) -> None:
+        self._failures.pop(node, None)
+
+    def nodes(self, now: float) -> frozenset[str]:
+        return frozenset(node for node, (_, until) in self._failures.items() if until > now)

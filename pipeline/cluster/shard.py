@@ -105,7 +105,8 @@ class ShardRoutine:
                 conversation = shard.conversations[row]
                 shard.begun += conversation.size
                 shard.note_time()
-                for request in conversation.begin(self._renderer, crashed=row in shard.task.crashed):
+                numerics = self._engine.numerics, self._engine.probe
+                for request in conversation.begin(self._renderer, crashed=row in shard.task.crashed, numerics=numerics):
                     self._engine.submit(request)
                 self._credit(shard, len(conversation.records))
 

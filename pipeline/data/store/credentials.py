@@ -6,8 +6,8 @@ import re
 from urllib.parse import unquote
 
 _MASK = "***"
-# An S3 secret may hold a slash; after the host of any other URL, a colon and digits are a port.
-_LOGIN = re.compile(r"(?<=://)(?:[^/@:\s]*:(?!\d+/)[^@\s]*|[^/@:\s]+)(?:@[^/@\s]*)*(?=@)")
+# A secret may hold a slash. Outside S3, whose buckets have no port, digits between a colon and a slash are one.
+_LOGIN = re.compile(r"(?<=://)(?:(?:(?<=s3://)[^/@:\s]*:|[^/@:\s]*:(?!\d+/))[^@\s]*|[^/@:\s]+)(?:@[^/@\s]*)*(?=@)")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://\S+", re.IGNORECASE)
 _OPTION = re.compile(r"(?<=[?&])(?!(?:endpoint_override|scheme|region)=)([\w.-]+=)([^&\s]+)")
 

@@ -63,13 +63,14 @@ class ShardStats:
     ended: float  # and of the last token
     tallies: dict[str, dict[str, Any]]  # a `Tally` for each category of sample; "" is for those without one
     drafted: list[dict[str, Any]]  # for the first few completions: row, child, turn, and the `places` of drafted tokens
+    reused: int = 0  # completions copied from earlier runs, which the tallies leave out
 
 
 class Totals:
     """The sum of some shards' figures."""
 
     def __init__(self) -> None:
-        self.completions = self.errors = self.prompt_tokens = 0
+        self.completions = self.errors = self.reused = self.prompt_tokens = 0
         self.tally = Tally()
         self.by_category: defaultdict[str, Tally] = defaultdict(Tally)
         self.by_worker: defaultdict[str, Tally] = defaultdict(Tally)
@@ -80,6 +81,7 @@ class Totals:
     def add(self, stats: ShardStats) -> None:
         self.completions += stats.completions
         self.errors += stats.errors
+        self.reused += stats.reused
         self.prompt_tokens += stats.prompt_tokens
         self._record_sum += int(stats.record_sum, 16)
         for category, counts in stats.tallies.items():
@@ -98,6 +100,7 @@ class Totals:
             "digest": digest(self._record_sum),
             "completions": self.completions,
             "errors": self.errors,
+            "reused": self.reused,
             "prompt_tokens": self.prompt_tokens,
             "seconds": seconds,
             "tokens_per_s": self.tally.output_tokens / seconds if seconds > 0 else 0.0,

@@ -1,0 +1,55 @@
+"""Two real workers, on threads."""
+
+import contextlib
+import threading
+
+from pipeline.cluster.shard import ShardRoutine
+from pipeline.cluster.worker import Seat, Worker, worker_name
+from tests.support.jobs import questions
+
+
+class Threads:
+    hang_s = float("inf")
+
+    def __init__(self, plan):
+        self.workers = {worker_name(number): Worker(number, plan, Seat(0.5)) for number in range(2)}
+
+    def poll(self, unfinished):
+        return [worker.report() for worker in self.workers.values()]
+
+    def send(self, worker, orders):
+        self.workers[worker].order(orders)
+
+
+def test_a_backup_copy_finishes_a_stragglers_shard_and_the_straggler_drops_it(jobs, monkeypatch):
+    job = questions(8), "output.shard_rows=4", "engine.threads=1"
+    expected = jobs.run(*job).parts
+    begun, stragglers = threading.Event(), []
+
+    def advance(routine, real=ShardRoutine.advance):
+        if routine._worker == "worker-0" and routine._engine.counters.steps >= 2:
+            stragglers[:] = [routine]
+            begun.set()
+            threading.Event().wait(0.01)
+        elif routine._worker == "worker-0" or begun.wait(0.01):
+            real(routine)
+
+    @contextlib.contextmanager
+    def open_pool(_, plan):
+        pool = Threads(plan)
+        for worker in pool.workers.values():
+            worker.start()
+        yield pool
+        pool.poll(0)
+        for worker in pool.workers.values():
+            worker.stop(10)
+
+    monkeypatch.setattr(ShardRoutine, "advance", advance)
+    monkeypatch.setattr("pipeline.cluster.attempt.open_pool", open_pool)
+    monkeypatch.setattr("pipeline.cluster.worker.REPORT_S", 0.05)
+    monkeypatch.setattr("pipeline.cluster.ledger._BACKUP_AFTER_S", 0)
+    run = jobs.run(*job)
+    assert run.parts == expected
+    assert {stats["worker"] for stats in run.stats} == {"worker-1"}
+    assert stragglers[0]._engine.idle
+    assert not stragglers[0].busy
