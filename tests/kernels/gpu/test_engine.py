@@ -42,6 +42,7 @@ def test_random_settings_batches_chunks_and_drafts_give_the_plain_runs_output(en
     [("gemma3_text", {"sliding_window": 6}), ("qwen2", {}), ("phi3", {"partial_rotary_factor": 0.5})],
 )
 def test_a_familys_logprobs_are_close_to_the_cpus(engine_gpu, tmp_path, family, config):
+    pytest.importorskip("psutil")  # the CPU back end needs it, and a bare GPU host may lack it
     model = save_tiny(tmp_path, family, dtype=torch.float16, **config)
     requests = [request(range(5, 25), temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)]
     (expected,) = plainly(model, requests)
