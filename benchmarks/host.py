@@ -19,7 +19,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 from reprise_kernels.interface import Picks, Step
 
-SEQUENCES, PROMPT, OUTPUT, REQUESTS = 256, 200, 200, 1536
+SEQUENCES, PROMPT, OUTPUT, REQUESTS = 256, 200, 200, 768
 
 
 class PretendDecoder:

@@ -47,10 +47,7 @@ def _is_up(port: int) -> bool:
 
 def measure(workload: Workload, model: str, command: Sequence[str]) -> Measure:
     """`command` starts the server on the model's GGUF file, with any flags of the caller's choice."""
-    tokenizer = load_tokenizer(locate(model, None, "--model")[0])
-    chats = [[{"role": "user", "content": question["turns"][0]}] for question in workload.questions()]
-    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
-    prompts = [prompt for prompt in prompts for _ in range(workload.samples)]
+    prompts = workload.prompts(load_tokenizer(locate(model, None, "--model")[0]))
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     options = {

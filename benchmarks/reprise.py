@@ -25,11 +25,7 @@ def run_job(folder: Path, keys: Sequence[str]) -> dict[str, Any]:
 
 def measure(workload: Workload, model: str, folder: Path, keys: Sequence[str]) -> Measure:
     rows = folder.with_suffix(".jsonl")
-    chats = [
-        {"id": question["question_id"], "messages": [{"role": "user", "content": question["turns"][0]}]}
-        for question in workload.questions()
-    ]
-    rows.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    rows.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in workload.chats()))
     job = {
         "dataset": "file",
         "dataset.path": rows,

@@ -21,6 +21,14 @@ class Workload(NamedTuple):
     def questions(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in fetch_questions().read_text("utf-8").splitlines()[:: self.stride]]
 
+    def chats(self) -> list[list[dict[str, str]]]:
+        return [[{"role": "user", "content": question["turns"][0]}] for question in self.questions()]
+
+    def prompts(self, tokenizer: Any) -> list[list[int]]:
+        """The token ids of each sample's prompt."""
+        encoded = tokenizer.apply_chat_template(self.chats(), add_generation_prompt=True, return_dict=False)
+        return [prompt for prompt in encoded for _ in range(self.samples)]
+
 
 class Measure(NamedTuple):
     """The clock covers prefill and decoding, and leaves out loading and a short warm-up."""

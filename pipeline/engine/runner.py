@@ -18,6 +18,7 @@ from reprise_kernels.interface import Draws, Picks, Step
 if TYPE_CHECKING:
     from pipeline.model.decoder import Decoder
 
+_NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
 BARRED = -1  # in place of a drafted token that cannot be accepted
 
 
@@ -93,7 +94,9 @@ class Runner:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         sequences = self.sequences
         counts = np.zeros(first_outputs[-1] + 1, np.int32)
-        tokens, values = [np.empty(0, np.int32)], [np.empty((0, 3), np.float32)]
+        if not sequences.edits:
+            return counts, *_NO_EDITS
+        tokens, values = [_NO_EDITS[0]], [_NO_EDITS[1]]
         for i, slot in among(plan, sequences.edits):
             draft = drafts.tokens[i, : drafts.counts[i]], drafts.parents[i]
             known = sequences.known(slot), sequences.prompt_length[slot]

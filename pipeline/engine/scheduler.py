@@ -114,7 +114,7 @@ class Scheduler:
                 self.sequences.open(ticket.slot, text, ticket.request.seed, ticket.rules)
                 self._on_start(ticket)
             self.ledger.open(ticket.slot, prefix)
-            self._running = np.append(self._running, np.int32(ticket.slot))
+            self._running = np.concatenate([self._running, [ticket.slot]], dtype=np.int32)
             self._counters.prefill_tokens += len(text) - prefix.length
             budget -= len(text) - prefix.length
         self.waiting.extendleft(reversed(deferred))

@@ -9,17 +9,18 @@ import numpy as np
 from pipeline.engine.grammar import GrammarCursor
 from pipeline.engine.rules import Rules
 
+_SKEW = 80  # rows a power of two apart would all compete for the same few cache sets
 _COLDEST = 1e-30  # keeps a positive temperature, and its inverse, normal in float32
 
 
 class Sequences:
     def __init__(self, slots: int, context: int, vocabulary: int) -> None:
         self.context, self.vocabulary = context, vocabulary
-        self.tokens = np.zeros((slots, context), np.int32)  # the prompt, then the output
+        self.tokens = np.zeros((slots, context + _SKEW), np.int32)  # the prompt, then the output
         self.length = np.zeros(slots, np.int32)
         self.prompt_length = np.zeros(slots, np.int32)
         self.max_length = np.zeros(slots, np.int32)
-        self.ends = np.zeros((slots, -(-vocabulary // 8)), np.uint8)  # a bit for each token
+        self.ends = np.full((slots, 1), -1, np.int32)  # end tokens, after any padding; widened as needed
         self.seeds = np.zeros(slots, np.int64)
         self.temperature = np.zeros(slots, np.float32)
         self.top_k = np.zeros(slots, np.int32)
@@ -35,9 +36,9 @@ class Sequences:
         self.tokens[slot, : len(prompt)] = prompt
         self.length[slot] = self.prompt_length[slot] = len(prompt)
         self.max_length[slot] = min(len(prompt) + settings.max_tokens, self.context)
-        self.ends[slot] = 0
-        for token in rules.ends.tolist():
-            self.ends[slot, token // 8] |= 1 << token % 8
+        if (spare := self.ends.shape[1] - len(rules.ends)) < 0:
+            self.ends, spare = np.pad(self.ends, ((0, 0), (-spare, 0)), constant_values=-1), 0
+        self.ends[slot, :spare], self.ends[slot, spare:] = -1, rules.ends
         self.seeds[slot] = seed
         self.temperature[slot] = settings.temperature and max(settings.temperature, _COLDEST)
         self.top_k[slot], self.top_p[slot], self.min_p[slot] = settings.top_k, settings.top_p, settings.min_p
@@ -58,4 +59,4 @@ class Sequences:
         return self.tokens[slot, self.prompt_length[slot] : self.length[slot]].tolist()
 
     def is_end(self, slot: int, token: int) -> bool:
-        return bool(self.ends[slot, token // 8] >> token % 8 & 1)
+        return token in self.ends[slot]

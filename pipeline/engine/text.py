@@ -18,7 +18,8 @@ class OutputText:
         self._stops, self._min_tokens = settings.stop, settings.min_tokens
         self._reach = max(map(len, settings.stop), default=0)
         # SentencePiece drops a space at the start of a text, so an output is decoded after its prompt's last token.
-        self._lead = [] if _UNFINISHED in self._decode([last_prompt_token]) else [last_prompt_token]
+        lead = self._decode([last_prompt_token])
+        self._lead, self._skipped = ([], 0) if _UNFINISHED in lead else ([last_prompt_token], len(lead))
         self._tokens = list(self._lead)
         self._window = 0  # the tokens from here on are decoded together
         self._settled = len(self._tokens)  # the tokens before here end on a whole character
@@ -26,7 +27,7 @@ class OutputText:
         self.before_stop = ""
 
     def whole(self, tokens: Sequence[int]) -> str:
-        return self._decode([*self._lead, *tokens])[len(self._decode(self._lead)) :]
+        return self._decode([*self._lead, *tokens])[self._skipped :]
 
     def stops_at(self, token: int) -> bool:
         """Add a token. If it completes a stop string, `before_stop` is the text to keep.

@@ -55,10 +55,11 @@ def _walk(
                     break
             tokens[i, counts[i]], rows[i, counts[i]], nodes[i, counts[i]] = token, row, node
             counts[i] += 1
-            if ends[slots[i], token // 8] >> token % 8 & 1:
-                status[i] = ENDED
-            elif counts[i] == room[i]:
+            if counts[i] == room[i]:
                 status[i] = FULL
+            for end in range(ends.shape[1]):
+                if ends[slots[i], end] == token:
+                    status[i] = ENDED
             if status[i] != RUNNING or node < 0:
                 break
     return counts, status, tokens, rows, nodes

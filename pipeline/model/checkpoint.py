@@ -60,8 +60,11 @@ def _hash_of(files: list[Path]) -> str:
         return hashlib.sha256(" ".join(pool.map(sha256, filter(Path.is_file, files))).encode()).hexdigest()
 
 
-def resolve(config: ModelConfig, key: str = "model.name") -> Checkpoint:
-    """Find or download the model. What we cannot run is refused before its weights are fetched."""
+def resolve(config: ModelConfig, key: str = "model.name", *, weights: bool = True) -> Checkpoint:
+    """Find or download the model. What we cannot run is refused before its weights are fetched.
+
+    Without `weights` they are not fetched or checked at all, and the result is good for the tokenizer and limits only.
+    """
     folder, commit = locate(config.name, config.revision, key)
     described = read_json(folder / "config.json")
     try:
@@ -70,10 +73,11 @@ def resolve(config: ModelConfig, key: str = "model.name") -> Checkpoint:
         raise UsageError(f"Cannot run {key}={config.name}: by its config.json, {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UsageError(f"{folder / 'config.json'} has a missing or malformed field: {error!r}.") from None
-    tensors = list_tensors(fetch_weights(config.name, folder, commit, key))
-    stored = check_tensors(tensors, architecture, folder)
+    stored = "bfloat16"
+    if weights:
+        stored = check_tensors(list_tensors(fetch_weights(config.name, folder, commit, key)), architecture, folder)
     dtype = config.dtype if config.dtype != "auto" else "float16" if stored == "float16" else "bfloat16"
-    if dtype != stored:
+    if weights and dtype != stored:
         log.warning("%s has %s weights, which are rounded to %s.", config.name, stored, dtype)
     ends = _end_tokens(folder, described, architecture.vocabulary)
     return Checkpoint(config.name, commit, folder, architecture, cast(Dtype, dtype), ends)

@@ -38,7 +38,7 @@ from reprise_kernels.cpu.simd import (
 )
 from reprise_kernels.cpu.tile import HEIGHT, add_paged, multiply_keys
 
-CHUNK = 16  # tokens in a task
+CHUNK = 16  # the most tokens in a task
 _SPAN = 128  # positions whose values stay in the first-level cache while every row takes them in
 
 
@@ -123,8 +123,7 @@ def _branch(step: Any, row: int, shift: int, places: I32) -> int:
 def attend(arguments: Any, view: Any, task: int, scratch: F32) -> None:
     op, step = arguments[0], view[0]
     chunk, head = task // op.kv_heads, task % op.kv_heads
-    sequence, first_row = step.chunks[2 * chunk], step.chunks[2 * chunk + 1]
-    tokens = min(CHUNK, step.starts[sequence + 1] - first_row)
+    sequence, first_row, tokens = step.chunks[3 * chunk], step.chunks[3 * chunk + 1], step.chunks[3 * chunk + 2]
     shift = step.cached[sequence] - step.starts[sequence]  # from a row to its place
     blocks, pages = at(step.blocks, sequence * step.blocks_stride), at(op.layer, head * 2 * op.padded * BLOCK)
     rows, stop = tokens * op.group, first_row + tokens + shift

@@ -27,15 +27,18 @@ _SMALL_CACHE_BYTES = 3 << 29
 
 
 @compiled
-def _plan(starts: np.ndarray, cached: np.ndarray, blocks: np.ndarray, slots: np.ndarray, chunks: np.ndarray) -> int:
-    """Find each row's KV slot, and divide the rows into attention's chunks. Returns their number."""
-    count = 0
+def _plan(
+    starts: np.ndarray, cached: np.ndarray, blocks: np.ndarray, threads: int, slots: np.ndarray, chunks: np.ndarray
+) -> int:
+    """Find each row's KV slot, and divide the rows into attention's chunks, one for each thread at least. Counts them."""
+    count, size = 0, min((starts[-1] + threads - 1) // threads, attention.CHUNK)
     for sequence in range(len(cached)):
-        for row in range(starts[sequence], starts[sequence + 1]):
-            place = cached[sequence] + row - starts[sequence]
+        first, stop = starts[sequence], starts[sequence + 1]
+        for row in range(first, stop):
+            place = cached[sequence] + row - first
             slots[row] = blocks[sequence, place // kv.BLOCK] * kv.BLOCK + place % kv.BLOCK
-            if (row - starts[sequence]) % attention.CHUNK == 0:
-                chunks[count, 0], chunks[count, 1] = sequence, row
+            if (row - first) % size == 0:
+                chunks[count, 0], chunks[count, 1], chunks[count, 2] = sequence, row, min(size, stop - row)
                 count += 1
     return count
 
@@ -48,13 +51,13 @@ class CpuKernels:
         processor = cpu_target.target_context.codegen().magic_tuple()[1]
         self.name = f"numba kernels for {processor}, {threads} thread{'s' * (threads > 1)}"
         self.limits = limits
-        self._team = Team(threads)
+        self._threads, self._team = threads, Team(threads)
         self._arena = Arena()
         self._programs: dict[Callable[[], None], Program] = {}
         self._recording = Program()
         self._counts = np.zeros(len(Count), np.int64)
         self._slots = np.zeros(limits.tokens, np.int64)
-        self._chunks = np.zeros((limits.tokens, 2), np.int32)
+        self._chunks = np.zeros((limits.tokens, 3), np.int32)
         one, several = (limits.outputs,), (limits.outputs, MAX_ALTERNATIVES)
         self._picks = Picks(np.zeros(one, "i4"), np.zeros(one, "f4"), np.zeros(several, "i4"), np.zeros(several, "f4"))
 
@@ -96,7 +99,9 @@ class CpuKernels:
             forward()
             self._programs[forward] = self._recording
         arrays: list[Any] = [np.ascontiguousarray(array) for array in (*step[:-1], *step.draws)]
-        chunks = _plan(step.starts, step.cached, np.ascontiguousarray(step.blocks), self._slots, self._chunks)
+        chunks = _plan(
+            step.starts, step.cached, np.ascontiguousarray(step.blocks), self._threads, self._slots, self._chunks
+        )
         self._counts[:] = len(step.tokens), len(step.outputs), chunks, len(step.copies)
         fields = (self._counts, self._chunks, self._slots, *arrays, *self._picks, step.blocks.shape[1])
         self._team.run(self._programs[forward], View._make(fields))

@@ -42,7 +42,7 @@ class View(NamedTuple):
     """A `Step` and its `Picks`, as kernels see them."""
 
     counts: I64  # by `Count`
-    chunks: I32  # [chunks, 2] a sequence, and the first of the rows that one attention task takes
+    chunks: I32  # [chunks, 3] for an attention task: a sequence, the first of its rows, and their number
     slots: I64  # [T] where each row's key and value go
     tokens: I32
     positions: I32
