@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import os
 import shlex
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING
 from pipeline.cluster.signals import Stopped, stop_on_signals
 from pipeline.data.store.credentials import redact
 from pipeline.errors import JobError, UsageError
-from pipeline.job.compose import compose_job
+from pipeline.job.compose import Override, compose_job
 from pipeline.job.sweep import Variant, expand
 from pipeline.job.usage import usage
 
@@ -27,6 +28,8 @@ _MULTIRUN = ("--multirun", "-m")
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a scheduler's locale may be ASCII, and ids and prompts are not
+        sys.stdout.reconfigure(errors="backslashreplace")
     if {"-h", "--help"}.intersection(words):
         print(usage())
         return 0
@@ -45,38 +48,48 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
-    """Adds `output.dir` to the words if they name none, so that they resume the job."""
+    """Adds to the words the folder and the date that were left to chance, so that they resume the job."""
     keys = [word for word in words if word not in _MULTIRUN]
     sweeping = len(keys) < len(words)
     variants = expand(keys) if sweeping else [Variant("", keys, [])]
     configs = [compose_job(variant.words) for variant in variants]
 
     from pipeline.data.store.location import Location
+    from pipeline.job.dry_run import dry_run
     from pipeline.job.launch import dated_folder, run_job
 
-    root = configs[0].output.dir
-    if root is None:
-        root = dated_folder()
-        words.append(f"output.dir={root}")
+    new_folder = dated_folder()
+    if not any(config.output.dir for config in configs):
+        words.append(f"output.dir={new_folder}")
+    if all(config.date for config in configs) and "date" not in {Override.parse(word).key for word in keys}:
+        words.append(f"date={configs[0].date}")
     errors = 0
     for variant, config in zip(variants, configs, strict=True):
-        folder = Location.of(root) / variant.name if sweeping else Location.of(root)
+        folder = Location.of(config.output.dir or new_folder)
         if sweeping:
+            folder /= variant.name
             print(f"Job {variant.name.partition('-')[0]}: {redact(shlex.join(variant.swept))}", flush=True)
+        config = replace(config, output=replace(config.output, dir=folder.address))
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its events, and stdout is for results
-            outcome = run_job(replace(config, output=replace(config.output, dir=folder.address)))
-        print(_closing_words(outcome, str(folder)), flush=True)
-        errors += outcome.summary["errors"]
+            if config.dry_run:
+                report, failed = dry_run(config)
+            else:
+                outcome, exports = run_job(config)
+                report, failed = _closing_words(outcome, exports, str(folder)), outcome.summary["errors"]
+        print(report, flush=True)
+        errors += failed
     return 3 if errors else 0
 
 
-def _closing_words(outcome: Outcome, folder: str) -> str:
+def _closing_words(outcome: Outcome, exports: dict[str, str], folder: str) -> str:
     summary = outcome.summary
     lines = [
         f"{'Finished' if outcome.fresh else 'Already finished'}: {summary['completions']:,} completions, "
         f"{summary['output_tokens']:,} tokens in {summary['seconds']:,.1f} s "
         f"({summary['tokens_per_s']:,.0f} tokens/s, {summary['tokens_per_step']:.2f} tokens per step)"
     ]
+    if summary.get("reused"):
+        lines.append(f"Reused: {summary['reused']:,} of the completions, whose tokens are not counted above")
     if summary["errors"]:
         lines.append(f"Errors: {summary['errors']:,} of the completions, in the `error` column. The first rows:")
         lines += [f"  id {entry['id']!r}: {entry['error']:.200}" for entry in summary["first_errors"]]
@@ -87,6 +100,7 @@ def _closing_words(outcome: Outcome, folder: str) -> str:
         )
     if outcome.manifest.seed_drawn:
         lines.append(f"Seed: {outcome.manifest.seed}")
+    lines += [f"Export: {file} ({held})" for file, held in exports.items()]
     return "\n".join([*lines, f"Digest: {summary['digest']}", f"Folder: {folder}"])
 
 

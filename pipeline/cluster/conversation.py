@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, cast
 
 from pipeline.data.chat import Prompt, Renderer
 from pipeline.data.sample import Message, Sample
@@ -12,6 +14,8 @@ from pipeline.data.store.parts import Record
 from pipeline.engine.request import Completion, Request
 from pipeline.engine.settings import SamplingSettings, SettingError
 from pipeline.errors import RowError
+
+log = logging.getLogger(__name__)
 
 CRASHED = "crashed: the row kills a worker even when it runs alone. Running the job again retries it."
 _EARLIER_TURN = "earlier_turn: an earlier turn of this conversation holds an error."
@@ -41,6 +45,20 @@ def children_of(sample: Sample, job: Mapping[str, Any]) -> int:
     return 1
 
 
+def following(messages: list[Message], answer: str, turn: list[Message]) -> list[Message]:
+    """The chat that the next turn sees."""
+    return [*messages, {"role": "assistant", "content": answer.strip()}, *turn]
+
+
+def numerics_key(numerics: str, probe: str) -> str:
+    return f"{numerics} (probe {probe})"
+
+
+@cache
+def _warn_once(theirs: str, ours: str) -> None:
+    log.warning("Nothing is reused from runs with the numerics %s, as this one has %s.", theirs, ours)
+
+
 class Conversation:
     """Every child gets a record for every turn, whatever goes wrong."""
 
@@ -51,6 +69,7 @@ class Conversation:
         self._task, self._row, self._run_seed, self._job = task, row, run_seed, job
         self._children = children_of(sample, job)
         self._asked: dict[int, tuple[int, Prompt, list[Message]]] = {}  # by child: its turn, prompt and messages
+        self._reusable: dict[tuple[int, int], dict[str, Any]] = {}  # by child and turn
 
     @property
     def size(self) -> int:
@@ -60,9 +79,14 @@ class Conversation:
     def in_flight(self) -> Iterator[Key]:
         return (Key(self._task, self._row, child, turn) for child, (turn, _, _) in self._asked.items())
 
-    def begin(self, renderer: Renderer, *, crashed: bool = False, numerics: tuple[str, str] = ("", "")) -> list[Request]:
-        """The first request of each child, or none if the row cannot be run."""
-        sample = self.sample
+    def begin(
+        self, renderer: Renderer, *, crashed: bool = False, numerics: tuple[str, str] = ("", "")
+    ) -> list[Request]:
+        """The first request of each child that needs one. `numerics` is the engine's name for them, and its probe."""
+        sample, ours = self.sample, numerics_key(*numerics)
+        self._reusable = {(find["child"], find["turn"]): find for find in sample.reusable.get(ours, ())}
+        for theirs in sample.reusable.keys() - {ours}:
+            _warn_once(theirs, ours)
         error = CRASHED if crashed else sample.error
         if error is None:
             messages = sample.turns[0] if sample.turns else []
@@ -74,21 +98,38 @@ class Conversation:
             except RowError as problem:
                 error = str(problem)
             else:
-                return [self._ask(child, 0, prompt, messages) for child in range(self._children)]
+                requests = (self._ask(child, 0, prompt, messages) for child in range(self._children))
+                return list(filter(None, (self._unanswered(request, renderer) for request in requests)))
         for child in range(self._children):
             self._fail(child, 0, error)
         return []
 
     def proceed(self, key: Key, completion: Completion, renderer: Renderer) -> Request | None:
         """Record an answer, and return its child's next request, if there is one."""
+        return self._unanswered(self._next(key, completion, renderer), renderer)
+
+    def _unanswered(self, request: Request | None, renderer: Renderer) -> Request | None:
+        """Record the answers that earlier runs have, from this request on, and return the first that they lack."""
+        while request is not None:
+            key = cast(Key, request.key)
+            find = self._reusable.get((key.child, key.turn))
+            if find is None:
+                break
+            tops = find["top_logprobs"]
+            tops = tops and [[(top["token_id"], top["logprob"]) for top in place] for place in tops]
+            self.reused += 1
+            copy = Completion(key, find["finish_reason"], find["token_ids"], find["text"], find["logprobs"], tops)
+            request = self._next(key, copy, renderer)
+        return request
+
+    def _next(self, key: Key, completion: Completion, renderer: Renderer) -> Request | None:
         turn, prompt, messages = self._asked.pop(key.child)
         self._record(key.child, turn, prompt, completion)
         turn += 1
         if completion.error is not None:
             self._fail(key.child, turn, _EARLIER_TURN)
         elif turn < self.sample.answers:
-            answer = {"role": "assistant", "content": completion.text.strip()}
-            messages = [*messages, answer, *self.sample.turns[turn]]
+            messages = following(messages, completion.text, self.sample.turns[turn])
             try:
                 return self._ask(key.child, turn, renderer.chat(messages), messages)
             except RowError as problem:

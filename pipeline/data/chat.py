@@ -61,14 +61,17 @@ class Renderer:
                 log.warning("model.template_args.%s has no effect: this model's chat template never reads it.", name)
 
     def chat(self, messages: Sequence[Message]) -> Prompt:
+        text = self.chat_text(messages)
+        return Prompt(text, self.encode(text, chat=True))
+
+    def chat_text(self, messages: Sequence[Message]) -> str:
         template = self._template
         try:
-            text = template.render(self._variables, messages=messages)
+            return template.render(self._variables, messages=messages)
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way on a row's values
             raise RowError("bad_chat", f"the model's chat template refused the messages: {error}") from None
-        return Prompt(text, self.encode(text, chat=True))
 
     def raw(self, text: str) -> Prompt:
         return Prompt(text, self.encode(text, chat=False))

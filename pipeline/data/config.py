@@ -6,36 +6,91 @@ from dataclasses import dataclass
 
 from pipeline.errors import UsageError
 
+FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow", "text")
+
 
 @dataclass
 class DatasetConfig:
-    path: str | None = None  # a JSON Lines file, as a path or a URL
+    path: str | None = None  # a file, a folder or a glob, as a path or a URL
     limit: int | None = None  # run only the first rows
     turns: int | None = None  # the most turns of a row to run
     id: str | None = None  # the id column, or none to number the rows; unset: found by its name
     system: str | None = None  # a system message for the chats that have none
-    chat: bool = True  # false: continue each prompt as it is, with no chat template
 
     def __post_init__(self) -> None:
         for key in ("limit", "turns"):
             value = getattr(self, key)
             if value is not None and value < 1:
                 raise UsageError(f"dataset.{key} must be at least 1, not {value}.")
-        if self.system is not None and not self.chat:
-            raise UsageError("dataset.system needs a chat, but dataset.chat is false. Drop one of them.")
 
 
 @dataclass
-class MtBenchConfig(DatasetConfig):
+class ColumnsConfig(DatasetConfig):
+    """The sources whose columns are the user's own."""
+
+    prompt: str | None = None  # the prompt's column, such as body or problem.text; unset: found by its name
+    template: str | None = None  # Jinja over the row's columns, which makes the prompt
+    chat: bool = True  # false: continue each prompt as it is, with no chat template
+    regenerate: str = "last"  # which of a chat's old answers to generate anew: last or all
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.system is not None and not self.chat:
+            raise UsageError("dataset.system needs a chat, but dataset.chat is false. Drop one of them.")
+        if self.prompt is not None and self.template is not None:
+            raise UsageError("dataset.prompt and dataset.template each say what the prompt is. Drop one of them.")
+        if self.regenerate not in ("last", "all"):
+            raise UsageError(f"dataset.regenerate must be last or all, not {self.regenerate!r}.")
+
+
+@dataclass
+class MtBenchConfig(ColumnsConfig):
     pass
 
 
 @dataclass
-class FileConfig(DatasetConfig):
+class FileConfig(ColumnsConfig):
+    format: str | None = None  # json, jsonl, csv, tsv, parquet, arrow or text; unset: by the file's name
+    encoding: str | None = None  # of a text file, such as shift_jis; unset: UTF-8, UTF-16 or Windows-1252
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.path:
             raise UsageError("dataset=file needs dataset.path, such as dataset.path=prompts.jsonl.")
+        if self.format not in (None, *FORMATS):
+            raise UsageError(f"dataset.format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise UsageError(f"dataset.encoding must be one such as cp1251, not {self.encoding!r}.") from None
 
 
-DATASETS: dict[str, type[DatasetConfig]] = {"mt-bench": MtBenchConfig, "file": FileConfig}
+@dataclass
+class HubConfig(ColumnsConfig):
+    name: str | None = None  # a hub id, or a folder that `datasets` reads, also one from save_to_disk
+    config: str | None = None  # which of the dataset's configurations
+    split: str | None = None  # such as test or train[:100]; unset: the only one, else train
+    revision: str | None = None  # a branch, tag or commit on the hub
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.name) == bool(self.path):
+            raise UsageError(
+                "dataset=hub needs either dataset.name, such as openai/gsm8k, or a folder in dataset.path."
+            )
+
+
+@dataclass
+class OpenAiBatchConfig(DatasetConfig):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.path:
+            raise UsageError("dataset=openai-batch needs dataset.path, such as dataset.path=requests.jsonl.")
+
+
+DATASETS: dict[str, type[DatasetConfig]] = {
+    "mt-bench": MtBenchConfig,
+    "file": FileConfig,
+    "hub": HubConfig,
+    "openai-batch": OpenAiBatchConfig,
+}

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
+from pipeline.data import openai_request
+from pipeline.data.messages import read_messages, turns_of
+from pipeline.data.row import JSON, as_json, cell, folded, unpacked
 from pipeline.data.sample import Message, Sample
 from pipeline.data.seeds import own_seed
+from pipeline.data.template import compiled
 from pipeline.errors import RowError, UsageError
 
-PROMPT_COLUMNS = ("prompt", "messages", "turns")
+PROMPT_COLUMNS = ("prompt", "messages", "conversations", "turns")  # rows of one file may each use another
+_LIST_COLUMNS = PROMPT_COLUMNS[1:]
+_Turns = list[list[Message]]
 
 
 @dataclass(frozen=True)
@@ -22,87 +29,125 @@ class Reading:
     system: str | None = None
     chat: bool = True
     protocols: dict[str, dict[str, Any]] = field(default_factory=dict)  # settings by the row's `category`
+    prompt_columns: Sequence[str] = PROMPT_COLUMNS
+    input_column: str | None = None  # Alpaca's: it follows the instruction
+    template: str | None = None  # instead of those columns
+    regenerate: str = "last"
+    rows: str = "json"  # or `typed`, from Arrow; `cells`, from a CSV file; `openai`, which are requests
 
-    def sample(self, number: int, row: Mapping[str, Any]) -> Sample:
-        """A fault of the row becomes the sample's error. Only a row that cannot be named raises UsageError."""
-        category = row.get("category")
+    def sample(self, number: int, row: Mapping[str, Any] | str) -> Sample:
+        """The sample of a row, or of its stored `input`.
+
+        A fault of the row becomes the sample's error. Only a row that cannot be named, or on which the template
+        passes its limits, raises UsageError.
+        """
+        values: Mapping[str, Any] = JSON.decode(row) if isinstance(row, str) else row
+        if self.rows == "cells":
+            values = {column: self._trimmed(text) for column, text in values.items()}
+        category = cell(values, "category") if self.protocols else None
         if not isinstance(category, str) or category not in self.protocols:
             category = ""
         known: dict[str, Any] = {"category": category, "protocol": self.protocols.get(category, {})}
-        name = self._id(number, row)
+        name = self._id(number, values)
         try:
-            known["sampling"] = _sampling(row)
-            seed = known["sampling"].pop("seed", None)
-            try:
-                known |= self._conversation(row)
-            finally:
-                known["seed"] = own_seed(seed)
+            (self._read_request if self.rows == "openai" else self._read_columns)(values, known)
         except RowError as error:
             known["error"] = str(error)
         return Sample(name, **known)
 
+    def _trimmed(self, text: str | None) -> str | None:
+        """Spaces around a cell are slips, unless they indent its lines or a raw prompt ends with them."""
+        return text.strip(" ") if text and self.chat and "\n" not in text else text
+
     def _id(self, number: int, row: Mapping[str, Any]) -> str:
         if self.id_column is None:
             return str(number)
-        value = row.get(self.id_column)
-        if isinstance(value, bool) or not isinstance(value, str | int | float) or value == "":
+        value = cell(row, self.id_column)
+        if value is None or isinstance(value, bool | list | dict) or value == "":
             raise UsageError(
                 f"its `{self.id_column}` is {value!r:.60}, but an id must be text or a number. "
                 "Give every row an id, or set dataset.id=none to number the rows."
             )
-        return str(value).encode(errors="backslashreplace").decode()
+        return value.hex() if isinstance(value, bytes) else str(value).encode(errors="backslashreplace").decode()
 
-    def _conversation(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        given = [column for column in PROMPT_COLUMNS if row.get(column) is not None]
-        if not given:
-            raise RowError("empty_prompt", "the row has no prompt, messages or turns.")
-        if len(given) > 1:
-            raise RowError("bad_prompt", f"the row has both {given[0]} and {given[1]}. Keep one.")
-        value = row[given[0]]
-        if given == ["messages"]:
-            turns = [_messages(value)]
+    def _read_request(self, row: Mapping[str, Any], known: dict[str, Any]) -> None:
+        chat, body = openai_request.is_chat(row), openai_request.body_of(row)
+        self._take_settings(openai_request.settings_of(body, chat=chat), known)
+        if chat:
+            known["turns"] = self._with_system([openai_request.messages_of(body)])
         else:
-            texts = [value] if given == ["prompt"] else _list(value, "turns")[: self.turns]
-            turns = [[{"role": "user", "content": self._text(text)}] for text in texts]
-        if not self.chat:
-            if given == ["messages"] or len(turns) > 1:
-                raise RowError("bad_prompt", "the row is a conversation, but dataset.chat is false.")
-            return {"text": turns[0][0]["content"]}
+            known |= {"text": openai_request.text_of(body), "protocol": openai_request.TEXT_PROTOCOL}
+
+    def _read_columns(self, row: Mapping[str, Any], known: dict[str, Any]) -> None:
+        settings = unpacked(cell(row, "sampling"))
+        if settings not in (None, "", []):
+            self._take_settings(settings, known)
+        turns = self._conversation(row)[: self.turns]
+        if self.chat:
+            known["turns"] = self._with_system(turns)
+        elif len(turns) > 1:
+            raise RowError("bad_prompt", "the row is a conversation, but dataset.chat is false.")
+        else:
+            known["text"] = turns[0][0]["content"]
+
+    def _take_settings(self, given: Any, known: dict[str, Any]) -> None:
+        settings = as_json(given, typed=self.rows == "typed")
+        if not isinstance(settings, dict):
+            raise RowError("bad_setting", f"sampling must be an object, not {settings!r:.60}.")
+        if settings.get("logit_bias") == []:  # an empty Arrow map
+            settings["logit_bias"] = {}
+        known["sampling"] = settings
+        known["seed"] = own_seed(settings.pop("seed", None))
+
+    def _with_system(self, turns: _Turns) -> _Turns:
         if self.system is not None and turns[0][0]["role"] != "system":
             turns[0].insert(0, {"role": "system", "content": self.system})
-        return {"turns": turns}
+        return turns
 
-    def _text(self, value: Any) -> str:
-        if value is not None and not isinstance(value, str):
+    def _conversation(self, row: Mapping[str, Any]) -> _Turns:
+        if self.template is not None:
+            return [self._question(compiled(self.template).render(row))]
+        given = {column: value for column in self.prompt_columns if (value := cell(row, column)) not in (None, "")}
+        if not given:
+            raise RowError("empty_prompt", f"the row has no {' or '.join(self.prompt_columns)}.")
+        if len(given) > 1 and _repeats_the_chat(given):
+            del given["prompt"]
+        (column, value), *others = given.items()
+        if others:
+            raise RowError("bad_prompt", f"the row has both {column} and {others[0][0]}. Keep one.")
+        name = folded(column)
+        value = unpacked(value) if name in _LIST_COLUMNS else value
+        if isinstance(value, list) or name in _LIST_COLUMNS:
+            return self._listed(column, value)
+        turn = self._question(value)
+        if self.input_column and (more := cell(row, self.input_column)) is not None and str(more).strip():
+            turn[0]["content"] += "\n\n" + self._question(more)[0]["content"]
+        return [turn]
+
+    def _listed(self, column: str, items: Any) -> _Turns:
+        """A list is a chat if it holds messages, and else the user's turns."""
+        if not isinstance(items, list):
+            raise RowError("bad_prompt", f"{column} must be a list, not {items!r:.60}.")
+        if not items:
+            raise RowError("empty_prompt", f"{column} is empty.")
+        if folded(column) not in ("prompt", "messages", "conversations") and not isinstance(items[0], dict):
+            return [self._question(text) for text in items[: self.turns]]
+        if not self.chat:
+            raise RowError("bad_prompt", "the row is a conversation, but dataset.chat is false.")
+        return turns_of(as_json(read_messages(items), typed=self.rows == "typed"), self.regenerate)
+
+    def _question(self, value: Any) -> list[Message]:
+        if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | None):
             raise RowError("bad_prompt", f"a prompt must be text, not {value!r:.60}.")
-        if not value or (self.chat and value.isspace()):
+        text = "" if value is None else str(value)
+        if not text or (self.chat and text.isspace()):
             raise RowError("empty_prompt", "the prompt is empty.")
-        return value
+        return [{"role": "user", "content": text}]
 
 
-def _sampling(row: Mapping[str, Any]) -> dict[str, Any]:
-    value = row.get("sampling")
-    if value is not None and not isinstance(value, dict):
-        raise RowError("bad_setting", f"sampling must be an object, not {value!r:.60}.")
-    return dict(value or {})
-
-
-def _list(value: Any, column: str) -> list[Any]:
-    if not isinstance(value, list):
-        raise RowError("bad_prompt", f"{column} must be a list, not {value!r:.60}.")
-    if not value:
-        raise RowError("empty_prompt", f"{column} is empty.")
-    return list(value)
-
-
-def _messages(value: Any) -> list[Message]:
-    """The chat up to the answer to generate. An old answer at its end is dropped."""
-    messages = _list(value, "messages")
-    for place, message in enumerate(messages):
-        if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
-            raise RowError("bad_prompt", f"message {place} must be an object whose role and content are text.")
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages or not messages[-1]["content"].strip():
-        raise RowError("empty_prompt", "the chat has no message to answer.")
-    return messages
+def _repeats_the_chat(given: Mapping[str, Any]) -> bool:
+    """Many chat datasets also keep the first question in a `prompt` column."""
+    chat, prompt = unpacked(given.get("messages", given.get("conversations"))), given.get("prompt")
+    if not isinstance(chat, list) or not isinstance(prompt, str):
+        return False
+    return any(message["content"].strip() == prompt.strip() for message in read_messages(chat))

@@ -20,6 +20,7 @@ class Sample:
     sampling: dict[str, Any] = field(default_factory=dict)  # the row's own settings, above the job's; unchecked
     category: str = ""  # figures are also kept for each category, so a dataset has few
     error: str | None = None  # `code: message`, if the row cannot be run
+    reusable: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # earlier runs' records, by numerics
 
     @property
     def answers(self) -> int:

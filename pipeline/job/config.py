@@ -73,6 +73,9 @@ PLAIN_GROUPS: dict[str, type] = {
 @dataclass
 class JobConfig:
     seed: int | None = 0  # the run seed; null draws one from the OS and records it
+    job: str | None = None  # a YAML file of these keys, which the command line overrides
+    date: str | None = None  # what {date} stands for in that file's paths; unset: today
+    dry_run: bool = False  # check the whole input, and show the first prompts and the counts, without generating
     dataset: DatasetConfig = field(default_factory=MtBenchConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)

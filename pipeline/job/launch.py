@@ -10,6 +10,7 @@ from pipeline.cluster.attempt import Outcome, execute
 from pipeline.data.store.credentials import redact
 from pipeline.data.store.folder import RunFolder
 from pipeline.job.config import JobConfig
+from pipeline.job.exporting import Exports
 from pipeline.job.prepare import prepare
 from pipeline.tracking.config import MlflowConfig
 from pipeline.tracking.mlflow_run import MlflowRun
@@ -17,13 +18,21 @@ from pipeline.tracking.observer import Observer, Observers
 from pipeline.tracking.progress import ProgressDisplay
 
 
-def run_job(config: JobConfig) -> Outcome:
-    """Run or resume a job. Raises UsageError or JobError; rows with errors are counted in the summary."""
-    observers: list[Observer] = [ProgressDisplay()]
-    if isinstance(config.tracking, MlflowConfig):
-        observers.append(MlflowRun(config.tracking, redact))
-    with prepare(config, RunFolder.at(config.output.dir or dated_folder())) as job:
-        return execute(job, config.executor, Observers(*observers))
+def run_job(config: JobConfig) -> tuple[Outcome, dict[str, str]]:
+    """Run or resume a job. Returns its outcome, and each export's file with what it holds.
+
+    Raises UsageError or JobError; rows with errors are counted in the summary.
+    """
+    folder = RunFolder.at(config.output.dir or dated_folder())
+    with prepare(config, folder) as job:
+        model = job.plan.model
+        exports = Exports(folder, config.output.export, None if model.revision else model.name)
+        observers: list[Observer] = [ProgressDisplay(), exports]
+        if isinstance(config.tracking, MlflowConfig):
+            observers.append(MlflowRun(config.tracking, job.manifest.identity, redact))
+        outcome = execute(job, config.executor, Observers(*observers))
+    exports.write_missing()
+    return outcome, exports.written
 
 
 def dated_folder() -> str:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import platform
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.cluster.attempt import Job
 from pipeline.cluster.config import RayConfig
 from pipeline.cluster.messages import Plan
 from pipeline.data.chat import Renderer
+from pipeline.data.exports.write import check_sample
+from pipeline.data.sample import Sample
 from pipeline.data.seeds import draw_seed
 from pipeline.data.sources.source import open_source
 from pipeline.data.store.config import default_shard_rows
@@ -30,39 +34,70 @@ from pipeline.engine.config import SuffixConfig
 from pipeline.engine.settings import CONSTRAINTS, SettingError
 from pipeline.errors import UsageError
 from pipeline.job.config import JobConfig
+from pipeline.job.job_file import PATH_KEYS
+from pipeline.job.reuse import EarlierRuns
 from pipeline.job.scan import Scan, scan
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.tokenizer import load_tokenizer
 from reprise_kernels.devices import resolve_device
 from reprise_kernels.interface import DeviceError
 
+log = logging.getLogger(__name__)
+
 _VERSIONED = ("reprise-gen", "torch", "numba", "triton", "pyarrow", "transformers", "tokenizers", "llguidance", "ray")
-_ADDRESS_KEYS = ("dataset.path", "output.dir", "tracking.uri", "executor.address", "drafter.warm_from")
+_ADDRESS_KEYS = (*PATH_KEYS, "job", "tracking.uri", "executor.address")
+
+
+class Model(NamedTuple):
+    checkpoint: Checkpoint
+    tokenizer: Any
+    renderer: Renderer
 
 
 @contextmanager
-def prepare(config: JobConfig, folder: RunFolder) -> Iterator[Job]:
+def prepare(
+    config: JobConfig, folder: RunFolder, watch: Callable[[Sample, Model], None] | None = None
+) -> Iterator[Job]:
     """The job, with its input spooled for the length of the block. The quickest checks come first."""
     stored = _stored_manifest(folder)
-    warm_from = _warm_runs(config)
+    finished = stored is not None and folder.read_summary() is not None  # the runs that it drew on may be gone
+    warming = config.drafter.warm_from if isinstance(config.drafter, SuffixConfig) else []
+    warm_from = _open_runs("drafter.warm_from", [] if finished else warming)
+    reuse = _open_runs("output.reuse", [] if finished else config.output.reuse)
     source = open_source(config.dataset)
-    sampling = config.sampling.given()
+    sampling, seed = config.sampling.given(), config.seed
+    if seed is None:
+        seed = stored.seed if stored and stored.seed_drawn else draw_seed()
+    weights = not config.dry_run or bool(stored or reuse)  # a dry run needs them only to compare with another run's
+    load = cache(lambda: _load(config, weights=weights))
+    fingerprint = cache(lambda: load().checkpoint.fingerprint() if weights else {})
     with Spool(source.input_type) as spool:
-        found = scan(source, sampling, spool)
-        checkpoint = resolve(config.model)
-        tokenizer = load_tokenizer(checkpoint.folder)
-        _check_against_model(config, checkpoint, tokenizer, found)
+        with ExitStack() as held:
+            earlier = None
+            if reuse:
+                earlier = held.enter_context(closing(EarlierRuns(load().renderer, seed, sampling)))
+                for run in reuse:
+                    earlier.add(run, fingerprint())
+
+            def visit(sample: Sample) -> Sample:
+                check_sample(config.output.export, sample)
+                sample = earlier.attach(sample) if earlier else sample
+                if watch:
+                    watch(sample, load())
+                return sample
+
+            found = scan(source, sampling, spool, visit)
+        if earlier:
+            log.info("Earlier runs have %s of the %s completions.", f"{earlier.found:,}", f"{found.completions:,}")
+        checkpoint, tokenizer, _ = load()
+        _check_against_model(config, load(), found)
         name = checkpoint.name if checkpoint.revision else os.path.abspath(checkpoint.folder)
         model = replace(config.model, name=name, revision=checkpoint.revision)
-        fingerprint = checkpoint.fingerprint()
-        seed = config.seed
-        if seed is None:
-            seed = stored.seed if stored and stored.seed_drawn else draw_seed()
         manifest = Manifest(
             id=secrets.token_hex(16),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             job=_public(config.flat() | {"output.dir": folder.root.address}),
-            identity=_identity(config, fingerprint, found, spool.rows, seed),
+            identity=_identity(config, fingerprint(), found, spool.rows, seed),
             seed=seed,
             seed_drawn=config.seed is None,
             rows=spool.rows,
@@ -76,7 +111,13 @@ def prepare(config: JobConfig, folder: RunFolder) -> Iterator[Job]:
         if stored:
             _refuse_another_job(folder, stored, manifest)
         plan = Plan(folder, seed, sampling, model, config.engine, _absolute(config.drafter))
-        yield Job(plan, stored or manifest, spool, fingerprint, tokenizer, warm_from)
+        yield Job(plan, stored or manifest, spool, fingerprint(), tokenizer, warm_from)
+
+
+def _load(config: JobConfig, *, weights: bool) -> Model:
+    checkpoint = resolve(config.model, weights=weights)
+    tokenizer = load_tokenizer(checkpoint.folder)
+    return Model(checkpoint, tokenizer, Renderer(tokenizer, config.model.template_args))
 
 
 def _stored_manifest(folder: RunFolder) -> Manifest | None:
@@ -94,11 +135,11 @@ def _stored_manifest(folder: RunFolder) -> Manifest | None:
     return stored
 
 
-def _warm_runs(config: JobConfig) -> list[Run]:
+def _open_runs(key: str, addresses: list[str]) -> list[Run]:
     try:
-        return list(map(open_run, config.drafter.warm_from)) if isinstance(config.drafter, SuffixConfig) else []
+        return list(map(open_run, addresses))
     except UsageError as error:
-        raise UsageError(f"drafter.warm_from: {error}") from None
+        raise UsageError(f"{key}: {error}") from None
 
 
 def _absolute(drafter: Any) -> Any:
@@ -107,11 +148,14 @@ def _absolute(drafter: Any) -> Any:
     return replace(drafter, name=os.path.abspath(name)) if os.path.isdir(name) else drafter
 
 
-def _check_against_model(config: JobConfig, checkpoint: Checkpoint, tokenizer: Any, found: Scan) -> None:
+def _check_against_model(config: JobConfig, model: Model, found: Scan) -> None:
     from pipeline.engine.build import check_drafter
     from pipeline.engine.rules import RuleBook
 
-    renderer = Renderer(tokenizer, config.model.template_args)
+    checkpoint, tokenizer, renderer = model
+    own = {config.model.name.casefold(), os.path.basename(config.model.name.rstrip("/")).casefold()}
+    if others := [name for name in found.models if name.casefold() not in own]:
+        log.warning("The requests name %s, but the job's model answers them: %s.", ", ".join(others), config.model.name)
     if found.chats:
         renderer.check_template()
     try:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.cluster.conversation import children_of
+from pipeline.data.row import cell
 from pipeline.data.sample import Sample
-from pipeline.data.sources.jsonl import SourceRow
+from pipeline.data.sources.batch import Row
 from pipeline.data.sources.source import Source
 from pipeline.data.store.spool import Spool
 from pipeline.engine.settings import CONSTRAINTS
 from pipeline.errors import UsageError
 
-_BATCH_ROWS = 256
+_MODELS_NAMED = 5
 
 
 @dataclass
@@ -27,44 +29,46 @@ class Scan:
     protocol_keys: set[str] = field(default_factory=set)  # that the dataset's protocol sets for some row
     constrained: bool = False  # some row has a constraint of its own
     chats: bool = False  # some row needs the chat template
+    models: dict[str, None] = field(default_factory=dict)  # the first few that the requests of a batch file name
+
+    def count(self, sample: Sample, sampling: Mapping[str, Any]) -> None:
+        self.completions += children_of(sample, sampling) * sample.answers
+        self.protocol_keys.update(sample.protocol)
+        self.constrained |= any(sample.sampling.get(key) is not None for key in CONSTRAINTS)
+        self.chats |= bool(sample.turns)
 
 
-def scan(source: Source, sampling: Mapping[str, Any], spool: Spool) -> Scan:
+def scan(source: Source, sampling: Mapping[str, Any], spool: Spool, visit: Callable[[Sample], Sample]) -> Scan:
+    """`visit` sees each sample, and gives the one to spool. What it adds is no part of the hash."""
     found, hasher = Scan(), hashlib.sha256()
-    for samples, inputs in _batches(source):
-        for encoded, raw in zip(spool.append(samples, pa.array(inputs, source.input_type)), inputs, strict=True):
-            hasher.update(b"%b\n%a\n" % (encoded, raw))
-        for sample in samples:
-            found.completions += children_of(sample, sampling) * sample.answers
-            found.protocol_keys.update(sample.protocol)
-            found.constrained |= any(sample.sampling.get(key) is not None for key in CONSTRAINTS)
-            found.chats |= bool(sample.turns)
+    if pa.types.is_struct(source.input_type):
+        hasher.update(str(source.input_type).encode())
+    seen: dict[str, int] = {}  # each id's row
+    for rows, inputs in source.batches:
+        samples = []
+        for number, row in enumerate(rows, spool.rows):
+            sample = _sample(source, number, row, seen)
+            meaning = json.dumps({key: value for key, value in vars(sample).items() if key != "reusable"})
+            hasher.update(b"%b\n%a\n" % (meaning.encode(), row.values if row.text is None else row.text))
+            found.count(sample, sampling)
+            model = source.reading.rows == "openai" and cell(row.values, "body.model")
+            if model and len(found.models) < _MODELS_NAMED:
+                found.models[str(model)[:80]] = None
+            samples.append(visit(sample))
+        spool.append(samples, inputs)
     found.sha256 = hasher.hexdigest()
     return found
 
 
-def _batches(source: Source) -> Iterator[tuple[list[Sample], list[Any]]]:
-    seen: dict[str, int] = {}  # each id's row
-    samples, inputs = [], []
-    for number, row in enumerate(source.rows):
-        sample = _sample(source, number, row)
-        if source.reading.id_column is not None and seen.setdefault(sample.id, number) != number:
-            raise UsageError(
-                f"Rows {seen[sample.id]} and {number} (counted from 0; the second is {row.place}) have the same "
-                f"{source.reading.id_column}, {sample.id!r:.80}. Make the ids unique, or set dataset.id=none to number "
-                "the rows."
-            )
-        samples.append(sample)
-        inputs.append(row.input)
-        if len(samples) == _BATCH_ROWS:
-            yield samples, inputs
-            samples, inputs = [], []
-    if samples:
-        yield samples, inputs
-
-
-def _sample(source: Source, number: int, row: SourceRow) -> Sample:
+def _sample(source: Source, number: int, row: Row, seen: dict[str, int]) -> Sample:
     try:
-        return source.reading.sample(number, row.values)
+        sample = source.reading.sample(number, row.values)
     except UsageError as error:
         raise UsageError(f"Cannot use {row.place}: {error}") from None
+    if source.reading.id_column is not None and seen.setdefault(sample.id, number) != number:
+        raise UsageError(
+            f"Rows {seen[sample.id]} and {number} (counted from 0; the second is {row.place}) have the same "
+            f"{source.reading.id_column}, {sample.id!r:.80}. Make the ids unique, or set dataset.id=none to number "
+            "the rows."
+        )
+    return sample

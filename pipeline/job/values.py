@@ -16,7 +16,11 @@ from typing import Any, NamedTuple, get_args, get_origin
 from pipeline.errors import UsageError
 
 # Text keys for which `null` could only mean "unset". For the others, such as dataset.system, it is four letters.
-_UNSET_BY_NULL = ("output.dir", "executor.address", "tracking.uri", "model.revision", "dataset.path")
+_UNSET_BY_NULL = (
+    *("job", "date", "output.dir", "executor.address", "tracking.uri", "model.revision"),
+    *(f"dataset.{key}" for key in ("path", "name", "config", "split", "revision", "prompt", "template", "format")),
+)
+DEFAULT: Any = object()  # a value that gives its key back to its default
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _WANTED = {int: "an integer", float: "a number", bool: "true or false", str: "text", list: "a list", dict: "an object"}
 

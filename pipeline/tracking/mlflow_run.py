@@ -8,110 +8,175 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.tracking.config import MlflowConfig
+from pipeline.tracking.metrics import Point, Sampler, final_points
 from pipeline.tracking.observer import Observer, Progress
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_S = 2.0
+RUN_TAG = "reprise.run"  # holds the id in the run folder's manifest
 _SEND_S = 5.0
-_LAST_WAIT_S = 30.0
-_LAST_WAIT_IF_STOPPED_S = 2.0
-_RUN_TAG = "reprise.run"
+_LONGEST_PAUSE_S = 120.0
+_LAST_WAIT_S = 60.0  # for the first use of a SQLite file, which has to be built
+_LAST_WAIT_IF_STOPPED_S = 3.0
+_SLOW_CALL_S = 5.0
+_MOST_HELD = 100_000  # points, while the server is away; the oldest go first
+_BATCH = 1000
+_QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
 
 
 class MlflowRun(Observer):
-    def __init__(self, config: MlflowConfig, redact: Callable[[str], str]) -> None:
-        self._experiment, self._redact = config.experiment, redact
+    """What cannot be sent is kept and tried again, so a server that comes back gets all of it."""
+
+    def __init__(self, config: MlflowConfig, identity: Mapping[str, Any], redact: Callable[[str], str]) -> None:
+        self._experiment, self._identity, self._redact = config.experiment, identity, redact
         self._uri = config.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').resolve()}"
-        self._metrics: deque[tuple[str, float, int, int]] = deque(maxlen=100_000)  # name, value, milliseconds, step
+        self._sampler = Sampler()
+        self._points: deque[tuple[Point, int, bool]] = deque(maxlen=_MOST_HELD)  # with its time, and if it is a series'
+        self._batch: list[Any] = []  # taken from the points, and not yet accepted
+        self._summary: Mapping[str, Any] = {}
         self._tags: dict[str, str] = {}
-        self._last: Progress | None = None
         self._status = ""
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
+        self._client: Any = None
+        self._run = ""
+        self._described = self._warned = False
+        self._earlier_s = 0  # of the attempts before this one
+        self._called: float | None = None  # when the call to a server that is under way began
 
     def start(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
+        for name, value in _QUIET.items():
+            os.environ.setdefault(name, value)
         self._thread = threading.Thread(target=self._serve, args=(run_id, job, folder), name="mlflow", daemon=True)
         self._thread.start()
 
     def update(self, progress: Progress) -> None:
-        seconds, before = (self._last.seconds, self._last.counters) if self._last else (0.0, {})
-        if progress.seconds < seconds + _SAMPLE_S and progress.completions < progress.total:
-            return
-        self._last = progress
-        new = {name: count - before.get(name, 0) for name, count in progress.counters.items()}
-        values = {
-            "tokens_per_s": new["output_tokens"] / max(progress.seconds - seconds, 1e-3),
-            "kv_use": progress.kv_use,
-            "progress": progress.completions / progress.total,
-            **{f"replication/{name}": value for name, value in progress.replication.items()},
-        }
-        if new["passes"]:
-            values["tokens_per_step"] = new["output_tokens"] / new["passes"]
-        if new["draft_tokens"]:
-            values["acceptance_rate"] = new["accepted_tokens"] / new["draft_tokens"]
-        self._queue(values, progress.completions)
+        self._queue(self._sampler.sample(progress), series=True)
 
     def finish(self, fingerprint: str, summary: Mapping[str, Any]) -> None:
-        figures = {f"summary/{name}": value for name, value in summary.items() if isinstance(value, int | float)}
-        self._queue(figures, summary["completions"])
-        self._tags = {"digest": summary["digest"], "fingerprint": fingerprint}
+        self._queue(final_points(summary), series=False)
+        self._summary, self._tags = summary, {"digest": summary["digest"], "fingerprint": fingerprint}
         self._end("FINISHED", _LAST_WAIT_S)
 
     def abort(self, *, stopped: bool) -> None:
-        self._end("KILLED" if stopped else "FAILED", _LAST_WAIT_IF_STOPPED_S)
+        self._end("KILLED" if stopped else "FAILED", _LAST_WAIT_IF_STOPPED_S if stopped else _LAST_WAIT_S)
 
-    def _queue(self, values: Mapping[str, float], step: int) -> None:
+    def _queue(self, points: Iterable[Point], *, series: bool) -> None:
         now = int(time.time() * 1000)
-        self._metrics.extend((name, float(value), now, step) for name, value in values.items())
+        self._points.extend([(point, now, series) for point in points])
 
     def _end(self, status: str, patience_s: float) -> None:
-        self._status = status
+        self._status = self._status or status
         self._ended.set()
-        if self._thread:
-            self._thread.join(patience_s)
-            if self._thread.is_alive() and status == "FINISHED":
+        deadline = time.monotonic() + patience_s
+        while self._thread and self._thread.is_alive():
+            now = time.monotonic()
+            if now > min(deadline, (self._called or now) + _SLOW_CALL_S):
                 self._warn("it is too slow")
+                return
+            self._thread.join(0.05)
 
     def _serve(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
-        try:
-            from mlflow import MlflowClient
-            from mlflow.entities import Metric, RunTag
+        pause, ended = 0.0, False
+        while not ended:
+            ended = self._ended.wait(pause)
+            try:
+                if not self._run:
+                    self._open(run_id, folder)
+                if not self._described:
+                    self._describe(job)
+                self._send()
+                if ended:
+                    self._close()
+                pause = _SEND_S
+            except Exception as error:  # tracking is never worth a job
+                self._warn(str(error))
+                pause = min(max(2 * pause, _SEND_S), _LONGEST_PAUSE_S)
 
-            client = MlflowClient(self._uri)
-            run = self._open(client, run_id, job, folder)
-            ended = False
-            while not ended:
-                ended = self._ended.wait(_SEND_S)
-                while self._metrics:
-                    batch = [Metric(*self._metrics.popleft()) for _ in range(min(len(self._metrics), 1000))]
-                    client.log_batch(run, metrics=batch)
-            client.log_batch(run, tags=[RunTag(*tag) for tag in self._tags.items()])
-            client.set_terminated(run, self._status)
-        except Exception as error:  # tracking is never worth a job
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        self._called = None if self._uri.startswith("sqlite:") else time.monotonic()
+        try:
+            return getattr(self._client, method)(*arguments, **options)
+        finally:
+            self._called = None
+
+    def _open(self, run_id: str, folder: str) -> None:
+        from mlflow import MlflowClient
+
+        self._client = self._client or MlflowClient(self._uri)
+        found = self._call("get_experiment_by_name", self._experiment)
+        experiment = found.experiment_id if found else self._call("create_experiment", self._experiment)
+        for earlier in self._call("search_runs", [experiment], f"tags.`{RUN_TAG}` = '{run_id}'", max_results=1):
+            self._call("update_run", earlier.info.run_id, status="RUNNING")
+            self._earlier_s = round(earlier.data.metrics.get("seconds", -1)) + 1
+            self._run, self._described = earlier.info.run_id, bool(earlier.data.params)
+            return
+        name = "/".join(folder.partition("?")[0].split("/")[-2:])
+        tags = {RUN_TAG: run_id, "folder": folder, "mlflow.source.name": "pipeline.run", "mlflow.source.type": "JOB"}
+        self._run = self._call("create_run", experiment, tags=tags, run_name=name).info.run_id
+
+    def _describe(self, job: Mapping[str, Any]) -> None:
+        """The parameters go last, as they mark the run as described."""
+        import yaml
+        from mlflow.entities import Dataset, DatasetInput, InputTag, Param
+
+        origin = job.get("dataset.name") or job.get("dataset.path") or job["dataset"]
+        dataset = Dataset(
+            name=job["dataset"] if job["dataset"] == "mt-bench" else origin.partition("?")[0].rstrip("/")[-200:],
+            digest=self._identity["input.sha256"][:32],
+            source_type="hugging_face" if job["dataset"] == "hub" else "local",
+            source=json.dumps({"path" if job["dataset"] == "hub" else "uri": origin}),
+            profile=json.dumps({"num_rows": self._identity["input.rows"]}),
+        )
+        self._call("log_inputs", self._run, [DatasetInput(dataset, [InputTag("mlflow.data.context", "prompts")])])
+        given = {key: value for key, value in job.items() if value is not None}
+        keys = {key: value for key, value in given.items() if key not in ("job", "date")}
+        keys["seed"] = self._identity["seed"]
+        self._attach(yaml.safe_dump(keys, allow_unicode=True, sort_keys=False), "config.yaml")
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in (given | keys).items()}
+        self._call("log_batch", self._run, params=[Param(key, text[:6000]) for key, text in texts.items()])
+        self._described = True
+
+    def _send(self) -> None:
+        from mlflow.entities import Metric
+
+        while self._batch or self._points:
+            while self._points and len(self._batch) < _BATCH:
+                (name, value, step), milliseconds, series = self._points.popleft()
+                shift = self._earlier_s if series else 0
+                self._batch.append(Metric(name, float(value + shift * (name == "seconds")), milliseconds, step + shift))
+            self._call("log_batch", self._run, metrics=self._batch)
+            self._batch = []
+
+    def _close(self) -> None:
+        from mlflow.entities import RunTag
+
+        if self._summary:
+            self._call("log_batch", self._run, tags=[RunTag(*tag) for tag in self._tags.items()])
+            self._attach(json.dumps(self._summary, indent=2), "summary.json")
+        self._call("set_terminated", self._run, self._status)
+
+    def _attach(self, text: str, name: str) -> None:
+        """Artifacts have a store of their own, whose failure need not cost the figures."""
+        try:
+            self._call("log_text", self._run, text, name)
+        except Exception as error:
             self._warn(str(error))
 
-    def _open(self, client: Any, run_id: str, job: Mapping[str, Any], folder: str) -> str:
-        from mlflow.entities import Param
-
-        found = client.get_experiment_by_name(self._experiment)
-        experiment = found.experiment_id if found else client.create_experiment(self._experiment)
-        for earlier in client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run_id}'", max_results=1):
-            client.update_run(earlier.info.run_id, status="RUNNING")
-            return str(earlier.info.run_id)
-        run = client.create_run(experiment, tags={_RUN_TAG: run_id, "folder": folder}, run_name=Path(folder).name)
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in job.items()}
-        client.log_batch(run.info.run_id, params=[Param(key, text[:6000]) for key, text in texts.items()])
-        return str(run.info.run_id)
-
     def _warn(self, cause: str) -> None:
-        log.warning("%s", self._redact(f"MLflow at {self._uri} gets no more of this job, which goes on: {cause}"))
+        if not self._warned:
+            self._warned = True
+            cause = " ".join(self._redact(cause).split())[:300]
+            log.warning("MLflow at %s may miss some of this job, which goes on: %s", self._redact(self._uri), cause)

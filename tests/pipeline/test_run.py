@@ -14,11 +14,13 @@ from tests.support.tiny import save_tiny
 HELLO = [{"prompt": "Hello"}]
 
 
-def test_it_prints_the_digest_and_the_folder_on_stdout_and_the_kernels_on_stderr(jobs, capsys):
+def test_it_prints_the_digest_and_the_folder_on_stdout_and_the_columns_and_kernels_on_stderr(jobs, capsys):
     run = jobs.run(HELLO)
     out, err = capsys.readouterr()
     assert out.splitlines()[1:] == [f"Digest: {run.summary['digest']}", f"Folder: {run.folder}"]
-    assert "kernels" in err.splitlines()[0]
+    columns, worker = err.splitlines()[:2]
+    assert "`prompt`" in columns
+    assert "kernels" in worker
 
 
 def test_a_terminal_gets_a_bar_with_the_speed_and_the_time_left(jobs, capsys, monkeypatch):

@@ -2,55 +2,127 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 
 import pyarrow as pa
 
-from pipeline.data.config import DatasetConfig, MtBenchConfig
-from pipeline.data.reading import PROMPT_COLUMNS, Reading
+from pipeline.data.config import ColumnsConfig, DatasetConfig, FileConfig, HubConfig, MtBenchConfig
+from pipeline.data.reading import Reading
 from pipeline.data.sources import mt_bench
-from pipeline.data.sources.jsonl import SourceRow, read_jsonl
-from pipeline.data.store.location import Location
+from pipeline.data.sources.batch import Batch, Row, in_batches
+from pipeline.data.sources.columns import choose_columns, has_prompt
+from pipeline.data.sources.hub import read_hub
+from pipeline.data.sources.json_rows import read_json
+from pipeline.data.sources.listing import InputFile, list_files
+from pipeline.data.sources.sheets import Sheet
+from pipeline.data.sources.streams import json_text, lines_of, open_bytes, sheet_text
+from pipeline.data.sources.tables import read_tables
+from pipeline.data.store.credentials import redact
+from pipeline.data.store.location import StorageError
 from pipeline.errors import UsageError
 
-ID_COLUMNS = ("id", "question_id", "custom_id")
-_ROWS_TO_FIND_COLUMNS = 256
+_Rows = tuple[str, pa.DataType, Iterator[Batch]]  # their kind, for the reading, and their type
 
 
 @dataclass(frozen=True)
 class Source:
-    rows: Iterator[SourceRow]
+    batches: Iterator[Batch]  # a fault of a file raises UsageError when the reading comes to it
     reading: Reading
     input_type: pa.DataType
 
 
 def open_source(config: DatasetConfig) -> Source:
-    benchmark = isinstance(config, MtBenchConfig)
-    file = Location.of(config.path or mt_bench.fetch_questions())
-    rows = islice(read_jsonl(file), config.limit)
-    first = list(islice(rows, _ROWS_TO_FIND_COLUMNS))
-    if not first:
-        raise UsageError(f"{file} has no rows.")
-    columns = list(dict.fromkeys(column for row in first for column in row.values))
-    if not set(columns).intersection(PROMPT_COLUMNS):
-        raise UsageError(f"{file} has no column named prompt, messages or turns. It has: {', '.join(columns)}.")
-    reading = Reading(
-        _id_column(config.id, columns, file),
-        config.turns,
-        config.system,
-        config.chat,
-        mt_bench.PROTOCOLS if benchmark else {},
-    )
-    return Source(chain(first, rows), reading, pa.string())
+    if isinstance(config, HubConfig):
+        name = redact(config.name or config.path or "")
+        kind, (input_type, batches) = "typed", read_hub(config, name)
+    else:
+        address = config.path or str(mt_bench.fetch_questions())
+        name = redact(address)
+        with _as_bad_input():
+            kind, input_type, batches = _read_files(config, address)
+    batches = _limited(batches, config.limit)
+    first = next(batches, None)
+    if first is None:
+        raise UsageError(f"{name} has no rows.")
+    columns = dict.fromkeys(field.name for field in input_type) if pa.types.is_struct(input_type) else {}
+    reading = choose_columns(config, kind, [columns | row.values for row in first.rows], name)
+    if isinstance(config, MtBenchConfig):
+        reading = replace(reading, protocols=mt_bench.PROTOCOLS)
+    return Source(chain([first], batches), reading, input_type)
 
 
-def _id_column(wanted: str | None, columns: list[str], file: Location) -> str | None:
-    if wanted is None:
-        return next((name for name in ID_COLUMNS if name in columns), None)
-    if wanted == "none":
-        return None
-    if wanted not in columns:
-        raise UsageError(f"dataset.id is {wanted!r}, but {file} has no such column. It has: {', '.join(columns)}.")
-    return wanted
+def _read_files(config: DatasetConfig, address: str) -> _Rows:
+    format, encoding = (config.format, config.encoding) if isinstance(config, FileConfig) else (None, None)
+    files = list_files(address, format if isinstance(config, ColumnsConfig) else "json")
+    if files[0].format in ("parquet", "arrow"):
+        if encoding:
+            raise UsageError(f"dataset.encoding is for text files, and {files[0].location} is none. Leave it out.")
+        return "typed", *read_tables(files)
+    rows: Iterable[Row]
+    if files[0].format in ("csv", "tsv") and isinstance(config, ColumnsConfig):
+        columns, rows = _read_sheets(files, config, encoding)
+        kind, input_type = "cells", pa.struct([(column, pa.string()) for column in columns])
+    elif files[0].format == "text":
+        rows = (row for file in files for row in _read_text(file, encoding))
+        kind, input_type = "typed", pa.struct([("text", pa.string())])
+    else:
+        rows = (row for file in files for row in _read_json(file, encoding))
+        kind, input_type = "json", pa.string()
+    return kind, input_type, in_batches(islice(rows, config.limit and min(config.limit, 2**62)), input_type)
+
+
+def _read_json(file: InputFile, encoding: str | None) -> Iterator[Row]:
+    with open_bytes(file.location) as stream:
+        start = stream.head[:1024].lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")
+        if file.format is None and start and not start.startswith((b"{", b"[")):
+            raise UsageError(f"The name of {file.location} does not tell its format. Set dataset.format.")
+        yield from read_json(json_text(stream, encoding), str(file.location))
+
+
+def _read_text(file: InputFile, encoding: str | None) -> Iterator[Row]:
+    name = str(file.location)
+    with open_bytes(file.location) as stream:
+        for number, line in enumerate(lines_of(sheet_text(stream, encoding, file.location), name), 1):
+            if line.strip():
+                yield Row({"text": line.removesuffix("\n")}, f"line {number} of {name}", len(line))
+
+
+def _read_sheets(
+    files: list[InputFile], config: ColumnsConfig, encoding: str | None
+) -> tuple[list[str], Iterator[Row]]:
+    """The columns of all the files, and their rows. The first file is opened only once, as it may be a pipe."""
+
+    def header_then_rows(file: InputFile) -> Iterator[Row]:
+        name, separator = str(file.location), "\t" if file.format == "tsv" else ","
+        with open_bytes(file.location) as stream:
+            lines = lines_of(sheet_text(stream, encoding, file.location), name)
+            sheet = Sheet(lines, name, separator, partial(has_prompt, config))
+            yield Row(dict.fromkeys(sheet.columns), name)
+            yield from sheet.rows()
+
+    first = header_then_rows(files[0])
+    headers = [next(first), *(next(header_then_rows(file)) for file in files[1:])]
+    columns = list(dict.fromkeys(column for header in headers for column in header.values))
+    return columns, chain(first, (row for file in files[1:] for row in islice(header_then_rows(file), 1, None)))
+
+
+def _limited(batches: Iterator[Batch], limit: int | None) -> Iterator[Batch]:
+    with _as_bad_input():
+        for batch in batches:
+            if limit is not None and len(batch.rows) >= limit:
+                yield Batch(batch.rows[:limit], batch.inputs[:limit])
+                return
+            limit = limit and limit - len(batch.rows)
+            yield batch
+
+
+@contextmanager
+def _as_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise UsageError(str(error)) from None

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pipeline.errors import UsageError
 
 MAX_SHARD_ROWS = 1_000_000
+EXPORT_FORMATS = ("fastchat", "openai-batch", "messages")
 
 
 @dataclass
 class OutputConfig:
     dir: str | None = None  # the run folder, a path or a URL; unset: a new dated folder under outputs/
     shard_rows: int | None = None  # input rows for each part; unset: from the size of the job
+    export: list[str] = field(default_factory=list)  # fastchat, openai-batch, messages: to exports/FORMAT.jsonl
+    reuse: list[str] = field(default_factory=list)  # earlier run folders to copy equal completions from
 
     def __post_init__(self) -> None:
         if self.dir == "":
             raise UsageError("output.dir is empty. Name a folder, or leave the key out for a new dated one.")
         if self.shard_rows is not None and not 1 <= self.shard_rows <= MAX_SHARD_ROWS:
             raise UsageError(f"output.shard_rows must be from 1 to {MAX_SHARD_ROWS:,}, not {self.shard_rows}.")
+        for format in self.export:
+            if format not in EXPORT_FORMATS:
+                raise UsageError(
+                    f"output.export takes {', '.join(EXPORT_FORMATS)} or a list such as [fastchat,messages], "
+                    f"not {format!r}."
+                )
 
 
 def default_shard_rows(rows: int, completions: int) -> int:

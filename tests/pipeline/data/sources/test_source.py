@@ -1,58 +1,68 @@
+import bz2
+import gzip
+import lzma
+import os
+import threading
+
+import pyarrow as pa
 import pytest
 
-from pipeline.data.config import FileConfig
-from pipeline.data.sources.source import open_source
 from pipeline.errors import UsageError
+from tests.support.sources import read_path
+
+FILES = {
+    "a.jsonl": b'{"prompt": "x"}\n{"prompt": "y"}\n',
+    "a.JSON": b'["x", "y"]',
+    "a.csv": b"prompt\nx\ny\n",
+    "a.tsv": b"n\tprompt\n1\tx\n2\ty\n",
+    "a.txt": b"x\r\n\r\ny",
+}
+CODECS = {
+    "": bytes,
+    ".gz": lambda data: gzip.compress(data[:4]) + gzip.compress(data[4:]),
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    ".lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
+}
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **keys):
-        (tmp_path / "rows.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-        source = open_source(FileConfig(path=str(tmp_path / "rows.jsonl"), **keys))
-        return [source.reading.sample(number, row.values) for number, row in enumerate(source.rows)]
-
-    return read
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("name", FILES)
+def test_every_text_format_is_read_with_every_compression_and_up_to_a_limit(read, name, codec):
+    assert read(CODECS[codec](FILES[name]), name + codec).prompts == ["x", "y"]
+    assert read(CODECS[codec](FILES[name]), name + codec, limit=1).prompts == ["x"]
 
 
-def user(text):
-    return {"role": "user", "content": text}
+@pytest.mark.parametrize("codec", list(CODECS)[1:])
+def test_an_archive_that_was_cut_short_is_refused(read, codec):
+    whole = CODECS[codec](b"".join(b'{"prompt": "%d"}\n' % number for number in range(999)))
+    with pytest.raises(UsageError, match=r"Cannot read .*a\.jsonl"):
+        read(whole[:-20], "a.jsonl" + codec)
 
 
-def test_ids_keep_their_spelling_through_a_bom_blank_lines_and_crlf(read):
-    lines = [f'{{"id": {name}, "prompt": "a\u2028b"}}' for name in ("1.10", "1e5", '"007"', "7")]
-    samples = read("\ufeff" + "\r\n\r\n".join(lines))
-    assert [sample.id for sample in samples] == ["1.10", "1e5", "007", "7"]
-    assert samples[0].turns == [[user("a\u2028b")]]
+def test_the_rows_past_a_limit_are_not_parsed(read):
+    assert read('{"prompt": "a"}\nnot reached', limit=1).prompts == ["a"]
 
 
-def test_limit_turns_and_system(read):
-    (sample,) = read('{"turns": ["a", "b", "c"]}\nnot reached', limit=1, turns=2, system="s")
-    assert sample.turns == [[{"role": "system", "content": "s"}, user("a")], [user("b")]]
-
-
-def test_a_chats_old_last_answer_is_dropped(read):
-    (sample,) = read('{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}')
-    assert sample.turns == [[user("a")]]
-
-
-def test_without_chat_a_prompt_is_raw_and_a_conversation_is_an_error(read):
-    raw, talk = read('{"prompt": " a"}\n{"turns": ["a", "b"]}', chat=False)
-    assert (raw.text, raw.turns) == (" a", [])
-    assert "dataset.chat is false" in talk.error
+@pytest.mark.parametrize(("name", "format"), [("a.jsonl", None), ("a.csv", "csv")])
+def test_a_pipe_can_be_the_input(tmp_path, name, format):
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_bytes, args=(FILES[name],), daemon=True).start()
+    assert read_path(tmp_path / "pipe", format=format).prompts == ["x", "y"]
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "name", "message"),
     [
-        ('{"prompt": "a"}\n\n{"prompt": ', r"line 3 of .*rows.jsonl as JSON"),
-        ('{"prompt": "a"}\n[1]', "line 2 .* must be an object"),
-        (b'{"prompt": "\xff"}', "line 1 .* not UTF-8"),
-        ("\n", "has no rows"),
-        ('{"body": "a"}', "It has: body"),
-        ('{"id": 1, "prompt": "a"}\n{"prompt": "b"}', "dataset.id=none"),
+        ("\n", "a.jsonl", "has no rows"),
+        ("", "a.csv", "has no rows"),
+        ("id,prompt\n", "a.csv", "has no rows"),
+        ("id,prompt\n1,a", "a.dat", "Set dataset.format"),
+        (b"PK\x03\x04....", "a.xlsx", "Save the sheet as CSV"),
+        ("id,prompt\n1,a", "a.parquet", r"Cannot read .*a\.parquet"),
     ],
 )
-def test_a_file_that_cannot_be_used_is_refused_with_its_place(read, content, message):
+def test_a_file_that_cannot_be_used_is_refused_with_the_cause(read, content, name, message):
     with pytest.raises(UsageError, match=message):
-        read(content)
+        read(content, name)

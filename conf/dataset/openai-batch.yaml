@@ -1,0 +1,1 @@
+# The requests of an OpenAI batch file, from dataset.path.

@@ -1,0 +1,1 @@
+"""A finished run as JSON Lines that other tools read."""

@@ -1,0 +1,51 @@
+"""A run's completions, one input row at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from pipeline.data.store.parts import Record
+from pipeline.data.store.reader import Run
+from pipeline.errors import UsageError
+
+TIMESTAMP = 0  # a clock would make two exports of one job differ
+
+
+class Answers(NamedTuple):
+    row: int
+    id: str
+    input: Any
+    children: list[list[Record]]  # each child's turns
+
+    @property
+    def error(self) -> str | None:
+        return next((record.error for turns in self.children for record in turns if record.error), None)
+
+    @property
+    def token(self) -> str:
+        """A name that follows from the content, for the formats that want a unique one."""
+        content = [self.id, [(record.seed, record.token_ids) for turns in self.children for record in turns]]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
+
+
+def answers_of(run: Run) -> Iterator[Answers]:
+    for shard in range(run.manifest.shards):
+        stats = run.folder.read_stats(shard)
+        if stats is None or not run.folder.is_sound(stats):
+            raise UsageError(f"{run.folder.part(shard)} is missing or damaged. Run its job again, which makes it anew.")
+        for row, group in groupby(run.completions(shards=[shard]), key=lambda stored: stored["row"]):
+            stored = list(group)
+            records = (Record(*map(each.get, Record._fields)) for each in stored)  # type: ignore[arg-type]
+            children = [list(turns) for _, turns in groupby(records, key=lambda record: record.child)]
+            yield Answers(row, stored[0]["id"], stored[0]["input"], children)
+
+
+def model_name(run: Run) -> str:
+    """The hub id; or a folder's last name, as its path says nothing to a reader elsewhere."""
+    name = str(run.manifest.model["name"])
+    return os.path.basename(name) if os.path.isabs(name) else name

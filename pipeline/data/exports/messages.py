@@ -1,0 +1,28 @@
+"""Whole chats, for fine-tuning."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.data.exports.answers import answers_of
+from pipeline.data.reading import Reading
+from pipeline.data.store.reader import Run
+
+
+def lines(run: Run, failed: Counter[str]) -> Iterator[dict[str, Any]]:
+    """A chat's finish reason is `length` if any of its answers was cut short."""
+    reading = Reading(**run.manifest.reading)
+    for answers in answers_of(run):
+        sample = reading.sample(answers.row, answers.input)
+        for child, turns in enumerate(answers.children):
+            if any(turn.error for turn in turns):
+                failed["chats left out for an error"] += 1
+                continue
+            messages = []
+            for asked, turn in zip(sample.turns or [[{"role": "user", "content": sample.text}]], turns, strict=True):
+                # Stripped, an answer is what the next turn saw. A raw prompt's continuation keeps its spaces.
+                messages += [*asked, {"role": "assistant", "content": turn.text.strip() if sample.turns else turn.text}]
+            cut = any(turn.finish_reason == "length" for turn in turns)
+            yield {"id": answers.id, "child": child, "messages": messages, "finish_reason": "length" if cut else "stop"}

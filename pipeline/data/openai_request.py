@@ -1,0 +1,113 @@
+"""A line of an OpenAI batch file, as a row's prompt and settings. A field that cannot be honoured is an error."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.data.messages import read_messages
+from pipeline.data.row import unpacked
+from pipeline.data.sample import Message
+from pipeline.errors import RowError
+
+CHAT_URL, TEXT_URL = "/v1/chat/completions", "/v1/completions"
+TEXT_PROTOCOL = {"max_tokens": 16}  # that endpoint's own default
+
+_SETTINGS = (
+    *("n", "seed", "temperature", "top_p", "max_tokens", "stop", "logit_bias", "presence_penalty", "frequency_penalty"),
+    # Not OpenAI's, but files for vLLM have them.
+    *("top_k", "min_p", "min_tokens", "stop_token_ids", "ignore_eos", "bad_words", "repetition_penalty"),
+)
+_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")  # they ask nothing of the answer
+_WITHOUT_EFFECT: dict[str, list[Any]] = {
+    "stream": [False],
+    "store": [False],
+    "echo": [False],
+    "best_of": [1],
+    "suffix": [""],
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [False, True],
+    "modalities": [["text"]],
+    "service_tier": ["auto", "default"],
+}
+
+
+def body_of(request: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of the body that are not null."""
+    body = unpacked(request.get("body"))
+    if not isinstance(body, dict):
+        raise RowError("bad_request", "the request needs a `body` that is an object.")
+    return {key: value for key, value in body.items() if value is not None}
+
+
+def is_chat(request: Mapping[str, Any]) -> bool:
+    method, url = request.get("method") or "POST", str(request.get("url")).rstrip("/")
+    if str(method).upper() != "POST":
+        raise RowError("unsupported", f"the method is {method!r:.40}, not POST.")
+    if url.removeprefix("/v1") not in ("/chat/completions", "/completions"):
+        raise RowError("unsupported", f"the url is {request.get('url')!r:.60}, not {CHAT_URL} or {TEXT_URL}.")
+    return url.endswith("/chat/completions")
+
+
+def settings_of(body: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
+    """The row's `sampling`. Its values are checked with those of any other row."""
+    read = {"max_completion_tokens", "logprobs", "response_format"}
+    read |= {"messages", "top_logprobs"} if chat else {"prompt"}
+    for key, value in body.items():
+        if key not in (*read, *_SETTINGS, *_LABELS) and value not in _WITHOUT_EFFECT.get(key, ()):
+            raise RowError("unsupported", f"body.{key:.60} cannot be honoured. Remove it from the request.")
+    settings = {key: body[key] for key in _SETTINGS if key in body}
+    if "max_completion_tokens" in body:
+        most = body["max_completion_tokens"]
+        if settings.setdefault("max_tokens", most) != most:
+            raise RowError("bad_request", "max_tokens and max_completion_tokens differ. Keep one.")
+    logprobs = body.get("logprobs")
+    if chat and not isinstance(logprobs, bool | None):
+        raise RowError("bad_request", "in a chat, logprobs is true or false, and top_logprobs is the number.")
+    if chat and body.get("top_logprobs") and not logprobs:
+        raise RowError("bad_request", "top_logprobs needs logprobs to be true.")
+    if logprobs is not None and logprobs is not False:
+        settings["logprobs"] = body.get("top_logprobs", 0) if chat else logprobs
+    if "response_format" in body:
+        settings["json_schema"] = _schema(body["response_format"])
+    return settings
+
+
+def messages_of(body: Mapping[str, Any]) -> list[Message]:
+    """As the API does, this keeps an assistant's message at the end, and asks for another."""
+    if not isinstance(body.get("messages"), list):
+        raise RowError("bad_request", f"a request to {CHAT_URL} needs `messages`, as a list.")
+    messages = read_messages(body["messages"])
+    for place, message in enumerate(messages):
+        unknown = [key for key, value in message.items() if key not in ("role", "content") and value]
+        if message["role"] not in ("system", "user", "assistant") or unknown:
+            named = f"`{unknown[0]:.40}`" if unknown else f"role, {message['role']:.40},"
+            raise RowError("unsupported", f"the {named} of message {place} cannot be honoured.")
+    if not any(message["content"].strip() for message in messages if message["role"] != "system"):
+        raise RowError("empty_prompt", "the chat has no message to answer.")
+    return messages
+
+
+def text_of(body: Mapping[str, Any]) -> str:
+    prompt = body.get("prompt", "")
+    if isinstance(prompt, list) and len(prompt) == 1:
+        (prompt,) = prompt
+    if not isinstance(prompt, str):
+        raise RowError("unsupported", "the prompt must be one text, not token ids or several. Make a request of each.")
+    if not prompt:
+        raise RowError("empty_prompt", "the prompt is empty.")
+    return prompt
+
+
+def _schema(wanted: Any) -> Any:
+    kind = wanted.get("type") if isinstance(wanted, dict) else wanted
+    if not isinstance(wanted, dict) or kind not in ("text", "json_object", "json_schema"):
+        raise RowError("unsupported", f"response_format's type must be text, json_object or json_schema: {kind!r:.60}")
+    if kind != "json_schema":
+        return None if kind == "text" else {"type": "object"}
+    described = wanted.get("json_schema")
+    if not isinstance(described, dict) or described.get("schema") is None:
+        raise RowError("bad_request", "response_format needs json_schema.schema.")
+    return described["schema"]

@@ -1,0 +1,98 @@
+"""A source row's values: JSON that keeps its numbers' spelling, and columns that are found in any letter case."""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from pipeline.data.limits import MAX_NESTING
+
+
+class _Spelt(float):
+    """A number that remembers its spelling, so that the id 1.10 is not 1.1."""
+
+    text: str
+
+    def __new__(cls, text: str) -> _Spelt:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+JSON = json.JSONDecoder(parse_float=_Spelt, parse_constant=_Spelt)
+
+
+def too_deep(text: str, value: Any) -> bool:
+    """Whether the value, which was parsed from the text, nests past the limit."""
+    if text.count("{") + text.count("[") <= MAX_NESTING:
+        return False
+    level = [value]
+    for _ in range(MAX_NESTING):
+        items = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in items if isinstance(item, dict | list)]
+    return bool(level)
+
+
+def unpacked(value: Any) -> Any:
+    """The list or the object that a text holds as JSON, which is how a table's cell holds one; else the value."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        parsed = JSON.decode(value)
+    except (ValueError, RecursionError):
+        return value
+    return value if too_deep(value, parsed) else parsed
+
+
+def with_maps(value: Any) -> Any:
+    """Arrow gives a map as a list of pairs."""
+    is_map = isinstance(value, list) and value and isinstance(value[0], tuple)
+    return {str(key): item for key, item in value} if is_map else value
+
+
+def as_json(value: Any, *, typed: bool) -> Any:
+    """The value in JSON's own types. In a typed source a null field is one that only other rows have."""
+    value = with_maps(value)
+    if isinstance(value, dict):
+        return {key: as_json(item, typed=typed) for key, item in value.items() if item is not None or not typed}
+    if isinstance(value, list):
+        return [as_json(item, typed=typed) for item in value]
+    if isinstance(value, float | Decimal):
+        return float(value)
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+@lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """`Product Name `, `product-name` and `product_name` are one name."""
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+@lru_cache(maxsize=256)
+def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
+    return {folded(column): column for column in reversed(columns)}
+
+
+def spelling(name: str, columns: Iterable[str]) -> str | None:
+    """The column of this name: the one that is spelt the same, else the first that is the same when folded."""
+    columns = tuple(columns)
+    return name if name in columns else _spellings(columns).get(folded(name))
+
+
+def cell(row: Mapping[str, Any], name: str) -> Any:
+    """The value of a column, or of a field in one such as `meta.id`. None if there is none."""
+    if name in row:
+        return row[name]
+    if (column := spelling(name, row)) is not None:
+        return row[column]
+    outer, dot, rest = name.partition(".")
+    inner = with_maps(unpacked(cell(row, outer))) if dot else None
+    return cell(inner, rest) if isinstance(inner, dict) else None

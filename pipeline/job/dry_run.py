@@ -1,0 +1,88 @@
+"""`dry_run=true`: every check of a job, and what it would generate. Nothing is written, and no weights are loaded."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.cluster.conversation import children_of, settings_of
+from pipeline.data.sample import Sample
+from pipeline.data.store.folder import RunFolder
+from pipeline.engine.rules import RuleBook
+from pipeline.engine.settings import SettingError
+from pipeline.errors import RowError
+from pipeline.job.config import JobConfig
+from pipeline.job.prepare import Model, prepare
+
+_PROMPTS_SHOWN = 3
+_ERRORS_SHOWN = 10
+_CHARS_SHOWN = 2000
+
+
+def dry_run(config: JobConfig) -> tuple[str, int]:
+    """The report, and how many rows would hold an error. `output.dir` must be set."""
+    survey = _Survey(config.sampling.given())
+    with prepare(config, RunFolder.at(config.output.dir or ""), survey.see) as job:
+        manifest = job.manifest
+    lines = [
+        *survey.prompts,
+        f"Rows: {manifest.rows:,}",
+        f"Completions: {manifest.completions:,}",
+        f"Prompt tokens: {survey.prompt_tokens:,} in the rows' first turns; the longest has {survey.longest:,}",
+        f"Output tokens: at most {survey.output_tokens:,}",
+        f"Shards: {manifest.shards:,} of up to {manifest.shard_rows:,} rows",
+    ]
+    if survey.failed:
+        lines += [f"Errors: {survey.failed:,} of the rows. The first:", *survey.errors]
+    return "\n".join([*lines, "Dry run: nothing was generated or written."]), survey.failed
+
+
+class _Survey:
+    """Of each row's first turn. A later turn's prompt holds an answer, which is not there yet."""
+
+    def __init__(self, sampling: Mapping[str, Any]) -> None:
+        self._sampling = sampling
+        self._rules: RuleBook | None = None
+        self.prompts: list[str] = []
+        self.errors: list[str] = []
+        self.failed = self.prompt_tokens = self.longest = self.output_tokens = 0
+
+    def see(self, sample: Sample, model: Model) -> None:
+        try:
+            error = sample.error or self._count(sample, model)
+        except SettingError as problem:
+            error = f"bad_setting: {problem}"
+        except RowError as problem:
+            error = str(problem)
+        if error:
+            self.failed += 1
+            if len(self.errors) < _ERRORS_SHOWN:
+                self.errors.append(f"  id {sample.id!r}: {_printable(error):.200}")
+
+    def _count(self, sample: Sample, model: Model) -> str | None:
+        checkpoint, tokenizer, renderer = model
+        self._rules = self._rules or RuleBook(checkpoint, tokenizer)
+        settings = settings_of(sample, self._sampling)
+        self._rules.check(settings)
+        text, tokens = renderer.chat(sample.turns[0]) if sample.text is None else renderer.raw(sample.text)
+        room = checkpoint.max_context - len(tokens)
+        if room <= 0:
+            return (
+                f"prompt_too_long: the prompt has {len(tokens):,} tokens, and the context {checkpoint.max_context:,}."
+            )
+        self.prompt_tokens += len(tokens)
+        self.longest = max(self.longest, len(tokens))
+        self.output_tokens += children_of(sample, self._sampling) * sample.answers * min(settings.max_tokens, room)
+        if len(self.prompts) < _PROMPTS_SHOWN:
+            if len(text) > _CHARS_SHOWN:
+                text = f"{text[: _CHARS_SHOWN // 2]} [...] {text[-_CHARS_SHOWN // 2 :]}"
+            shown = textwrap.indent(_printable(text), "  ")
+            self.prompts.append(f"Prompt of id {sample.id!r} ({len(tokens):,} tokens):\n{shown}")
+        return None
+
+
+def _printable(text: str) -> str:
+    """Control characters would be commands to the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -1,0 +1,43 @@
+"""`output.export`: the files under a run's exports/."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pipeline.data.exports.write import export_to_file
+from pipeline.data.store.config import EXPORT_FORMATS
+from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.location import Location
+from pipeline.data.store.reader import open_run
+from pipeline.tracking.observer import Observer
+
+
+class Exports(Observer):
+    """An export that exists is of the parts as they are, since every attempt begins by removing the old ones.
+
+    Unlike other observers it may raise: a job whose export is missing has failed, and running it again writes it.
+    """
+
+    def __init__(self, folder: RunFolder, formats: Sequence[str], model: str | None) -> None:
+        self._folder, self._formats, self._model = folder, formats, model
+        self.written: dict[str, str] = {}  # each file, and what it holds
+
+    def start(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
+        for format in EXPORT_FORMATS:
+            self._file(format).delete()
+
+    def finish(self, fingerprint: str, summary: Mapping[str, Any]) -> None:
+        self.write_missing()
+
+    def write_missing(self) -> None:
+        for format in self._formats:
+            file = self._file(format)
+            if file.exists():
+                self.written.setdefault(str(file), "as before")
+            else:
+                run = open_run(self._folder.root.address, finished=True)
+                self.written[str(file)] = export_to_file(run, format, file, self._model)
+
+    def _file(self, format: str) -> Location:
+        return self._folder.root / f"exports/{format}.jsonl"

@@ -1,0 +1,139 @@
+"""`output.reuse`: find the completions of earlier runs that this job would make again.
+
+By the contract they are those with the same model, prompt, settings, seed and numerics. The last is known only to a
+worker, so a sample carries its finds by numerics, and `Conversation` takes those that are its engine's.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from pipeline.cluster.conversation import following, numerics_key, settings_of
+from pipeline.data.chat import Renderer
+from pipeline.data.reading import Reading
+from pipeline.data.sample import Sample
+from pipeline.data.seeds import completion_seed
+from pipeline.data.store.manifest import differences
+from pipeline.data.store.reader import Run
+from pipeline.engine.grammar import library_version
+from pipeline.engine.settings import CONSTRAINTS, SamplingSettings, SettingError
+from pipeline.errors import JobError, RowError
+
+log = logging.getLogger(__name__)
+
+_COPIED = ("text", "token_ids", "logprobs", "top_logprobs", "finish_reason")
+_SHOWN_BY_THE_PROMPT = ("model.chat_template", "model.template_args")
+
+
+class EarlierRuns:
+    """An index on disk, so that memory does not grow with the runs."""
+
+    def __init__(self, renderer: Renderer, seed: int, sampling: Mapping[str, Any]) -> None:
+        self.found = 0  # completions, for the samples so far
+        self._renderer, self._seed, self._sampling = renderer, seed, sampling
+        self._grammar = library_version()
+        self._numerics: dict[str, None] = {}
+        self._index = sqlite3.connect("")  # nameless: it goes with the process
+        self._index.execute("CREATE TABLE completions (key BLOB PRIMARY KEY, content TEXT)")
+
+    def add(self, run: Run, model: Mapping[str, Any]) -> None:
+        """Index a run's completions, if its model has this fingerprint. It need not be finished."""
+        ours = {f"model.{key}": value for key, value in model.items()}
+        changed = [
+            key for key in differences(run.manifest.identity, ours) if key in ours and key not in _SHOWN_BY_THE_PROMPT
+        ]
+        if changed:
+            log.warning("Nothing is reused from %s, which differs in %s.", run.folder, ", ".join(changed))
+            return
+        numerics = numerics_key(run.manifest.numerics, run.manifest.probe)
+        self._numerics[numerics] = None
+        with _scratch_space():
+            self._index.executemany("INSERT OR IGNORE INTO completions VALUES (?, ?)", _entries(run, numerics))
+
+    def attach(self, sample: Sample) -> Sample:
+        """The sample, with the earlier completions that it can use."""
+        try:
+            settings = settings_of(sample, self._sampling)
+            if sample.error is not None:
+                return sample
+            first = self._renderer.chat_text(sample.turns[0]) if sample.text is None else sample.text
+        except (SettingError, RowError):
+            return sample
+        reusable = {}
+        for numerics in self._numerics:
+            context = _context(numerics, sample, settings, self._grammar)
+            finds = [find for child in range(settings.n) for find in self._finds(context, sample, child, first)]
+            if finds:
+                reusable[numerics] = finds
+        self.found += max(map(len, reusable.values()), default=0)
+        return replace(sample, reusable=reusable)
+
+    def close(self) -> None:
+        self._index.close()
+
+    def _finds(self, context: str, sample: Sample, child: int, prompt: str) -> Iterator[dict[str, Any]]:
+        """A child's turns, up to the first that is new: the prompts after that are not known yet."""
+        messages = sample.turns[0] if sample.turns else []
+        for turn in range(sample.answers):
+            key = _key(context, completion_seed(self._seed, sample.id, sample.seed, child, turn), prompt)
+            stored = self._index.execute("SELECT content FROM completions WHERE key = ?", (key,)).fetchone()
+            if stored is None:
+                return
+            content = json.loads(stored[0])
+            yield {"child": child, "turn": turn, **content}
+            if turn + 1 < sample.answers:
+                messages = following(messages, content["text"], sample.turns[turn + 1])
+                try:
+                    prompt = self._renderer.chat_text(messages)
+                except RowError:
+                    return
+
+
+def _entries(run: Run, numerics: str) -> Iterator[tuple[bytes, str]]:
+    """Errors are left out: they cost nothing to find again, and one of them, `crashed`, is meant to be retried."""
+    manifest = run.manifest
+    reading, grammar = Reading(**manifest.reading), manifest.identity.get("grammar_library")
+    for _, group in groupby(run.completions(shards=_sound_shards(run)), key=lambda stored: stored["row"]):
+        if completions := [stored for stored in group if stored["error"] is None]:
+            sample = reading.sample(completions[0]["row"], completions[0]["input"])
+            context = _context(numerics, sample, settings_of(sample, manifest.sampling), grammar)
+            for stored in completions:
+                content = json.dumps({name: stored[name] for name in _COPIED})
+                yield _key(context, stored["seed"], stored["prompt"]), content
+
+
+def _sound_shards(run: Run) -> Iterator[int]:
+    for stats in run.stats():
+        if run.folder.is_sound(stats):
+            yield stats.shard
+        else:
+            log.warning("%s does not match its checksum, and is not reused.", run.folder.part(stats.shard))
+
+
+def _context(numerics: str, sample: Sample, settings: SamplingSettings, grammar: str | None) -> str:
+    """What the completions of a row share. A raw prompt may get a start token that the same text from a chat lacks."""
+    constrained = any(getattr(settings, key) is not None for key in CONSTRAINTS)
+    return json.dumps([numerics, sample.text is None, replace(settings, n=1).as_json(), constrained and grammar])
+
+
+def _key(context: str, seed: int, prompt: str) -> bytes:
+    return hashlib.sha256(f"{context}\n{seed}\n{prompt}".encode(errors="surrogatepass")).digest()
+
+
+@contextmanager
+def _scratch_space() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise JobError(
+            f"Cannot index output.reuse in {tempfile.gettempdir()}: {error}. Make room there, or set TMPDIR."
+        ) from None

@@ -1,0 +1,33 @@
+import shutil
+
+from tests.support.jobs import questions
+
+
+def test_it_shows_the_prompts_and_the_counts_of_the_real_run_and_starts_nothing(jobs, capsys, monkeypatch):
+    job = ([{"id": "esc", "prompt": "a\x1b[2J"}, *questions(4)], "sampling.n=2", "output.shard_rows=2")
+    run = jobs.run(*job)
+    capsys.readouterr()
+    monkeypatch.setattr("pipeline.job.launch.execute", None)
+    assert not jobs.run(*job, "dry_run=true", "tracking=mlflow").folder.exists()
+    out = capsys.readouterr().out
+    assert run.rows[2]["prompt"] in out
+    assert "a\\x1b[2J" in out
+    assert f"Rows: 5\nCompletions: 10\nPrompt tokens: {run.summary['prompt_tokens'] // 2} " in out
+    assert "Output tokens: at most 240\nShards: 3 " in out
+    files = run.files
+    jobs.run(*job, "dry_run=true", "seed=1", folder=run.folder, expect=2)
+    assert run.files == files
+
+
+def test_it_names_the_rows_that_would_fail_wherever_they_are(jobs, capsys):
+    bad = [{"prompt": "word " * 600}, {"prompt": None}, {"prompt": "a", "sampling": {"regex": "("}}]
+    jobs.run([{"prompt": "a"}] * 1000 + bad, "dry_run=true", expect=3)
+    out = capsys.readouterr().out
+    for named in ("Errors: 3 ", "'1000': prompt_too_long", "'1001': empty_prompt", "'1002': bad_setting"):
+        assert named in out
+
+
+def test_it_needs_no_weights(jobs, tmp_path):
+    model = shutil.copytree(jobs.model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    jobs.run(questions(1), "dry_run=true", f"model.name={model}")
+    jobs.run(questions(1), f"model.name={model}", expect=2)
