@@ -9,10 +9,10 @@ from pipeline.engine.verification import Kept
 from reprise_kernels.compiling import compiled
 
 _EDGES = np.array([0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, np.inf])
-_POINTS = np.array([0, *(_EDGES[:-1] + np.minimum(_EDGES[1:], 1)) / 2, 1])  # the bands' centres, and both ends
+POINTS = np.array([0, *(_EDGES[:-1] + np.minimum(_EDGES[1:], 1)) / 2, 1])  # the bands' centres, and both ends
 _TRUST = 6.0  # in each band, the first estimate counts as this many tokens
 _MEMORY = 0.9995  # of a token's weight, for each later step
-_REFIT_EVERY = 4
+_REFIT_EVERY = 16
 
 
 @compiled
@@ -65,26 +65,20 @@ class Acceptance:
 
     def __init__(self) -> None:
         self._tallies = np.zeros((3, len(_EDGES) - 1))  # for each band: tokens, their stated chances, those accepted
-        self._real = _POINTS
+        self.real = POINTS  # at each of these stated chances
         self._steps = 0
 
     def observe(self, offered: np.ndarray, drafts: Drafts, kept: Kept) -> None:
         """`drafts` counts the tokens that were verified, and `offered` all that the drafter gave."""
         _score(offered, *drafts, kept.counts, kept.tokens, kept.nodes, *self._tallies)
-        if self._steps % _REFIT_EVERY == 0:
-            self._tallies *= _MEMORY**_REFIT_EVERY
-            centres, factor, factors = _POINTS[1:-1], 1.0, []
+        self._tallies *= _MEMORY
+        if self._steps < _REFIT_EVERY or self._steps % _REFIT_EVERY == 0:
+            centres, factor, factors = POINTS[1:-1], 1.0, []
             # A band that has seen little errs as the one above it does.
             for stated, hits, trust in np.vstack([self._tallies[1:], _TRUST * centres]).T[::-1].tolist():
                 factor = (hits + trust * factor) / (stated + trust)
                 factors.append(factor)
             real = _make_rising(centres * factors[::-1], self._tallies[0] + 0.1)
             # The small slope keeps the drafter's order among tokens of equal worth, and the curve invertible.
-            self._real = np.minimum([0, *real, real[-1] / centres[-1]], 1) + 1e-6 * _POINTS
+            self.real = np.minimum([0, *real, real[-1] / centres[-1]], 1) + 1e-6 * POINTS
         self._steps += 1
-
-    def real(self, stated: np.ndarray) -> np.ndarray:
-        return np.interp(stated, _POINTS, self._real)
-
-    def stated(self, real: float) -> float:
-        return float(np.interp(real, self._real, _POINTS))

@@ -4,10 +4,26 @@ from __future__ import annotations
 
 import numpy as np
 
+from reprise_kernels.compiling import inlined
+
 _KNOTS = np.array([*range(1, 8), *(base << shift for shift in range(2, 9) for base in (2, 3)), 1024, 4096, 2.0**18])
 _SEGMENTS = len(_KNOTS) - 1
 _MEMORY = 0.998  # of a step's weight, for each later step
 _REFIT_EVERY = 16
+
+
+@inlined
+def interpolate(x: float, xs: np.ndarray, ys: np.ndarray) -> float:
+    """The broken line through rising `xs`, continued past its ends."""
+    i = 1
+    while i < len(xs) - 1 and xs[i] < x:
+        i += 1
+    return ys[i - 1] + (ys[i] - ys[i - 1]) * (x - xs[i - 1]) / (xs[i] - xs[i - 1])
+
+
+@inlined
+def step_seconds(rows: int, line: np.ndarray) -> float:
+    return interpolate(rows, _KNOTS, line)
 
 
 class StepCosts:
@@ -21,7 +37,8 @@ class StepCosts:
         size = _SEGMENTS + 3
         self._gram, self._moments = np.zeros((size, size)), np.zeros(size)
         self._weights = np.zeros(size)
-        self._line = np.zeros(len(_KNOTS))
+        self.line = np.zeros(len(_KNOTS))  # seconds at each knot, with all rows sampled and nothing cached
+        self.cached_seconds = 0.0  # for each cached token
         self._unit = 0.0  # seconds of the first step, which sets the priors' scale
         self._seen: list[tuple[int, int, int, float]] = []
         self.steps = 0
@@ -31,10 +48,6 @@ class StepCosts:
         self.steps += 1
         if self.steps <= 2 * _REFIT_EVERY or self.steps % _REFIT_EVERY == 0:
             self._refit()
-
-    def seconds(self, rows: np.ndarray, cached: int) -> np.ndarray:
-        """For steps with so many rows, all sampled."""
-        return np.interp(rows, _KNOTS, self._line) + self._weights[-1] * cached
 
     def _refit(self) -> None:
         rows, unsampled, cached, seconds = np.array(self._seen).T
@@ -48,7 +61,7 @@ class StepCosts:
         self._moments = fading * self._moments + scaled.sum(0)
         self._unit = min(self._unit or np.inf, seconds.min())
         # What a weight would have to be for its feature alone to double a step of the size where it applies.
-        typical = np.maximum(self._line, self._unit)
+        typical = np.maximum(self.line, self._unit)
         reach = np.concatenate([[1 / self._unit], _KNOTS[:-1] / typical[:-1], np.array([64, 512]) / self._unit])
         prior = np.diag(np.concatenate([[1e-4], np.full(_SEGMENTS, 2e-3), [0.05, 0.05]]) * reach**2)
         bends = (np.eye(len(reach), k=1) - np.eye(len(reach)))[1:_SEGMENTS] * reach[1:_SEGMENTS, None]
@@ -60,4 +73,5 @@ class StepCosts:
                 break
             free &= self._weights > 0
         rises = self._weights[1 : 1 + _SEGMENTS] * np.diff(_KNOTS)
-        self._line = max(self._weights[0], 0.1 * self._unit) + np.concatenate([[0], rises.cumsum()])
+        self.line = max(self._weights[0], 0.1 * self._unit) + np.concatenate([[0], rises.cumsum()])
+        self.cached_seconds = float(self._weights[-1])

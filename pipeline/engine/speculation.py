@@ -84,7 +84,7 @@ class Speculation:
             self._ask(lambda drafter: self._propose(drafter, plan.slots[rows], rows, room[rows], floor, drafts))
             if self._budget:
                 self._offered = drafts.counts.copy()
-                drafts.counts[:] = self._budget.choose(load, drafts, spare, perf_counter() - began)
+                self._budget.choose(load, drafts, spare, perf_counter() - began)
         counts = share_out(drafts.counts + forced, spare)
         if counts.any():
             held = self._ledger.grow(plan.slots, lengths + counts)

@@ -20,7 +20,7 @@ from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack,
 from reprise_kernels.cpu.tile import HEIGHT
 from reprise_kernels.interface import MAX_ALTERNATIVES, Activation, Heads, Limits, Picks, Rows, Step
 
-_GRAIN = 8  # rows in a task of the light kernels
+_GRAIN = 3  # rows in a task of the light kernels
 _ROW_BLOCK_BYTES = 320 << 10  # of activations, to stay in the second-level cache while weights stream past
 _ALL = 1 << 40  # a grain or a window that holds everything
 _SMALL_CACHE_BYTES = 3 << 29
@@ -30,7 +30,7 @@ _SMALL_CACHE_BYTES = 3 << 29
 def _plan(
     starts: np.ndarray, cached: np.ndarray, blocks: np.ndarray, threads: int, slots: np.ndarray, chunks: np.ndarray
 ) -> int:
-    """Find each row's KV slot, and divide the rows into attention's chunks, one for each thread at least. Counts them."""
+    """Find each row's KV slot, and divide the rows into attention's chunks, enough for every thread. Counts them."""
     count, size = 0, min((starts[-1] + threads - 1) // threads, attention.CHUNK)
     for sequence in range(len(cached)):
         first, stop = starts[sequence], starts[sequence + 1]

@@ -29,7 +29,7 @@ def simulate(machine, sequences, real, stated, drafter_seconds, steps=1200):
             drafts.tokens[:], drafts.parents[:], drafts.chances[:] = 1, depths - 1, stated ** (depths + 1)
             drafts.counts[:] = (drafts.chances >= floor).sum(1)
             offered, calls, seconds = drafts.counts.copy(), calls + 1, seconds + drafter_seconds
-            drafts.counts[:] = budget.choose(load, drafts, 2000, drafter_seconds)
+            budget.choose(load, drafts, 2000, drafter_seconds)
         right = (random.random((sequences, DEPTH + 1)) < real).cumprod(1).astype(np.int32)
         counts = (np.minimum(right.sum(1), drafts.counts) + 1).astype(np.int32)
         nodes = np.tile(np.arange(DEPTH + 1, dtype=np.int32), (sequences, 1))
