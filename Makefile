@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run lint test bench gpu-check
+.PHONY: setup run lint test bench chaos two-nodes gpu-check
 
 setup: .venv/installed
 
@@ -24,6 +24,12 @@ test: lint
 
 bench: setup
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+chaos: setup
+	$(BIN)/python -m pytest -s tests/long/chaos.py
+
+two-nodes: setup
+	$(BIN)/python -m pytest -s tests/long/two_nodes.py
 
 # No set-up: a bare GPU host has no network.
 gpu-check:
