@@ -126,8 +126,8 @@ class Ledger:
         suspect.fruitless += 1
         if suspect.fruitless > _FRUITLESS_SEARCHES:
             raise JobError(
-                f"Workers keep dying on rows {rows[0]} to {rows[-1]} together, but on none of them alone, as when "
-                "memory is short. Lower engine.max_sequences or engine.kv_cache_gb, and run the job again."
+                f"Workers keep dying on rows {rows[0]} to {rows[-1]} together, but on none of them alone. See the "
+                "causes above; if memory is short, lower engine.max_sequences or engine.kv_cache_gb."
             )
         self._split(shard, rows)
 

@@ -21,7 +21,11 @@ from pipeline.errors import JobError, UsageError
 
 log = logging.getLogger(__name__)
 
-_OBJECT_STORE_BYTES = 128 << 20  # only snapshots of the suffix cache pass through it
+_EMBEDDED: dict[str, Any] = {
+    "include_dashboard": False,
+    "object_store_memory": 128 << 20,  # only the suffix cache's larger messages pass through it
+    "_system_config": {"worker_niceness": 0},  # at Ray's 15, any other program would starve the workers
+}
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 # No option of ray.init leaves these processes out. The API server runs even with no dashboard and no usage statistics,
 # and asks the clouds' metadata addresses where it is. The autoscaler and the log monitor only take time to start.
@@ -63,7 +67,7 @@ def _embed(ray: Any, resources: dict[str, Any]) -> None:
         from ray._private.node import Node
 
         with mock.patch.multiple(Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)):  # fails if Ray renames one
-            ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **resources, **_QUIET)
+            ray.init("local", **_EMBEDDED, **resources, **_QUIET)
     except Exception as error:
         raise JobError(
             f"Ray {ray.__version__} did not start: {str(error).rstrip('.')}. Install the version in constraints.txt, "

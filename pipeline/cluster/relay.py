@@ -10,11 +10,12 @@ from __future__ import annotations
 import secrets
 import time
 from bisect import bisect_right, insort
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 TOKENS_PER_S = 25_000  # the most that one worker takes in
+ALL_TOKENS_PER_S = 4_000_000  # and all of them together
 KEPT_S = 10.0  # a worker that stays away longer has missed packets
 MOST_KEPT_TOKENS = 8_000_000
 MOST_SOURCES = 64  # in one delivery
@@ -67,6 +68,7 @@ class Relay:
         self._ages: deque[tuple[float, int]] = deque()  # the time and the source of each packet kept
         self._kept: dict[int, deque[tuple[int, Packet]]] = {}  # by source, each with its place
         self._ring: list[int] = []  # the sources that have packets kept, in order
+        self._callers: OrderedDict[int, float] = OrderedDict()  # when each last called, the longest ago first
         self._newcomers: dict[int, float] = {}  # who waits for a snapshot, and since when
         self._snapshot: tuple[float, Packet] | None = None
         self._asked = -_SNAPSHOT_WAIT_S
@@ -80,12 +82,15 @@ class Relay:
             cursor = Cursor(self._name, self._place, self._tokens, now)
         elif cursor.relay != self._name:
             cursor = Cursor(self._name, 0, 0, now - 1)
+        self._callers[post.source] = now
+        self._callers.move_to_end(post.source)
         self._forget(now)
-        packets = self._unread(post.source, cursor.place, TOKENS_PER_S * min(now - cursor.time, KEPT_S))
+        rate = min(TOKENS_PER_S, ALL_TOKENS_PER_S / len(self._callers))
+        packets = self._unread(post.source, cursor.place, rate * min(now - cursor.time, KEPT_S))
         dropped = self._tokens - cursor.tokens - sum(packet.tokens for packet in packets)
         if post.packet:
             self._keep(post.packet, now)
-        pause = max(SHORTEST_PAUSE_S, len(self._ring) / CALLS_PER_S)
+        pause = max(SHORTEST_PAUSE_S, len(self._callers) / CALLS_PER_S)
         cursor = Cursor(self._name, self._place, self._tokens, now)
         return Delivery(cursor, packets, dropped, pause, *self._trade_snapshot(post, now))
 
@@ -100,6 +105,8 @@ class Relay:
         self._ages.append((now, packet.source))
 
     def _forget(self, now: float) -> None:
+        while next(iter(self._callers.values())) < now - KEPT_S:
+            self._callers.popitem(last=False)
         while self._ages and (self._ages[0][0] < now - KEPT_S or self._kept_tokens > MOST_KEPT_TOKENS):
             source = self._ages.popleft()[1]
             self._kept_tokens -= self._kept[source].popleft()[1].tokens

@@ -12,6 +12,8 @@ from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import pyarrow as pa
+
 from pipeline.cluster.messages import Identity, Orders, Plan, Report
 from pipeline.cluster.shard import ShardRoutine
 from pipeline.cluster.warm import warm_up
@@ -108,6 +110,7 @@ class Worker:
         tokenizer = load_tokenizer(checkpoint.folder)
         engine = load_engine(checkpoint, tokenizer, plan.engine, plan.drafter, share=self._seat.share)
         replica = self._prepare_drafter(engine)
+        pa.array([0])  # the first call imports pandas, which at the first commit would stall the engine
         fingerprint = checkpoint.fingerprint() if self._seat.own_copy else None
         identity = Identity(
             engine.numerics, engine.probe, fingerprint, engine.description, socket.gethostname(), os.getpid()

@@ -19,7 +19,6 @@ JOB = (
 )
 # One sequence at a time, so that the job outlasts its faults.
 SLOWLY = ("executor=ray", "executor.workers=2", "engine.max_sequences=1", "executor.hang_s=5")
-FAULTS = ("kill_worker", "kill_starting_worker", "kill_relay", "freeze_worker", "kill_driver", "stop_driver")
 
 
 class Chaos:

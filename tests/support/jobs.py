@@ -103,7 +103,7 @@ class Driver:
             self.process = psutil.Popen(
                 [*prefix, sys.executable, "-m", "pipeline.run", *words],
                 cwd=self._log.parent,
-                env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+                env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/kernels"} | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,

@@ -26,6 +26,12 @@ def test_an_embedded_ray_listens_on_loopback_only_and_lacks_the_process_that_ask
     assert "dashboard.py" not in commands
 
 
+def test_an_embedded_rays_workers_have_the_drivers_priority(cluster):
+    import ray
+
+    assert ray.get(ray.remote(lambda: psutil.Process().nice()).remote()) == psutil.Process().nice()
+
+
 def test_by_default_each_gpu_has_a_worker_and_both_commit_the_bytes_of_a_local_run(jobs, cluster, monkeypatch):
     from tests.support.actors import NOTES, TellsItsDevice
 
