@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -16,7 +18,10 @@ from pipeline.data.template import compiled
 from pipeline.errors import RowError, UsageError
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "turns")  # rows of one file may each use another
+OTHER_PROMPT_COLUMNS = ("instruction", "question", "text")  # in this order, if there is none of those
 _LIST_COLUMNS = PROMPT_COLUMNS[1:]
+_TEXT_SETTINGS = ("stop", "bad_words", "regex", "choices", "json_schema", "seed")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,20})(\.[0-9]+)?([eE][+-]?[0-9]+)?")  # for a setting that was saved as text
 _Turns = list[list[Message]]
 
 
@@ -96,6 +101,9 @@ class Reading:
             raise RowError("bad_setting", f"sampling must be an object, not {settings!r:.60}.")
         if settings.get("logit_bias") == []:  # an empty Arrow map
             settings["logit_bias"] = {}
+        for key, value in settings.items():
+            if isinstance(value, str) and key not in _TEXT_SETTINGS and _NUMBER.fullmatch(value):
+                settings[key] = json.loads(value)
         known["sampling"] = settings
         known["seed"] = own_seed(settings.pop("seed", None))
 
@@ -125,12 +133,13 @@ class Reading:
         return [turn]
 
     def _listed(self, column: str, items: Any) -> _Turns:
-        """A list is a chat if it holds messages, and else the user's turns."""
+        """A list is a chat if it holds messages, and else the user's turns, where its column's name allows that."""
         if not isinstance(items, list):
             raise RowError("bad_prompt", f"{column} must be a list, not {items!r:.60}.")
         if not items:
             raise RowError("empty_prompt", f"{column} is empty.")
-        if folded(column) not in ("prompt", "messages", "conversations") and not isinstance(items[0], dict):
+        name = folded(column)
+        if not isinstance(items[0], dict) and (name == "turns" or name not in PROMPT_COLUMNS + OTHER_PROMPT_COLUMNS):
             return [self._question(text) for text in items[: self.turns]]
         if not self.chat:
             raise RowError("bad_prompt", "the row is a conversation, but dataset.chat is false.")

@@ -110,7 +110,10 @@ def _filed_settings(given: list[Setting]) -> list[Setting]:
     file = None if address is None else JobFile(address, GROUPS)
     if file is None or not file.dated:
         if date is not None:
-            raise UsageError("date stands for {date} in a job file's paths, and this job has none. Leave it out.")
+            raise UsageError(
+                "date stands for {date} in a job file's paths, and this job has none. Put {date} in the file's "
+                "output.dir, or leave date out."
+            )
     elif date is None:
         date = datetime.date.today().isoformat()
     elif not re.fullmatch(r"\w[\w:.+-]*", date):

@@ -28,6 +28,7 @@ _MOST_HELD = 100_000  # points, while the server is away; the oldest go first
 _BATCH = 1000
 _QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
@@ -84,7 +85,8 @@ class MlflowRun(Observer):
         while self._thread and self._thread.is_alive():
             now = time.monotonic()
             if now > min(deadline, (self._called or now) + _SLOW_CALL_S):
-                self._warn("it is too slow")
+                if status != "KILLED":
+                    self._warn("it is too slow")
                 return
             self._thread.join(0.05)
 

@@ -8,14 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.data.config import ColumnsConfig, DatasetConfig
-from pipeline.data.reading import PROMPT_COLUMNS, Reading
+from pipeline.data.reading import OTHER_PROMPT_COLUMNS, PROMPT_COLUMNS, Reading
 from pipeline.data.row import cell, spelling
 from pipeline.data.template import compiled
 from pipeline.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_OTHER_PROMPT_COLUMNS = ("instruction", "question", "text")  # in this order, if there is none of PROMPT_COLUMNS
 _ID_COLUMNS = ("id", "question_id", "custom_id")
 _MOST_NAMED = 40
 
@@ -25,7 +24,7 @@ def has_prompt(config: ColumnsConfig, columns: Sequence[str]) -> bool:
     if config.template is not None:
         return any(spelling(name, columns) for name in compiled(config.template).columns)
     names = (config.prompt, config.prompt.partition(".")[0]) if config.prompt else None
-    return any(spelling(name, columns) for name in names or (*PROMPT_COLUMNS, *_OTHER_PROMPT_COLUMNS))
+    return any(spelling(name, columns) for name in names or (*PROMPT_COLUMNS, *OTHER_PROMPT_COLUMNS))
 
 
 def choose_columns(config: DatasetConfig, kind: str, rows: Sequence[Mapping[str, Any]], name: str) -> Reading:
@@ -85,7 +84,7 @@ class _Columns:
             if len(taken) > 1 and all("has both" in (numbered.sample(0, row).error or "") for row in self._rows):
                 raise self.refusal(f"has its prompt in {' or in '.join(taken)}, and the names do not tell", choose)
             return reading, " or ".join(f"`{column}`" for column in taken)
-        for name in _OTHER_PROMPT_COLUMNS:
+        for name in OTHER_PROMPT_COLUMNS:
             if column := spelling(name, self.names):
                 # Rows without an input may leave the key out, so the first rows need not show it.
                 more = "input" if name == "instruction" else None
@@ -93,4 +92,4 @@ class _Columns:
                 return replace(reading, prompt_columns=(name,), input_column=more), origin
         if {"custom_id", "body"} <= set(self.names):
             choose = "For a file of requests, use dataset=openai-batch"
-        raise self.refusal(f"has no column named {', '.join(PROMPT_COLUMNS + _OTHER_PROMPT_COLUMNS)}", choose)
+        raise self.refusal(f"has no column named {', '.join(PROMPT_COLUMNS + OTHER_PROMPT_COLUMNS)}", choose)

@@ -96,26 +96,29 @@ def _layouts(sample: list[str], separator: str, knows: Knows) -> Iterator[_Layou
     for spaced in (False, True):
         dialect = dialect | {"skipinitialspace": spaced}
         rows = _parsed(sample, dialect)
-        for above, header in enumerate(rows[: _MOST_ROWS_ABOVE + 1]):
-            if not _filled(header) or not _could_follow(rows[:above], header):
+        filled, ends = list(map(_filled, rows[: _MOST_ROWS_ABOVE + 1])), list(map(_end, rows))
+        for above, header in enumerate(rows[: len(filled)]):
+            if not filled[above] or not _could_follow(filled[:above], header):
                 continue
-            below = [row for row in rows[above + 1 :] if _filled(row)]
-            while not header[-1].strip() and not any(_filled(row[len(header) - 1 :]) for row in below):
-                header = header[:-1]
-            if len(header) == 1 and separator != _NO_SEPARATOR and any(_filled(row[1:]) for row in below):
+            header = header[: max(ends[above:])]
+            below = [(len(row), end) for row, end in zip(rows[above + 1 :], ends[above + 1 :], strict=True) if end]
+            if len(header) == 1 and separator != _NO_SEPARATOR and any(end > 1 for _, end in below):
                 continue
-            fitting = sum(len(row) >= len(header) and not _filled(row[len(header) :]) for row in below)
+            fitting = sum(end <= len(header) <= cells for cells, end in below)
             # Spaces after separators belong to the layout only if the header has them too.
             padded = len(header) > 1 and not spaced and all(text.startswith(" ") for text in header[1:])
             fits = 2 * fitting >= len(below) > 0
             yield _Layout((knows(header), fits, _filled(header), -above, not padded), dialect, above, header)
 
 
-def _could_follow(above: list[list[str]], header: list[str]) -> bool:
-    """A row of data can hold a column's name too. Titles are narrower than their table, or set off from it."""
-    if not any(map(_filled, above)):
+def _could_follow(above: list[int], header: list[str]) -> bool:
+    """A row of data can hold a column's name too. Titles are narrower than their table, or set off from it.
+
+    `above` has the number of filled cells in each row above.
+    """
+    if not any(above):
         return True
-    set_off = not _filled(above[-1]) or _filled(header) > max(map(_filled, above))
+    set_off = not above[-1] or _filled(header) > max(above)
     return set_off and not header[0].strip().isdigit()
 
 
@@ -136,7 +139,13 @@ def _has_bare_quotes(sample: list[str]) -> bool:
 
 
 def _filled(cells: Sequence[str]) -> int:
-    return sum(1 for text in cells if text and not text.isspace())
+    return sum(not text.isspace() for text in filter(None, cells))
+
+
+def _end(cells: list[str]) -> int:
+    """How many cells there are up to the last that is filled."""
+    last = next((text for text in filter(None, reversed(cells)) if not text.isspace()), None)
+    return 0 if last is None else len(cells) - cells[::-1].index(last)
 
 
 def _names(header: list[str]) -> list[str]:

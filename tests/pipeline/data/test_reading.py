@@ -27,6 +27,15 @@ def test_a_tool_call_is_kept_as_history_and_cannot_be_made_anew(read):
     assert read(rows, regenerate="all").prompts == ["bad_chat"]
 
 
+def test_a_column_stored_whole_is_not_taken_for_one_conversation(read):
+    assert read([{"text": ["a", "b"]}]).prompts == ["bad_prompt"]
+
+
+def test_a_number_that_was_saved_as_text_is_that_number_where_a_setting_wants_one(read):
+    (sample,) = read([{"prompt": "a", "sampling": {"n": "2", "top_p": "0.5", "stop": "7", "top_k": "1,5"}}]).samples
+    assert sample.sampling == {"n": 2, "top_p": 0.5, "stop": "7", "top_k": "1,5"}
+
+
 def test_turns_and_system(read):
     (sample,) = read([{"turns": ["a", "b", "c"]}], turns=2, system="s").samples
     assert sample.turns == [[SYSTEM, user("a")], [user("b")]]

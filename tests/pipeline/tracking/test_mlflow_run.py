@@ -1,32 +1,156 @@
+import json
+import os
+import signal
 import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
-from tests.support.jobs import questions
+import pytest
 
+from pipeline.engine.engine import Engine
+from pipeline.run import main
+from pipeline.tracking import metrics, mlflow_run
+from tests.support.jobs import Result, questions
 
-def test_a_job_has_one_run_with_its_parameters_metrics_and_digest_across_a_resume(jobs, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    job = (questions(8), "tracking=mlflow", "drafter.adaptive=false", "sampling.temperature=0")
-    run = jobs.run(*job)
-    (run.folder / "data/part-00000000.parquet").unlink()
-    jobs.run(*job, folder=run.folder)
-
-    from mlflow import MlflowClient
-
-    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
-    (tracked,) = client.search_runs([client.get_experiment_by_name("reprise").experiment_id])
-    assert tracked.info.status == "FINISHED"
-    assert (tracked.data.params["drafter"], tracked.data.params["sampling.max_tokens"]) == ("suffix", "24")
-    assert tracked.data.tags["digest"] == run.summary["digest"]
-    assert tracked.data.metrics["tokens_per_s"] > 0
-    assert 0 < tracked.data.metrics["acceptance_rate"] <= 1
+LONG_JOB = (questions(4), "sampling.max_tokens=400", "sampling.ignore_eos=true", "engine.max_sequences=1")
 
 
-def test_a_server_that_is_down_costs_one_warning_without_its_password(jobs, capsys):
+@pytest.fixture(autouse=True)
+def _often(monkeypatch):
+    monkeypatch.setattr(mlflow_run, "_SEND_S", 0.2)
+    monkeypatch.setattr(mlflow_run, "_LONGEST_PAUSE_S", 0.2)
+    monkeypatch.setattr(metrics, "_SAMPLE_S", 0.2)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+
+
+class Experiment:
+    def __init__(self, uri, name):
+        from mlflow import MlflowClient
+
+        self.client = MlflowClient(uri)
+        self._id = self.client.create_experiment(name)
+        self.words = "tracking=mlflow", f"tracking.uri={uri}", f"tracking.experiment={name}"
+
+    @property
+    def runs(self):
+        return self.client.search_runs([self._id], order_by=["start_time ASC"])
+
+    def series(self, name):
+        points = [point for run in self.runs for point in self.client.get_metric_history(run.info.run_id, name)]
+        return sorted(points, key=lambda point: (point.timestamp, point.step))
+
+
+@pytest.fixture
+def experiment(server, request):
+    return Experiment(server.uri, request.node.name)
+
+
+@contextmanager
+def meanwhile(action):
+    """A job in the block goes slowly until the action, on another thread, has ended."""
+    step, ended = Engine.step, threading.Event()
+
+    def until(condition):
+        while not condition():
+            assert not ended.wait(0.1), "the job ended first"
+
+    with ThreadPoolExecutor(1) as thread, pytest.MonkeyPatch.context() as patch:
+        acting = thread.submit(action, until)
+        patch.setattr(Engine, "step", lambda engine: (time.sleep(0 if acting.done() else 0.05), step(engine))[1])
+        try:
+            yield
+        finally:
+            ended.set()
+        acting.result()
+
+
+def test_a_sweep_over_drafters_gives_runs_that_hold_each_jobs_figures(jobs, experiment, tmp_path):
+    rows = [{"question_id": i, "category": kind, "turns": ["ab " * 9]} for i, kind in enumerate(["math", "coding"])]
+    words = "--multirun", "dataset=mt-bench", "drafter=ngram,suffix", "drafter.adaptive=false", *experiment.words
+    root = jobs.run(rows, "sampling.max_tokens=100", *words).folder
+    assert [run.data.params["drafter"] for run in experiment.runs] == ["ngram", "suffix"]
+    run, stored = experiment.runs[1], Result(root / "1-drafter-suffix")
+    summary, figures = stored.summary, run.data.metrics
+    assert (run.info.status, run.info.run_name) == ("FINISHED", f"{root.name}/1-drafter-suffix")
+    assert {each.data.tags["digest"] for each in experiment.runs} == {summary["digest"]}
+    assert run.data.tags["fingerprint"] == stored.manifest["fingerprint"]
+    assert {"tokens_per_s", "tokens_per_step", "acceptance_rate", "kv_use"} <= figures.keys()
+    assert (figures["progress"], figures["summary/tokens_per_step"]) == (1, summary["tokens_per_step"])
+    math = summary["by_category"]["math"]
+    assert figures["acceptance_rate_by_category/math"] == math["num_accepted_tokens"] / math["num_draft_tokens"] > 0
+    assert figures["acceptance_rate_by_worker/worker-0"] == figures["summary/acceptance_rate"]
+    positions = experiment.client.get_metric_history(run.info.run_id, "acceptance_by_position")
+    assert {point.step: point.value for point in positions} == dict(enumerate(summary["acceptance_per_position"], 1))
+    (source,) = experiment.client.get_run(run.info.run_id).inputs.dataset_inputs
+    assert (source.dataset.name, json.loads(source.dataset.profile)) == ("mt-bench", {"num_rows": 2})
+    experiment.client.download_artifacts(run.info.run_id, "", str(tmp_path))
+    assert json.loads((tmp_path / "summary.json").read_text()) == summary
+    assert main([f"job={tmp_path / 'config.yaml'}", f"output.dir={tmp_path / 'again'}", "tracking=none"]) == 0
+    assert Result(tmp_path / "again").summary["digest"] == summary["digest"]
+
+
+def test_one_run_follows_a_job_through_a_stop_a_failure_and_a_resume(jobs, experiment):
+    def interrupt(until):
+        until(lambda: len(experiment.series("progress")) > 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with meanwhile(interrupt):
+        folder = jobs.run(*LONG_JOB, *experiment.words, expect=143).folder
+    assert [run.info.status for run in experiment.runs] == ["KILLED"]
+    jobs.run(*LONG_JOB, *experiment.words, "engine.kv_cache_gb=0.00004", folder=folder, expect=1)
+    assert [run.info.status for run in experiment.runs] == ["FAILED"]
+    jobs.run(*LONG_JOB, *experiment.words, "drafter=none", folder=folder)
+    assert [run.info.status for run in experiment.runs] == ["FINISHED"]
+    steps = [point.step for point in experiment.series("progress")]
+    assert steps == sorted(steps)
+
+
+def test_a_server_that_hangs_and_comes_back_gets_everything(jobs, server, experiment, caplog, monkeypatch):
+    def hang(until):
+        until(lambda: experiment.series("progress"))
+        with monkeypatch.context() as patch:
+            patch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+            server.signal("suspend")
+            try:
+                until(lambda: "MLflow at" in caplog.text)
+            finally:
+                server.signal("resume")
+
+    taken, sample = [], metrics.Sampler.sample
+    monkeypatch.setattr(metrics.Sampler, "sample", lambda *given: taken.append(sample(*given)) or taken[-1])
+    with meanwhile(hang):
+        jobs.run(*LONG_JOB, *experiment.words)
+    assert caplog.text.count("MLflow at") == 1
+    assert [run.info.status for run in experiment.runs] == ["FINISHED"]
+    sent = [point.value for points in taken for point in points if point.name == "seconds"]
+    assert [point.value for point in experiment.series("seconds")] == sent
+
+
+def test_a_server_that_stops_in_the_middle_of_a_job_costs_one_warning(jobs, server, experiment, caplog):
+    def stop(until):
+        until(lambda: any(point.value > 0 for point in experiment.series("tokens_per_s")))
+        assert [run.info.status for run in experiment.runs] == ["RUNNING"]
+        server.stop()
+        until(lambda: "MLflow at" in caplog.text)
+
+    with meanwhile(stop):
+        run = jobs.run(*LONG_JOB, *experiment.words)
+    assert caplog.text.count("MLflow at") == 1
+    assert run.summary["output_tokens"] == 1600
+
+
+@pytest.mark.parametrize("silent", [False, True])
+def test_a_server_that_is_down_or_silent_costs_one_warning_without_its_password(jobs, capsys, monkeypatch, silent):
+    monkeypatch.setattr(mlflow_run, "_SLOW_CALL_S", 0.5)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "600")
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
+        if silent:
+            reserved.listen()
         uri = f"http://me:hunter22@127.0.0.1:{reserved.getsockname()[1]}"
         run = jobs.run(questions(1), "tracking=mlflow", f"tracking.uri={uri}")
     err = capsys.readouterr().err
-    assert err.count("Warning: MLflow") == 1
+    assert (err.count("Warning: MLflow"), "too slow" in err) == (1, silent)
     assert "hunter22" not in err + str(run.manifest)

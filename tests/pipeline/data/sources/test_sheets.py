@@ -38,7 +38,7 @@ SAVED = {
     "padded title": sheet([["Note", "", ""], *TABLE]),
     "export details": sheet([["Exported", "today"], ["By", "me"], *TABLE]),
     "empty rows": sheet([[], TABLE[0], ["", "", ""], *TABLE[1:3], [" "], TABLE[3], ["", "", ""]]),
-    "trailing separators": sheet([[*row, "", ""] for row in TABLE]),
+    "trailing separators": sheet([[*row, *[""] * 16_000] for row in TABLE]),
     "header again": sheet(TABLE[:2]) + "\ufeff" + sheet([TABLE[0], *TABLE[2:]]),
     "code fence": f"```csv\n{sheet()}```\n",
 }
