@@ -14,12 +14,12 @@ from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import open_run
 from pipeline.errors import JobError, UsageError
 from pipeline.job import launch
-from pipeline.job.compose import compose_keys, flattened
+from pipeline.job.compose import choices_of, compose_keys, flattened
 
 __all__ = ["JobError", "JobResult", "Record", "UsageError", "generate", "run_job"]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False)  # the folder's URL may hold credentials
 class JobResult:
     folder: str  # the run folder's path or URL
     summary: dict[str, Any]  # what its summary.json holds
@@ -54,8 +54,9 @@ def generate(
 ) -> list[Record]:
     """The completions of the prompts, by row, child and turn: those that a job over the same rows would store.
 
-    A prompt is a text, a list of messages, or a row as an input file has it. `sampling` takes the sampling keys, and
-    `keys` any other key of a job. The model is loaded in this process, anew for each call, and nothing is kept.
+    A prompt is a text, a list of messages, or a row as an input file has it. `model` is a preset, a hub id or a
+    folder. `sampling` takes the sampling keys, and `keys` any other key of a job. The model is loaded in this process,
+    anew for each call, and nothing is kept.
     """
     if isinstance(prompts, str | Mapping):
         raise UsageError("generate takes a list of prompts. Put a single one in brackets.")
@@ -67,7 +68,9 @@ def generate(
             return []
         job = {"executor": "local", "tracking": "none", "output.dir": Path(scratch, "run"), "seed": seed}
         job |= flattened(keys or {}) | flattened({"sampling": sampling}) | {"dataset": "file", "dataset.path": file}
-        return list(run_job(job if model is None else job | {"model.name": model}).records())
+        if model is not None:
+            job["model" if model in choices_of("model") else "model.name"] = model
+        return list(run_job(job).records())
 
 
 def _line(place: int, prompt: Any) -> str:

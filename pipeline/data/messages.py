@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from pipeline.data.row import cell, unpacked
+from pipeline.data.row import cell, folded, unpacked
 from pipeline.data.sample import Message
 from pipeline.errors import RowError
 
@@ -48,7 +48,7 @@ def _message(place: int, item: Any) -> Message:
     role, content = _first(item, "role", "from"), _first(item, "content", "value")
     if not isinstance(role, str):
         raise RowError("bad_prompt", f"message {place} has no `role` or `from`.")
-    known = _ROLES.get(role.strip().lower())
+    known = _ROLES.get(folded(role))
     if known is None and cell(item, "role") is None:
         raise RowError("bad_prompt", f"message {place} is from {role!r:.40}, not from human, gpt or system.")
     if content is None and item.get("tool_calls"):

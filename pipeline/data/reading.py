@@ -38,7 +38,7 @@ class Reading:
     input_column: str | None = None  # Alpaca's: it follows the instruction
     template: str | None = None  # instead of those columns
     regenerate: str = "last"
-    rows: str = "json"  # or `typed`, from Arrow; `cells`, from a CSV file; `openai`, which are requests
+    rows: str = "json"  # or `typed`, from Arrow; `cells`, from CSV or plain text; `openai`, which are requests
 
     def sample(self, number: int, row: Mapping[str, Any] | str) -> Sample:
         """The sample of a row, or of its stored `input`.

@@ -25,10 +25,11 @@ class RowTemplate:
         del environment.filters["random"], environment.globals["lipsum"]
         try:
             tree = environment.parse(source)
-            self._names = meta.find_undeclared_variables(tree)
+            needed = meta.find_undeclared_variables(tree)
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"dataset.template is broken at line {error.lineno}: {error.message}") from None
+        self._names = {node.name for node in tree.find_all(nodes.Name)}  # a column may be named `range`, too
         if not self._names:
             raise UsageError("dataset.template names no column, so every prompt would be the same. Write {{ column }}.")
         picked = {
@@ -37,7 +38,7 @@ class RowTemplate:
             if isinstance(node, nodes.Getattr | nodes.Getitem) and getattr(node.node, "name", "") == _WHOLE_ROW
         }
         methods = set(dir(dict))
-        self.columns = sorted(self._names - {_WHOLE_ROW} | {name for name in picked - methods if isinstance(name, str)})
+        self.columns = sorted(needed - {_WHOLE_ROW} | {name for name in picked - methods if isinstance(name, str)})
 
     def render(self, row: Mapping[str, Any]) -> str:
         """Raises RowError for a fault that depends on the row's values, and UsageError past the limit."""

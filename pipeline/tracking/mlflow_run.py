@@ -26,6 +26,7 @@ _LAST_WAIT_IF_STOPPED_S = 3.0
 _SLOW_CALL_S = 5.0
 _MOST_HELD = 100_000  # points, while the server is away; the oldest go first
 _BATCH = 1000
+_KIND = {"mlflow.experimentKind": "custom_model_development"}  # its page opens on runs, not on traces
 _QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
@@ -54,6 +55,7 @@ class MlflowRun(Observer):
         self._client: Any = None
         self._run = ""
         self._described = self._warned = False
+        self._began_ms = int(time.time() * 1000)  # the server may hear of the job much later
         self._earlier_s = 0  # of the attempts before this one
         self._called: float | None = None  # when the call to a server that is under way began
 
@@ -119,7 +121,7 @@ class MlflowRun(Observer):
 
         self._client = self._client or MlflowClient(self._uri)
         found = self._call("get_experiment_by_name", self._experiment)
-        experiment = found.experiment_id if found else self._call("create_experiment", self._experiment)
+        experiment = found.experiment_id if found else self._call("create_experiment", self._experiment, tags=_KIND)
         for earlier in self._call("search_runs", [experiment], f"tags.`{RUN_TAG}` = '{run_id}'", max_results=1):
             self._call("update_run", earlier.info.run_id, status="RUNNING")
             self._earlier_s = round(earlier.data.metrics.get("seconds", -1)) + 1
@@ -127,7 +129,7 @@ class MlflowRun(Observer):
             return
         name = "/".join(folder.partition("?")[0].split("/")[-2:])
         tags = {RUN_TAG: run_id, "folder": folder, "mlflow.source.name": "pipeline.run", "mlflow.source.type": "JOB"}
-        self._run = self._call("create_run", experiment, tags=tags, run_name=name).info.run_id
+        self._run = self._call("create_run", experiment, self._began_ms, tags=tags, run_name=name).info.run_id
 
     def _describe(self, job: Mapping[str, Any]) -> None:
         """The parameters go last, as they mark the run as described."""

@@ -116,6 +116,7 @@ def cluster(tmp_path):
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # or any other load on the machine starves the job
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
     with tempfile.TemporaryDirectory() as scratch, open(tmp_path / "head.log", "w") as log:  # short, for its sockets

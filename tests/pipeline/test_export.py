@@ -31,7 +31,7 @@ def test_fastchat_answers_are_sorted_by_their_integer_ids(jobs, capsys):
     texts = [row["text"].strip() for row in run.rows]
     assert lines[2]["choices"] == [{"index": 0, "turns": texts[:2]}, {"index": 1, "turns": texts[2:4]}]
     assert lines[0]["choices"][0]["turns"] == [texts[8], "ERROR"]
-    assert "(3 lines; questions with a turn that reads ERROR: 1)" in capsys.readouterr().out
+    assert "(lines: 3; questions with a turn that reads ERROR: 1)" in capsys.readouterr().out
 
 
 def test_messages_are_whole_chats_and_those_with_an_error_are_counted(jobs, capsys):

@@ -41,7 +41,7 @@ def export_to_stream(run: Run, format: str, stream: IO[bytes], model: str | None
         stream.write(f"{text}\n".encode())
         count += 1
     stream.flush()
-    return "; ".join([f"{count:,} lines", *(f"{what}: {number:,}" for what, number in failed.items())])
+    return "; ".join([f"lines: {count:,}", *(f"{what}: {number:,}" for what, number in failed.items())])
 
 
 def export_to_file(run: Run, format: str, file: Location, model: str | None = None) -> str:

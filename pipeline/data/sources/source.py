@@ -68,7 +68,7 @@ def _read_files(config: DatasetConfig, address: str) -> _Rows:
         kind, input_type = "cells", pa.struct([(column, pa.string()) for column in columns])
     elif files[0].format == "text":
         rows = (row for file in files for row in _read_text(file, encoding))
-        kind, input_type = "typed", pa.struct([("text", pa.string())])
+        kind, input_type = "cells", pa.struct([("text", pa.string())])
     else:
         rows = (row for file in files for row in _read_json(file, encoding))
         kind, input_type = "json", pa.string()

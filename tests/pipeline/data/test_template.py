@@ -3,6 +3,7 @@ import pytest
 from pipeline.errors import UsageError
 
 ROW = {"Product Name": "{{ 7*7 }} <b>", "order": {"items": ["é", 2], "none": None}, "ok": True, "note": None}
+ROW["Range"] = "wide"
 
 
 @pytest.mark.parametrize(
@@ -13,6 +14,7 @@ ROW = {"Product Name": "{{ 7*7 }} <b>", "order": {"items": ["é", 2], "none": No
         ("{{ order.items | join('+') }} {{ order.items }} {{ ok }}", 'é+2 ["é", 2] true'),
         ("{% if note %}{{ note }}{% endif %}{{ note | default('-') }}", "-"),
         ("{{ row | tojson | truncate(18, true, '', 0) }}", '{"Product Name": "'),
+        ("{{ range }}", "wide"),
         ("a {{ note }}", "bad_template"),
         ("a {{ order.none }}", "bad_template"),
         ("a {{ product_name.upper }}", "bad_template"),
@@ -34,7 +36,7 @@ def test_a_template_makes_the_prompt_or_that_rows_error(read, template, prompt):
         ("{{ order.items.append(1) }}", "sandbox"),
         ("{{ product_name * 10**12 }}", "more than 16,777,216 characters"),
         ("{{ ok }}{{ 9 ** (9 ** 9) }}", "more than 16,777,216 characters"),
-        ("{% for i in range(99999) %}{{ product_name * 9999 }}{% endfor %}", "more than 16,777,216 characters"),
+        ("{% for i in 'a' * 99999 %}{{ product_name * 9999 }}{% endfor %}", "more than 16,777,216 characters"),
     ],
 )
 def test_a_template_that_cannot_serve_is_refused(read, template, message):

@@ -15,7 +15,7 @@ FILES = {
     "a.JSON": b'["x", "y"]',
     "a.csv": b"prompt\nx\ny\n",
     "a.tsv": b"n\tprompt\n1\tx\n2\ty\n",
-    "a.txt": b"x\r\n\r\ny",
+    "a.txt": b"x \r\n\r\ny",
 }
 CODECS = {
     "": bytes,
