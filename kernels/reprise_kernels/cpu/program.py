@@ -166,7 +166,7 @@ def _serve(jobs: SimpleQueue[Any]) -> None:
 
 
 class Team:
-    """The calling thread and its helpers, which sleep between programs."""
+    """The calling thread and its teammates, which sleep between programs."""
 
     def __init__(self, threads: int) -> None:
         self._queues: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(threads - 1)]
@@ -180,7 +180,7 @@ class Team:
         if self._scratch.shape[1] < program.scratch_floats + 16:
             self._scratch = np.empty((threads, program.scratch_floats + 16), np.float32)
         tasks = -(-view.counts[calls[:, 2]] // calls[:, 3]) * calls[:, 4]
-        # New counters each time: a helper that wakes after the end finds its own all spent, and touches nothing.
+        # New counters each time: a thread that wakes after the end finds its own all spent, and touches nothing.
         counters = np.zeros((len(calls), threads + 1, _LINE), np.int64)
         packed = _to_struct(view)
         jobs = [
