@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TOKENIZER_KEY = "model.tokenizer"  # in a manifest's identity
+_LEAST_COST = 16  # an output counts as this many tokens or more, as each takes a call to load however short it is
 _FILE = "warm.arrow"
 _SCHEMA = pa.schema([("tokens", pa.list_(pa.int32()))])
 
@@ -36,14 +37,14 @@ def gather_outputs(own: Run, finished: Iterable[int], earlier: Sequence[Run], to
             break
         if tokens:
             outputs.append(pa.array([tokens[:room]], _SCHEMA[0].type))
-            room -= len(tokens)
+            room -= max(len(tokens), _LEAST_COST)
     if outputs:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, _SCHEMA, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
             # The cache evicts what it was given first, so the most wanted go last.
             writer.write_batch(pa.record_batch([pa.concat_arrays(outputs[::-1])], _SCHEMA))
         (own.folder.spool / _FILE).write(bytes(sink.getvalue()), sync=False)
-        log.info("The drafter starts from %s tokens of earlier outputs.", f"{max_tokens - max(room, 0):,}")
+        log.info("The drafter starts from %s earlier outputs.", f"{len(outputs):,}")
 
 
 def warm_up(drafter: SuffixDrafter, folder: RunFolder) -> None:

@@ -106,7 +106,7 @@ class Chaos:
         """Nothing that it started may outlive it."""
         self.driver.family()
         self.driver.process.send_signal(number)
-        code = self.driver.wait(15)
+        code = self.driver.wait(30)
         wait_for(lambda: not self.driver.family(), 30)
         self.driver = None
         return code

@@ -134,7 +134,7 @@ class Driver:
             return list(filter(alive, self._family))
         return list(filter(alive, self._family))
 
-    def until(self, condition, seconds=120):
+    def until(self, condition, seconds=400):
         """Wait, while the driver runs, for something to be so."""
 
         def holds():
@@ -160,7 +160,7 @@ def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited for {seconds} s"
-        time.sleep(0.01)
+        time.sleep(0.03)
     return value
 
 

@@ -55,7 +55,11 @@ def _open_store(base: str) -> _Store:
         if not base:
             return _Store(fs.LocalFileSystem(), "")
         if base.partition(":")[0] in _OBJECT_STORES:
-            return _Store(*fs.FileSystem.from_uri(base))
+            files, root = fs.FileSystem.from_uri(base)
+            if isinstance(files, fs.S3FileSystem):
+                # A URL cannot ask for this: a small file is one PUT, not a multipart upload that a kill would orphan.
+                files = fs.S3FileSystem(**files.__reduce__()[1][0] | {"allow_delayed_open": True})
+            return _Store(files, root)
         import fsspec  # type: ignore[import-untyped]
 
         files, root = fsspec.core.url_to_fs(base)

@@ -1,0 +1,1 @@
+"""Measurements of the cluster: replication, scale, and the load on the driver and the relay."""

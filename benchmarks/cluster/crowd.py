@@ -1,0 +1,92 @@
+"""The CPU time of the driver's and the relay's own logic for many simulated workers, without Ray's calls.
+
+Each worker stands for a GPU that makes 12,000 tokens a second and finishes a shard of 1,024 completions every 17 s.
+"""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import time
+
+from pipeline.cluster.coordinator import Coordinator
+from pipeline.cluster.history import History
+from pipeline.cluster.ledger import Ledger
+from pipeline.cluster.messages import Identity, Loss, Orders, Report
+from pipeline.cluster.relay import Cursor, Packet, Post, Relay
+from pipeline.engine.request import Counters
+
+TOKENS_PER_S, SHARD, SHARD_S, SEQUENCES, SECONDS = 12_000, 1024, 17, 256, 40
+
+
+class Crowd:
+    """A pool whose workers each report once a second."""
+
+    hang_s = 300.0
+
+    def __init__(self, workers: int) -> None:
+        self.second = 0
+        self.orders = {f"worker-{number}": Orders(0, ()) for number in range(workers)}
+
+    def poll(self, unfinished: int) -> list[Report | Loss]:
+        self.second += 1
+        identity, counters = Identity("", "", None, "", "", 0), vars(Counters(steps=self.second))
+        reports: list[Report | Loss] = []
+        for number, (worker, (serial, tasks)) in enumerate(self.orders.items()):
+            done = {task.number: None for task in tasks[:1] if (self.second + number) % SHARD_S == 0}
+            report = Report(worker, identity, serial, int(len(tasks) < 2), dict(done), counters=counters)
+            reports.append(pickle.loads(pickle.dumps(report)))
+        return reports
+
+    def send(self, worker: str, orders: Orders) -> None:
+        self.orders[worker] = orders
+
+    def dismiss(self, worker: str, cause: str) -> None:
+        raise AssertionError(cause)
+
+
+def driver_load(workers: int) -> float:
+    crowd, history = Crowd(workers), History(0, 10**9)
+    ledger = Ledger(range(10 * workers), lambda shard: range(shard * SHARD, (shard + 1) * SHARD))
+    crew = Coordinator(crowd, ledger, SHARD, lambda _: None, lambda _: None, lambda: None, lambda: crowd.second)
+    began = time.process_time()
+    for _ in range(SECONDS):
+        crew.turn()
+        for _ in range(2):
+            history.record(crew.completions_in_hand(), crew.reports, crew.working, 0)
+    return (time.process_time() - began) / SECONDS
+
+
+def relay_load(workers: int) -> tuple[float, float, float, float]:
+    """The share of a core, calls a second, bytes sent a second, and the share of the others' tokens that arrives."""
+    now, pause = 0.0, 0.1
+    relay = Relay(lambda: now)
+    cursors: dict[int, Cursor] = {}
+    calls = sent = received = dropped = 0
+    began = time.process_time()
+    while now < SECONDS:
+        for worker in range(workers):
+            tokens = int(TOKENS_PER_S * pause)
+            packet = Packet(worker, 0, tokens, now, bytes(4 * tokens + 17 * SEQUENCES))
+            delivery = relay.exchange(Post(worker, cursors.get(worker), packet))
+            cursors[worker], pause = delivery.cursor, delivery.pause_s
+            now += pause / workers
+            calls += 1
+            sent += len(pickle.dumps(delivery))
+            received += sum(packet.tokens for packet in delivery.packets)
+            dropped += delivery.dropped
+    return (time.process_time() - began) / now, calls / now, sent / now, received / (received + dropped)
+
+
+def main() -> None:
+    logging.disable()
+    print("| Workers | Driver | Relay | Its calls a second | Its MB/s out | Tokens delivered |")
+    print("|---" * 6 + "|")
+    for workers in (2, 64, 1000):
+        load, calls, sent, delivered = relay_load(workers)
+        relay = f"{load:.2%} | {calls:.0f} | {sent / 1e6:.1f} | {delivered:.1%}"
+        print(f"| {workers:,} | {driver_load(workers):.2%} | {relay} |")
+
+
+if __name__ == "__main__":
+    main()
