@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run lint test bench chaos two-nodes gpu-check
+.PHONY: setup run lint test bench chaos two-nodes test-long gpu-check
 
 setup: .venv/installed
 
@@ -20,7 +20,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 15
 
 bench: setup
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
@@ -30,6 +30,10 @@ chaos: setup
 
 two-nodes: setup
 	$(BIN)/python -m pytest -s tests/long/two_nodes.py
+
+# The real model's contract and constrained output, and `ray job submit`: too slow for every change.
+test-long: setup
+	$(BIN)/python -m pytest tests/long/real_contract.py tests/long/real_schema.py tests/long/ray_submit.py
 
 # No set-up: a bare GPU host has no network.
 gpu-check:
