@@ -35,7 +35,7 @@ class Engine:
         kernels = runner.decoder.kernels
         self.numerics, self.probe, self.description = kernels.numerics, probe, description
         self.counters = Counters()
-        self.ledger = runner.ledger
+        self.decoder, self.ledger = runner.decoder, runner.ledger
         self._runner, self._speculation, self._rules, self._sequences = runner, speculation, rules, runner.sequences
         self._scheduler = Scheduler(runner.ledger, kernels.limits.tokens, self._start, self.counters)
         self._transcripts = Transcripts(runner.sequences, tokenizer, self.counters)

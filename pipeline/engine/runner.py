@@ -26,6 +26,7 @@ class Outcome(NamedTuple):
     picks: Picks
     first_outputs: np.ndarray  # [S + 1] a sequence's output rows: its last known token's, then its draft's
     failures: dict[int, RowError]  # by slot: why no token could be allowed
+    step: Step
 
 
 @compiled
@@ -87,7 +88,7 @@ class Runner:
         )
         blocks = ledger.blocks[plan.slots, : ledger.held[plan.slots].max()]
         step = Step(tokens, positions, parents, starts, cached, blocks, outputs, ledger.take_copies(), draws)
-        return Outcome(self.decoder.run(step), first_outputs, failures)
+        return Outcome(self.decoder.run(step), first_outputs, failures, step)
 
     def _edits(
         self, plan: Plan, drafts: Drafts, first_outputs: np.ndarray
