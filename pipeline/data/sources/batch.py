@@ -17,6 +17,11 @@ class Row(NamedTuple):
     size: int = 0  # in characters
     text: str | None = None  # of a JSON row, as it is written
 
+    @property
+    def stored(self) -> dict[str, Any] | str:
+        """What the `input` column holds of it."""
+        return self.values if self.text is None else self.text
+
 
 class Batch(NamedTuple):
     rows: list[Row]
@@ -25,7 +30,7 @@ class Batch(NamedTuple):
 
 def in_batches(rows: Iterable[Row], input_type: pa.DataType) -> Iterator[Batch]:
     def batch() -> Batch:
-        return Batch(held, pa.array([row.values if row.text is None else row.text for row in held], input_type))
+        return Batch(held, pa.array([row.stored for row in held], input_type))
 
     held: list[Row] = []
     size = 0
