@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,14 @@ class Recorded(NamedTuple):
     prompt: Ints
     output: Ints  # with its end token
     allowed: int  # the output tokens that `max_tokens` and the context left room for
+
+
+class Pass(NamedTuple):
+    """One pass of a sequence through the model."""
+
+    tokens: int  # that it gave
+    drafted: int
+    accepted: int
 
 
 @dataclass
@@ -51,26 +59,30 @@ def accepted_nodes(drafts: Drafts, row: int, following: list[int]) -> list[int]:
     return path[1:]
 
 
-def replay(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, floor: float = 0.0) -> Score:
+def passes(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, floor: float = 0.0) -> Iterator[Pass]:
     """Run the completions through the drafter's slot 0, in order. The drafter must need no hidden state."""
-    score, slots = Score(), np.zeros(1, np.int32)
-    limits, starts = np.zeros(1, np.int32), np.zeros(2, np.int32)
+    slots, limits, starts = np.zeros(1, np.int32), np.zeros(1, np.int32), np.zeros(2, np.int32)
     for prompt, output, allowed in completions:
         drafter.start(0, prompt, 0, None)
         tokens, done = output.tolist(), 0
         while done < len(tokens):
-            kept = 1
+            drafted = accepted = 0
             limits[0] = limit = min(max_draft, allowed - done - 1)
             if done and limit > 0:
                 drafts = drafter.propose(slots, limits, floor)
-                if drafts.counts[0]:
-                    accepted = len(accepted_nodes(drafts, 0, tokens[done : done + limit]))
-                    score.count_draft(int(drafts.counts[0]), accepted)
-                    kept = min(accepted + 1, len(tokens) - done)
-            starts[1] = kept
+                drafted, accepted = int(drafts.counts[0]), len(accepted_nodes(drafts, 0, tokens[done : done + limit]))
+            starts[1] = kept = min(accepted + 1, len(tokens) - done)
             drafter.extend(slots, starts, output[done : done + kept], None)
             done += kept
-            score.passes += 1
+            yield Pass(kept, drafted, accepted)
         drafter.finish(0)
-        score.output_tokens += len(tokens)
+
+
+def replay(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, floor: float = 0.0) -> Score:
+    score = Score()
+    for tokens, drafted, accepted in passes(drafter, completions, max_draft, floor):
+        score.output_tokens += tokens
+        score.passes += 1
+        if drafted:
+            score.count_draft(drafted, accepted)
     return score

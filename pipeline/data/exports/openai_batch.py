@@ -12,9 +12,8 @@ from pipeline.data.exports.answers import TIMESTAMP, Answers, answers_of, model_
 from pipeline.data.reading import Reading
 from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import Run
+from pipeline.data.store.tokenizer import tokenizer_of
 from pipeline.errors import UsageError
-from pipeline.model.files import locate
-from pipeline.model.tokenizer import load_tokenizer
 
 _LEAST_LOGPROB = -9999.0  # the API's word for minus infinity, which JSON lacks
 
@@ -60,18 +59,13 @@ class _Vocabulary:
     """Only log-probabilities name tokens, so the tokenizer is loaded only for a run that has them."""
 
     def __init__(self, run: Run, model: str | None) -> None:
-        stored = run.manifest.model
-        self._name: str = model or stored["name"]
-        self._revision: str | None = None if model else stored["revision"]
+        self._run, self._model = run, model
 
     @cached_property
     def _tokens(self) -> Any:
         from llguidance.hf import from_tokenizer
 
-        try:
-            return from_tokenizer(load_tokenizer(locate(self._name, self._revision, "model.name")[0]))
-        except UsageError as error:
-            raise UsageError(f"{error} Log-probabilities need the run's tokenizer: --model names its place.") from None
+        return from_tokenizer(tokenizer_of(self._run, self._model))
 
     def entry(self, token: int, logprob: float) -> dict[str, Any]:
         """A token may be part of a character, which only its bytes can say."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -22,6 +22,14 @@ class Tally:
     drafts: int = 0
     draft_tokens: int = 0
     accepted: list[int] = field(default_factory=list)  # how many drafts had at least 1, 2, ... tokens accepted
+
+    @staticmethod
+    def of(passes: Iterable[tuple[int, int, int]]) -> Tally:
+        """Of single passes, each as the tokens that it gave, drafted and accepted."""
+        tally = Tally()
+        for tokens, drafted, accepted in passes:
+            tally.count(tokens, 1, min(drafted, 1), drafted, [1] * accepted)
+        return tally
 
     def count(self, output_tokens: int, passes: int, drafts: int, draft_tokens: int, accepted: Sequence[int]) -> None:
         self.output_tokens += output_tokens
