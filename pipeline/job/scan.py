@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
-
 from pipeline.cluster.conversation import children_of
+from pipeline.data.input_hash import InputHash
 from pipeline.data.row import cell
 from pipeline.data.sample import Sample
 from pipeline.data.sources.batch import Row
@@ -40,16 +37,13 @@ class Scan:
 
 def scan(source: Source, sampling: Mapping[str, Any], spool: Spool, visit: Callable[[Sample], Sample]) -> Scan:
     """`visit` sees each sample, and gives the one to spool. What it adds is no part of the hash."""
-    found, hasher = Scan(), hashlib.sha256()
-    if pa.types.is_struct(source.input_type):
-        hasher.update(str(source.input_type).encode())
+    found, hasher = Scan(), InputHash(source.input_type)
     seen: dict[str, int] = {}  # each id's row
     for rows, inputs in source.batches:
         samples = []
         for number, row in enumerate(rows, spool.rows):
             sample = _sample(source, number, row, seen)
-            meaning = json.dumps({key: value for key, value in vars(sample).items() if key != "reusable"})
-            hasher.update(b"%b\n%a\n" % (meaning.encode(), row.values if row.text is None else row.text))
+            hasher.add(sample, row.stored)
             found.count(sample, sampling)
             model = source.reading.rows == "openai" and cell(row.values, "body.model")
             if model and len(found.models) < _MODELS_NAMED:
