@@ -37,7 +37,7 @@ def run_job(keys: Mapping[str, Any]) -> JobResult:
     """
     config = compose_keys(keys)
     if config.dry_run:
-        raise UsageError("dry_run gives no result. Use it with `python -m pipeline.run`.")
+        raise UsageError("dry_run gives no result. Use it with the `run` command.")
     config.output.dir = config.output.dir or launch.dated_folder()
     outcome, _ = launch.run_job(config)
     address = config.output.dir

@@ -6,12 +6,12 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from pipeline.command import guarded, leave, parser_for
 from pipeline.engine.config import SuffixConfig
-from pipeline.errors import JobError, UsageError
+from pipeline.errors import UsageError
 
 if TYPE_CHECKING:
     from drafters.protocol import Drafter
@@ -32,9 +32,9 @@ _POSITIONS_SHOWN = 5
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
-    parser = argparse.ArgumentParser(
-        prog="python -m pipeline.replay",
-        description="Score the model-free drafters on a finished run. The figures are those of the same job with "
+    parser = parser_for(
+        "replay",
+        "Score the model-free drafters on a finished run. The figures are those of the same job with "
         "engine.max_sequences=1 drafter.adaptive=false on one worker, from an empty cache.",
     )
     add, defaults = parser.add_argument, SuffixConfig()
@@ -45,17 +45,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--model", metavar="NAME", help="a hub id or folder with the run's tokenizer, if its model has moved")
     add("--json", action="store_true", help="print a JSON object for each line of the table")
     options = parser.parse_args(argv)
-    try:
-        for max_draft in options.max_draft:
-            SuffixConfig(max_draft=max_draft, max_tokens=options.max_tokens)
-        if options.limit is not None and not 1 <= options.limit <= sys.maxsize:
-            raise UsageError(f"--limit must be a number of completions from 1, not {options.limit}.")
-        completions = [recorded for _, recorded in islice(read(options.folder, options.model), options.limit)]
-        if not completions:
-            raise UsageError(f"Every completion in {options.folder} holds an error, so there is nothing to replay.")
-    except (UsageError, JobError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+    return guarded(lambda: _replay(options))
+
+
+def _replay(options: argparse.Namespace) -> int:
+    for max_draft in options.max_draft:
+        SuffixConfig(max_draft=max_draft, max_tokens=options.max_tokens)
+    if options.limit is not None and not 1 <= options.limit <= sys.maxsize:
+        raise UsageError(f"--limit must be a number of completions from 1, not {options.limit}.")
+    completions = [recorded for _, recorded in islice(read(options.folder, options.model), options.limit)]
+    if not completions:
+        raise UsageError(f"Every completion in {options.folder} holds an error, so there is nothing to replay.")
     lines = list(_scores(completions, options.max_draft, options.max_tokens))
     print("\n".join(map(json.dumps, lines)) if options.json else _table(lines))
     return 0
@@ -73,21 +73,16 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
     from pipeline.cluster.conversation import settings_of
     from pipeline.data.chat import Renderer
     from pipeline.data.reading import Reading
+    from pipeline.data.store.tokenizer import tokenizer_of
     from pipeline.engine.settings import CONSTRAINTS
-    from pipeline.model.files import locate
-    from pipeline.model.tokenizer import load_tokenizer
 
     manifest, warned = run.manifest, False
-    name, revision = (model, None) if model else (manifest.model["name"], manifest.model["revision"])
-    try:
-        renderer = Renderer(load_tokenizer(locate(name, revision, "model.name")[0]), {})
-    except UsageError as error:
-        raise UsageError(f"{error} Replay needs the run's tokenizer: --model names another place for it.") from None
+    renderer = Renderer(tokenizer_of(run, model), {})
     reading = Reading(**manifest.reading)
     for row in run.completions(["row", "id", "prompt", "prompt_tokens", "token_ids", "error", "input"]):
         if row["error"] is not None:
             continue
-        sample = reading.sample(row["row"], json.loads(row["input"]) if isinstance(row["input"], str) else row["input"])
+        sample = reading.sample(row["row"], row["input"])
         settings = settings_of(sample, manifest.sampling)
         if not warned and any(getattr(settings, key) is not None for key in CONSTRAINTS):
             warned = True
@@ -95,8 +90,9 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
         prompt = renderer.encode(row["prompt"], chat=sample.text is None)
         if len(prompt) != row["prompt_tokens"]:
             raise UsageError(
-                f"The tokenizer in {name} is not the run's: it makes {len(prompt)} tokens of the prompt of id "
-                f"{row['id']!r}, which had {row['prompt_tokens']}. Name the run's own with --model."
+                f"The tokenizer in {model or manifest.model['name']} is not the run's: it makes {len(prompt)} tokens "
+                f"of the prompt of id {row['id']!r}, which had {row['prompt_tokens']}. "
+                "Name the run's own with --model."
             )
         allowed = min(settings.max_tokens, manifest.identity["model.max_context"] - len(prompt))
         yield row["row"], Recorded(np.array(prompt, np.int32), np.array(row["token_ids"], np.int32), allowed)
@@ -104,7 +100,7 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
 
 def _scores(completions: list[Recorded], max_drafts: list[int], max_tokens: int) -> Iterator[dict[str, Any]]:
     from drafters.ngram import NgramDrafter
-    from drafters.replay import replay
+    from drafters.replay import passes
     from drafters.suffix import SuffixDrafter
     from pipeline.data.store.stats import Tally
 
@@ -115,8 +111,8 @@ def _scores(completions: list[Recorded], max_drafts: list[int], max_tokens: int)
     }
     for name, make in makers.items():
         for max_draft in max_drafts:
-            score = replay(make(), completions, max_draft)
-            yield {"drafter": name, "max_draft": max_draft} | Tally(*astuple(score)).figures()
+            tally = Tally.of(passes(make(), completions, max_draft))
+            yield {"drafter": name, "max_draft": max_draft} | tally.figures()
 
 
 def _table(lines: list[dict[str, Any]]) -> str:
@@ -134,4 +130,4 @@ def _table(lines: list[dict[str, Any]]) -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    leave(main())

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import logging
-import os
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pipeline.cluster.signals import Stopped, stop_on_signals
+from pipeline.command import command_line, guarded, leave
 from pipeline.data.store.credentials import redact
-from pipeline.errors import JobError, UsageError
 from pipeline.job.compose import Override, compose_job
 from pipeline.job.sweep import Variant, expand
 from pipeline.job.usage import usage
@@ -28,23 +24,10 @@ _MULTIRUN = ("--multirun", "-m")
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a scheduler's locale may be ASCII, and ids and prompts are not
-        sys.stdout.reconfigure(errors="backslashreplace")
     if {"-h", "--help"}.intersection(words):
-        print(usage())
+        print(usage(command_line("run")))
         return 0
-    try:
-        with stop_on_signals(), _logging_to_stderr():
-            return _run(words)
-    except UsageError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2
-    except JobError as error:
-        print(f"Error: {error}\nTo resume: {_command(words)}", file=sys.stderr)
-        return 1
-    except Stopped as stop:
-        print(f"\nStopped. To resume: {_command(words)}", file=sys.stderr)
-        return stop.exit_code
+    return guarded(lambda: _run(words), resume=lambda: command_line("run", *map(redact, words)))
 
 
 def _run(words: list[str]) -> int:
@@ -104,34 +87,5 @@ def _closing_words(outcome: Outcome, exports: dict[str, str], folder: str) -> st
     return "\n".join([*lines, f"Digest: {summary['digest']}", f"Folder: {folder}"])
 
 
-def _command(words: list[str]) -> str:
-    return shlex.join([sys.executable, "-m", "pipeline.run", *map(redact, words)])
-
-
-@contextlib.contextmanager
-def _logging_to_stderr() -> Iterator[None]:
-    class AboveTheBar(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            from tqdm import tqdm
-
-            tqdm.write(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
-
-    handler = AboveTheBar()
-    loggers = [logging.getLogger(name) for name in ("pipeline", "drafters", "reprise_kernels")]
-    for logger in loggers:
-        logger.setLevel(logging.INFO)
-        logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeHandler(handler)
-
-
 if __name__ == "__main__":
-    code = main()
-    if code not in (0, 3):  # a thread may be in a kernel or waiting for storage, which would hold up or crash an exit
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(code)
-    sys.exit(code)
+    leave(main())

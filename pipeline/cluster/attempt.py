@@ -15,7 +15,6 @@ from pipeline.cluster.history import History
 from pipeline.cluster.ledger import Ledger
 from pipeline.cluster.messages import Identity, Plan
 from pipeline.cluster.pool import open_pool
-from pipeline.cluster.signals import raise_if_stopped
 from pipeline.cluster.warm import gather_outputs
 from pipeline.data.store.claim import Claim
 from pipeline.data.store.folder import RunFolder
@@ -27,6 +26,7 @@ from pipeline.data.store.spool import Spool
 from pipeline.data.store.stats import ShardStats, Totals
 from pipeline.engine.config import SuffixConfig
 from pipeline.errors import UsageError
+from pipeline.signals import raise_if_stopped
 from pipeline.tracking.observer import Observer
 
 log = logging.getLogger(__name__)

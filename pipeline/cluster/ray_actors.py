@@ -12,6 +12,7 @@ from pipeline.cluster.messages import Orders, Plan, Report
 from pipeline.cluster.relay import Delivery, Post
 from pipeline.cluster.seats import Ask
 from pipeline.cluster.worker import Seat, Worker
+from pipeline.logs import logging_to
 
 _RELAY_TIMEOUT_S = 10
 
@@ -29,7 +30,8 @@ class WorkerActor:
             return ray.get(relay.exchange.remote(post), timeout=_RELAY_TIMEOUT_S)
 
         self._worker = Worker(number, plan, Seat(share, own_copy=not embedded), link if relay else None)
-        self._worker.forward_logs()
+        self._logging = logging_to(self._worker.relay_log)
+        self._logging.__enter__()  # for the life of the process
         self._worker.start()
 
     def order(self, orders: Orders) -> None:

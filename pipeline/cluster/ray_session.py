@@ -15,21 +15,31 @@ from unittest import mock
 import psutil
 
 from pipeline.cluster.config import RayConfig
-from pipeline.cluster.signals import handlers_kept
 from pipeline.data.store.credentials import redact
 from pipeline.errors import JobError, UsageError
+from pipeline.signals import handlers_kept
 
 log = logging.getLogger(__name__)
 
 _EMBEDDED: dict[str, Any] = {
     "include_dashboard": False,
     "object_store_memory": 128 << 20,  # only the suffix cache's larger messages pass through it
-    "_system_config": {"worker_niceness": 0},  # at Ray's 15, any other program would starve the workers
+    "_system_config": {
+        "worker_niceness": 0,  # at Ray's 15, any other program would starve the workers
+        # Whatever else runs stalls every kernel thread at its next barrier, and no dashboard is there to read these.
+        "enable_metrics_collection": False,
+        "task_events_report_interval_ms": 0,
+        "event_stats": False,
+        "raylet_report_resources_period_milliseconds": 1000,
+        "memory_monitor_refresh_ms": 1000,
+    },
 }
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 # No option of ray.init leaves these processes out. The API server runs even with no dashboard and no usage statistics,
 # and asks the clouds' metadata addresses where it is. The autoscaler and the log monitor only take time to start.
 _NOT_STARTED = ("start_api_server", "start_monitor", "start_log_monitor")
+# Told that the dashboard's libraries are missing, a node's agent starts in half the time and then stays idle.
+_AGENT_LACKS = "ray._private.utils.get_dashboard_dependency_error"
 
 
 @contextlib.contextmanager
@@ -66,8 +76,11 @@ def _embed(ray: Any, resources: dict[str, Any]) -> None:
     try:
         from ray._private.node import Node
 
-        with mock.patch.multiple(Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)):  # fails if Ray renames one
-            ray.init("local", **_EMBEDDED, **resources, **_QUIET)
+        with (  # each patch fails if Ray renames its target
+            mock.patch.multiple(Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)),
+            mock.patch(_AGENT_LACKS, return_value=ImportError()),
+        ):
+            ray.init("local", job_config=_job_config(), **_EMBEDDED, **resources, **_QUIET)
     except Exception as error:
         raise JobError(
             f"Ray {ray.__version__} did not start: {str(error).rstrip('.')}. Install the version in constraints.txt, "
@@ -85,12 +98,25 @@ def _join(ray: Any, address: str) -> None:
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray itself would try for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address, **_QUIET)
+        ray.init(address, job_config=_job_config(), **_QUIET)
     except (OSError, OverflowError, ValueError, ray.exceptions.RayError) as error:
         raise JobError(
             f"Cannot join the Ray cluster at executor.address={address}: {str(error).rstrip('.')}. "
             "Check that it is running, or leave the key out for an embedded Ray."
         ) from None
+
+
+def _job_config() -> Any:
+    """Ray puts the working folder first on the workers' path, where a user's own pipeline.py would replace ours."""
+    from ray.job_config import JobConfig
+
+    class WithTheDriversPath(JobConfig):
+        def _serialize(self) -> Any:
+            ours = set(map(os.path.abspath, sys.path))
+            self._py_driver_sys_path: list[str] = [folder for folder in self._py_driver_sys_path if folder in ours]
+            return super()._serialize()
+
+    return WithTheDriversPath()
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import socket
 import threading
@@ -74,17 +73,9 @@ class Worker:
         self._ordered.set()
         self._thread.join(patience_s)
 
-    def forward_logs(self) -> None:
-        """Send this process's log to the driver, with the reports."""
-        logs = self._logs
-
-        class Forwarder(logging.Handler):
-            def emit(self, record: logging.LogRecord) -> None:
-                logs.append((record.levelno, record.getMessage()))
-
-        for name in ("pipeline", "drafters", "reprise_kernels"):
-            logging.getLogger(name).setLevel(logging.INFO)
-            logging.getLogger(name).addHandler(Forwarder())
+    def relay_log(self, level: int, text: str) -> None:
+        """Send an entry of this process's log to the driver, with the next report."""
+        self._logs.append((level, text))
 
     def _live(self) -> None:
         try:

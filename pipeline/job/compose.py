@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
-from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
 from pipeline.data.store.credentials import redact
@@ -20,6 +20,7 @@ from pipeline.job.job_file import JobFile
 from pipeline.job.values import DEFAULT, KeyType, any_value, checked, from_text
 
 GROUPS = (*CHOICES, *PLAIN_GROUPS)
+_CONF = Path(__file__).parents[2] / "conf"  # not by import: a user's own project may have a package of that name
 
 
 class Override(NamedTuple):
@@ -157,7 +158,7 @@ def key_types(kinds: dict[str, type]) -> dict[str, KeyType]:
 
 
 def choices_of(group: str) -> list[str]:
-    names = (file.name for file in (files("conf") / group).iterdir())
+    names = (file.name for file in (_CONF / group).iterdir())
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
@@ -167,14 +168,14 @@ def _compose_groups(picked: dict[str, str]) -> tuple[dict[str, Any], dict[str, s
         if choice not in choices_of(group):
             hint = " For any other checkpoint, use model.name." if group == "model" else ""
             raise UsageError(f"{group} must be one of {', '.join(choices_of(group))}, not {redact(choice)!r}.{hint}")
-    from hydra import compose, initialize_config_module
+    from hydra import compose, initialize_config_dir
     from hydra.core.global_hydra import GlobalHydra
     from omegaconf import OmegaConf
 
     callers = GlobalHydra.instance().hydra  # the caller may be a Hydra application itself
     GlobalHydra.instance().clear()
     try:
-        with initialize_config_module("conf", version_base="1.3"):
+        with initialize_config_dir(str(_CONF), version_base="1.3"):
             composed = compose("config", [f"{group}={choice}" for group, choice in picked.items()], True)
     finally:
         GlobalHydra.instance().hydra = callers

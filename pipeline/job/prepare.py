@@ -149,7 +149,7 @@ def _absolute(drafter: Any) -> Any:
 
 
 def _check_against_model(config: JobConfig, model: Model, found: Scan) -> None:
-    from pipeline.engine.build import check_drafter
+    from pipeline.engine.drafter_choice import check_drafter
     from pipeline.engine.rules import RuleBook
 
     checkpoint, tokenizer, renderer = model

@@ -12,8 +12,6 @@ from pipeline.job.compose import GROUPS, choices_of
 from pipeline.job.config import CHOICES, PLAIN_GROUPS, JobConfig
 
 _INTRODUCTION = """\
-usage: python -m pipeline.run [--multirun] [key=value ...]
-
 Runs a job, or resumes the one in output.dir.
 
 A text key takes its value as it is. A list or object key takes JSON, @file or [a,b]; a list key takes one item too.
@@ -22,8 +20,8 @@ Exit codes: 0 done; 2 bad configuration or input; 3 done, but some rows hold an 
 """
 
 
-def usage() -> str:
-    lines = [_INTRODUCTION]
+def usage(command: str) -> str:
+    lines = [f"usage: {command} [--multirun] [key=value ...]\n", _INTRODUCTION]
     lines += [_line(JobConfig, "", key) for key in fields(JobConfig) if key.name not in GROUPS]
     for group in (key.name for key in fields(JobConfig) if key.name in GROUPS):
         kinds = CHOICES.get(group) or {"": PLAIN_GROUPS[group]}

@@ -38,6 +38,12 @@ def locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]
     return folder, folder.name
 
 
+def small_files(folder: Path) -> list[Path]:
+    """Those that describe the model and its tokenizer."""
+    patterns = (*_SMALL_FILES, "*.model", "tekken.json", "additional_chat_templates/*")
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+
+
 def fetch_weights(name: str, folder: Path, commit: str | None, key: str) -> list[Path]:
     """The safetensors files of a located checkpoint, downloaded if they are not here yet."""
     files = weight_files(folder)

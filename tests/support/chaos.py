@@ -99,7 +99,7 @@ class Chaos:
         number = self.chance.choice([signal.SIGINT, signal.SIGTERM])
         driver = self.driver
         assert self.end_driver(number) == 128 + number, driver.stderr
-        assert shlex.split(driver.stderr.rpartition("To resume: ")[2]) == driver.process.args
+        assert shlex.split(driver.stderr.rpartition("To resume: ")[2])[1:] == driver.process.args[1:]
         assert "Traceback" not in driver.stderr
 
     def end_driver(self, number):
