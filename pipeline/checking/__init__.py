@@ -1,0 +1,1 @@
+"""Verify a run against its model, and compare two runs."""

@@ -1,0 +1,53 @@
+"""By how much a token lost a draw."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from reprise_kernels.cpu.gumbel import noise
+from reprise_kernels.interface import Draws
+from reprise_kernels.reference import edited
+
+
+def margin(logits: Tensor, draws: Draws, row: int, token: int) -> float:
+    """How far the logits are from making `token` the row's pick. Infinite if a ban or the mask removes it.
+
+    The token must pass the filters, and each rival must either score less or fail them. This is the largest of those
+    gaps. It is in logits, not over the temperature, so that one rounding error gives one margin at any temperature.
+    """
+    x, temperature = edited(logits, draws, row).numpy(), float(draws.temperature[row])
+    if x[token] == -np.inf:
+        return np.inf
+    if temperature == 0:
+        return float(x.max() - x[token])
+    scores = x + temperature * noise(int(draws.seeds[row]), int(draws.indices[row]), len(x))
+    slack = _slack(x, temperature, int(draws.top_k[row]), float(draws.top_p[row]), float(draws.min_p[row]))
+    return float(max(0, -slack[token], np.minimum(scores - scores[token], slack).max()))
+
+
+def _slack(x: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float) -> np.ndarray:
+    """How far inside the filters each token lies; negative for one outside."""
+    slack = x - (x.max() + temperature * np.log(min_p)) if min_p > 0 else np.where(x > -np.inf, np.inf, x)
+    if not top_k and top_p >= 1:
+        return slack
+    order = np.argsort(-x, kind="stable")[: np.count_nonzero(x > -np.inf)]
+    ranked, left = x[order], int(np.count_nonzero(slack >= 0))
+    if top_k:
+        slack[order] = np.minimum(slack[order], _rank_slack(ranked, top_k))
+        left = min(left, top_k)
+    if top_p < 1:
+        mass = np.exp((ranked - ranked[0]) / temperature) * (np.arange(len(ranked)) < left)
+        before, after = np.cumsum(mass) - mass, np.cumsum(mass[::-1])[::-1]
+        with np.errstate(divide="ignore"):  # the shift of all earlier logits that brings their share to top_p
+            by_mass = temperature * (np.log(top_p / (1 - top_p)) - np.log(before) + np.log(after))
+        by_rank = _rank_slack(ranked, int(np.count_nonzero(by_mass > 0)))
+        slack[order] = np.minimum(slack[order], np.where(np.abs(by_mass) < np.abs(by_rank), by_mass, by_rank))
+    return slack
+
+
+def _rank_slack(ranked: np.ndarray, kept: int) -> np.ndarray:
+    """The gap to the first token on the other side of a cut after so many."""
+    if kept >= len(ranked):
+        return np.full(len(ranked), np.inf)
+    return np.concatenate([ranked[:kept] - ranked[kept], ranked[kept:] - ranked[kept - 1]])
