@@ -11,6 +11,7 @@ from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import Location
 from pipeline.data.store.reader import open_run
 from pipeline.tracking.observer import Observer
+from pipeline.tracking.report import REPORT_FILE
 
 
 class Exports(Observer):
@@ -26,6 +27,7 @@ class Exports(Observer):
     def start(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
         for format in EXPORT_FORMATS:
             self._file(format).delete()
+        (self._folder.root / REPORT_FILE).delete()  # it is of the parts as they were, too
 
     def finish(self, fingerprint: str, summary: Mapping[str, Any]) -> None:
         self.write_missing()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import secrets
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from pipeline.cluster.attempt import Outcome, execute
-from pipeline.data.store.credentials import redact
 from pipeline.data.store.folder import RunFolder
 from pipeline.job.config import JobConfig
 from pipeline.job.exporting import Exports
@@ -16,6 +16,7 @@ from pipeline.tracking.config import MlflowConfig
 from pipeline.tracking.mlflow_run import MlflowRun
 from pipeline.tracking.observer import Observer, Observers
 from pipeline.tracking.progress import ProgressDisplay
+from pipeline.tracking.report.page import render_briefly
 
 
 def run_job(config: JobConfig) -> tuple[Outcome, dict[str, str]]:
@@ -29,7 +30,8 @@ def run_job(config: JobConfig) -> tuple[Outcome, dict[str, str]]:
         exports = Exports(folder, config.output.export, None if model.revision else model.name)
         observers: list[Observer] = [ProgressDisplay(), exports]
         if isinstance(config.tracking, MlflowConfig):
-            observers.append(MlflowRun(config.tracking, job.manifest.identity, redact))
+            report = partial(render_briefly, folder, job.tokenizer)
+            observers.append(MlflowRun(config.tracking, job.manifest.identity, report))
         outcome = execute(job, config.executor, Observers(*observers))
     exports.write_missing()
     return outcome, exports.written

@@ -16,6 +16,7 @@ class TrackingConfig:
 class MlflowConfig(TrackingConfig):
     uri: str | None = None  # unset: MLFLOW_TRACKING_URI, else the SQLite file mlflow.db in the working folder
     experiment: str = "reprise"  # the experiment that holds the job's run
+    report: bool = True  # log the report too, which holds a few prompts and completions
 
     def __post_init__(self) -> None:
         if not self.experiment.strip():

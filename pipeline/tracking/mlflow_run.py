@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.store.credentials import redact
 from pipeline.tracking.config import MlflowConfig
 from pipeline.tracking.metrics import Point, Sampler, final_points
 from pipeline.tracking.observer import Observer, Progress
+from pipeline.tracking.report import REPORT_FILE
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +40,23 @@ _QUIET = {
 }
 
 
+def tracking_uri(given: str | None) -> str:
+    return given or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').resolve()}"
+
+
+def quieten() -> None:
+    """Call this before MLflow is imported. What the user has set stays."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+
+
 class MlflowRun(Observer):
     """What cannot be sent is kept and tried again, so a server that comes back gets all of it."""
 
-    def __init__(self, config: MlflowConfig, identity: Mapping[str, Any], redact: Callable[[str], str]) -> None:
-        self._experiment, self._identity, self._redact = config.experiment, identity, redact
-        self._uri = config.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').resolve()}"
+    def __init__(self, config: MlflowConfig, identity: Mapping[str, Any], report: Callable[[], str]) -> None:
+        """`report` makes the page of the finished run."""
+        self._experiment, self._identity, self._uri = config.experiment, identity, tracking_uri(config.uri)
+        self._report = report if config.report else None
         self._sampler = Sampler()
         self._points: deque[tuple[Point, int, bool]] = deque(maxlen=_MOST_HELD)  # with its time, and if it is a series'
         self._batch: list[Any] = []  # taken from the points, and not yet accepted
@@ -60,8 +73,7 @@ class MlflowRun(Observer):
         self._called: float | None = None  # when the call to a server that is under way began
 
     def start(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
-        for name, value in _QUIET.items():
-            os.environ.setdefault(name, value)
+        quieten()
         self._thread = threading.Thread(target=self._serve, args=(run_id, job, folder), name="mlflow", daemon=True)
         self._thread.start()
 
@@ -171,6 +183,8 @@ class MlflowRun(Observer):
             self._call("log_batch", self._run, tags=[RunTag(*tag) for tag in self._tags.items()])
             self._attach(json.dumps(self._summary, indent=2), "summary.json")
         self._call("set_terminated", self._run, self._status)
+        if self._summary and self._report:  # last, so that no fault or delay of its can cost anything else
+            self._attach(self._report(), REPORT_FILE)
 
     def _attach(self, text: str, name: str) -> None:
         """Artifacts have a store of their own, whose failure need not cost the figures."""
@@ -182,5 +196,5 @@ class MlflowRun(Observer):
     def _warn(self, cause: str) -> None:
         if not self._warned:
             self._warned = True
-            cause = " ".join(self._redact(cause).split())[:300]
-            log.warning("MLflow at %s may miss some of this job, which goes on: %s", self._redact(self._uri), cause)
+            cause = " ".join(redact(cause).split())[:300]
+            log.warning("MLflow at %s may miss some of this job, which goes on: %s", redact(self._uri), cause)

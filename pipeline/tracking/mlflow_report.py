@@ -1,0 +1,53 @@
+"""Log a report to the MLflow run that a job has left."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from pipeline.data.store.credentials import redact, redact_from
+from pipeline.data.store.manifest import Manifest
+from pipeline.errors import JobError
+from pipeline.tracking.mlflow_run import RUN_TAG, quieten, tracking_uri
+from pipeline.tracking.report import REPORT_FILE
+
+_LOGINS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_AUTH", "MLFLOW_TRACKING_AWS_SIGV4")
+
+
+def log_report(manifest: Manifest, page: str, uri: str | None) -> str:
+    """Returns where it went, in words. Raises JobError. No store, experiment or run is ever created."""
+    uri = uri or _uri_of(manifest)
+    try:
+        if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///").partition("?")[0]).is_file():
+            raise LookupError("there is no such file")
+        quieten()
+        from mlflow import MlflowClient
+
+        client = MlflowClient(uri)
+        own = client.get_experiment_by_name(manifest.job.get("tracking.experiment") or "reprise")
+        mark = f"tags.`{RUN_TAG}` = '{re.sub('[^0-9a-f]', '', manifest.id)}'"
+        found = list(client.search_runs([own.experiment_id], mark)) if own else []
+        if not found:  # a later attempt may have named another experiment
+            found = client.search_runs([each.experiment_id for each in client.search_experiments()], mark)
+        if not found:
+            raise LookupError("it has no run of this job")
+        for run in found:
+            client.log_text(run.info.run_id, page, REPORT_FILE)
+    except Exception as error:  # MLflow lets the errors of each of its stores through
+        cause = " ".join(redact_from(str(error), uri).split())[:300].rstrip(".")
+        raise JobError(f"The report is not logged to MLflow at {redact(uri)}: {cause}.") from None
+    return f"MLflow run {found[0].info.run_id} at {redact(uri)}"
+
+
+def _uri_of(manifest: Manifest) -> str:
+    """The manifest has the job's URI without credentials. A folder may be a stranger's, so it is given none of ours."""
+    stored, ours = manifest.job.get("tracking.uri"), tracking_uri(None)
+    if not stored or stored == redact(ours):
+        return ours
+    logged_in = any(map(os.environ.get, _LOGINS)) or Path("~/.mlflow/credentials").expanduser().exists()
+    if stored.startswith("sqlite:///") or (re.match("https?://", stored) and "***" not in stored and not logged_in):
+        return str(stored)
+    raise JobError(
+        f"The report is not logged to MLflow at {stored!r}: that takes a login, and only the folder names it."
+    )

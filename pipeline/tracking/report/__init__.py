@@ -1,0 +1,3 @@
+"""A run as one HTML page."""
+
+REPORT_FILE = "report.html"  # in the run folder, and among the MLflow run's artifacts
