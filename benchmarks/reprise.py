@@ -1,4 +1,4 @@
-"""Runs a workload as a user would: through `python -m pipeline.run`, on its defaults."""
+"""Runs Reprise as a user would: through `python -m pipeline.run`, on its defaults."""
 
 from __future__ import annotations
 
@@ -6,35 +6,85 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.workloads import MAX_TOKENS, TEMPERATURE, Measure, Workload
+from benchmarks.engines.protocol import Failed, Task, Timed, last_lines
+from benchmarks.engines.watch import Watch
+from pipeline.data.store.reader import Run, open_run
+
+
+class Job(NamedTuple):
+    run: Run
+    summary: dict[str, Any]
+    launched: float  # Unix time of the command
+    ended: float  # and of the last token
+    watch: Watch
+
+
+def watch_job(folder: Path, keys: Sequence[str]) -> Job:
+    """Its MLflow store lies beside the run folder, apart from the user's own."""
+    command = [sys.executable, "-m", "pipeline.run", f"output.dir={folder}", *keys]
+    environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{folder.parent / 'mlflow.db'}"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        launched = time.time()
+        with subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=folder.parent) as process:
+            try:
+                with Watch(process.pid) as watch:
+                    process.wait()
+            finally:
+                process.terminate()
+        if process.returncode:
+            log.seek(0)
+            raise Failed(f"`{' '.join(command)}` ended with {process.returncode}:\n{last_lines(log.read())}")
+    run = open_run(folder, finished=True)
+    assert run.summary
+    return Job(run, run.summary, launched, max(stats.ended for stats in run.stats()), watch)
 
 
 def run_job(folder: Path, keys: Sequence[str]) -> dict[str, Any]:
-    """The job's summary. Its MLflow store lies beside the run folder, apart from the user's own."""
-    command = [sys.executable, "-m", "pipeline.run", f"output.dir={folder}", *keys]
-    store = {"MLFLOW_TRACKING_URI": f"sqlite:///{folder.parent / 'mlflow.db'}"}
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | store, cwd=folder.parent)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(command)} ended with {done.returncode}:\n{done.stderr}")
-    return json.loads((folder / "summary.json").read_text())
+    return watch_job(folder, keys).summary
 
 
-def measure(workload: Workload, model: str, folder: Path, keys: Sequence[str]) -> Measure:
-    rows = folder.with_suffix(".jsonl")
-    rows.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in workload.chats()))
-    job = {
-        "dataset": "file",
-        "dataset.path": rows,
-        "model.name": model,
-        "sampling.n": workload.samples,
-        "sampling.temperature": TEMPERATURE,
-        "sampling.max_tokens": MAX_TOKENS,
-        "engine.max_sequences": workload.in_flight,
-    }
-    summary = run_job(folder, [*(f"{key}={value}" for key, value in job.items()), *keys])
-    detail = f"{summary['tokens_per_step']:.2f} tokens per step, digest {summary['digest'][:8]}"
-    return Measure(summary["output_tokens"], summary["seconds"], detail)
+class Reprise:
+    def __init__(self, scratch: Path, keys: Sequence[str]) -> None:
+        """In `keys`, FIRST stands for the folder of the first job under `scratch`."""
+        self._scratch, self._keys = scratch, keys
+
+    def job(self, keys: Sequence[str]) -> Job:
+        folder = self._scratch / f"job-{len(list(self._scratch.glob('job-*')))}"
+        return watch_job(folder, [*keys, *(key.replace("FIRST", str(self._scratch / "job-0")) for key in self._keys)])
+
+    def run(self, task: Task) -> Timed:
+        rows = self._scratch / "rows.jsonl"
+        rows.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in task.chats))
+        keys = {
+            "dataset": "file",
+            "dataset.path": rows,
+            "model.name": task.model,
+            "sampling.n": task.samples,
+            "sampling.temperature": task.temperature,
+            "sampling.max_tokens": task.max_tokens,
+            "engine.max_sequences": task.in_flight,
+        }
+        # Left to choose, the scheduler would hardly draft in a batch, and the comparison would show nothing.
+        drafter = [] if task.drafts is None else ["drafter.adaptive=false" if task.drafts else "drafter=none"]
+        job = self.job([*(f"{key}={value}" for key, value in keys.items()), *drafter])
+        outputs = [row["token_ids"] for row in job.run.completions(["token_ids"])]
+        seconds = job.summary["seconds"]
+        setting = " ".join([_commit(), *drafter, *self._keys])
+        return Timed(outputs, seconds, job.watch.peak, setting, job.watch.aside(job.ended - seconds, job.ended))
+
+    def close(self) -> None:
+        """No job outlives its task."""
+
+
+def _commit() -> str:
+    try:
+        command = ["git", "describe", "--always", "--dirty"]
+        return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent).stdout.strip()
+    except FileNotFoundError:
+        return ""

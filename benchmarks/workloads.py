@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+from bisect import bisect_left
 from typing import Any, NamedTuple
 
 from pipeline.data.sources.mt_bench import fetch_questions
 
 TEMPERATURE = 0.7
 MAX_TOKENS = 256
+
+Chat = list[dict[str, str]]
 
 
 class Workload(NamedTuple):
@@ -17,29 +20,40 @@ class Workload(NamedTuple):
     stride: int  # every so many questions
     samples: int  # of each
     in_flight: int
+    max_tokens: int = MAX_TOKENS
+    joined: int = 0  # if set, the questions are joined into one prompt of so many tokens
 
-    def questions(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in fetch_questions().read_text("utf-8").splitlines()[:: self.stride]]
-
-    def chats(self) -> list[list[dict[str, str]]]:
-        return [[{"role": "user", "content": question["turns"][0]}] for question in self.questions()]
+    def chats(self, tokenizer: Any) -> list[Chat]:
+        lines = fetch_questions().read_text("utf-8").splitlines()[:: self.stride]
+        texts = [json.loads(line)["turns"][0] for line in lines]
+        if self.joined:
+            whole = "\n\n".join(texts)
+            end = bisect_left(range(len(whole)), self.joined, key=lambda n: len(encode(tokenizer, _chat(whole[:n]))))
+            texts = [whole[:end]]
+        return [_chat(text) for text in texts]
 
     def prompts(self, tokenizer: Any) -> list[list[int]]:
         """The token ids of each sample's prompt."""
-        encoded = tokenizer.apply_chat_template(self.chats(), add_generation_prompt=True, return_dict=False)
-        return [prompt for prompt in encoded for _ in range(self.samples)]
+        return [encode(tokenizer, chat) for chat in self.chats(tokenizer) for _ in range(self.samples)]
+
+    def shrunk(self, times: int) -> Workload:
+        """With so many times fewer questions and tokens, to try a set-up."""
+        if self.joined:
+            return self._replace(joined=max(self.joined // times, 64))
+        return self._replace(stride=self.stride * times, max_tokens=max(self.max_tokens // times, 1))
 
 
-class Measure(NamedTuple):
-    """The clock covers prefill and decoding, and leaves out loading and a short warm-up."""
-
-    output_tokens: int
-    seconds: float
-    detail: str = ""
-
-    @property
-    def rate(self) -> float:
-        return self.output_tokens / self.seconds
+def encode(tokenizer: Any, chat: Chat) -> list[int]:
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
 
-WORKLOADS = {"chat": Workload(1, 1, 80), "best-of-8": Workload(8, 8, 80), "single": Workload(8, 1, 1)}
+def _chat(text: str) -> Chat:
+    return [{"role": "user", "content": text}]
+
+
+WORKLOADS = {
+    "chat": Workload(1, 1, 80),
+    "best-of-8": Workload(8, 8, 80),
+    "single": Workload(8, 1, 1),
+    "prefill": Workload(1, 1, 1, max_tokens=1, joined=4000),
+}

@@ -1,0 +1,1 @@
+"""The engines that the benchmark measures, each behind `protocol.Runner`."""

@@ -1,0 +1,59 @@
+"""From an engine's name and options, as the user gives them, to its runner."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.engines.llama_cpp import LlamaCpp
+from benchmarks.engines.protocol import Runner
+from benchmarks.engines.served import Served
+from benchmarks.reprise import Reprise
+from benchmarks.results import BARE, OURS
+
+NAMES = (OURS, BARE, "vLLM", "llama.cpp", "transformers")
+
+
+class Places(NamedTuple):
+    """Where the peers are installed."""
+
+    vllm_python: str | None
+    llama_server: str | None
+    gguf_dir: str | None
+    transformers_python: str | None
+
+
+def spelt(engine: str) -> str:
+    """With the name in its usual letter case. Raises ValueError for an engine that `open_runner` could not take."""
+    given, *words = shlex.split(engine) or [""]
+    name = {name.lower(): name for name in NAMES}.get(given.lower())
+    if name is None:
+        raise ValueError(f"{given!r} is no engine. Choose from {', '.join(NAMES)}.")
+    if name != "llama.cpp" and not all("=" in word for word in words):
+        raise ValueError(f"The options of {name} are written KEY=VALUE, unlike those in {engine!r}.")
+    return shlex.join([name, *words])
+
+
+def open_runner(engine: str, places: Places, scratch: Path) -> Runner:
+    name, *words = shlex.split(engine)
+    if name == OURS:
+        return Reprise(scratch, words)
+    if name == "llama.cpp":
+        return LlamaCpp(places.llama_server, places.gguf_dir, words)
+    python, hint = {
+        BARE: (sys.executable, "the project's installation"),
+        "vLLM": (places.vllm_python, "--vllm-python"),
+        "transformers": (places.transformers_python or sys.executable, "--transformers-python"),
+    }[name]
+    options = {key: _value(text) for key, _, text in (word.partition("=") for word in words)}
+    return Served(python, hint, f"benchmarks.engines.serve_{name.lower()}", options, kept=name != BARE)
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

@@ -1,0 +1,115 @@
+"""llama.cpp's server, on loopback. It starts in a second or two, so each task has a new one, in its best setting."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.engines.protocol import Failed, Missing, Outputs, Task, Timed, last_lines, warm_up
+from benchmarks.engines.watch import Watch
+
+_START_S = 300
+_DRAFTS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "4")
+
+
+def best_flags(task: Task) -> list[str]:
+    """docs/peers.md gives the reason for each."""
+    slots = min(task.in_flight, len(task.prompts) * task.samples)
+    context = sum(sorted(len(prompt) + task.max_tokens + 8 for prompt in task.prompts * task.samples)[-slots:])
+    flags = ["--parallel", str(slots), "--ctx-size", str(context), "--threads", str(task.threads), "--kv-unified"]
+    drafts = task.in_flight == 1 and task.max_tokens > 1 if task.drafts is None else task.drafts
+    return [*flags, "--cache-ram", "0", *(_DRAFTS if drafts else ())]
+
+
+class LlamaCpp:
+    def __init__(self, server: str | None, models: str | None, flags: Sequence[str]) -> None:
+        """`models` is a folder with NAME.gguf for the model OWNER/NAME. `flags` go after ours, and so override them."""
+        self._server, self._models, self._flags = server, models, flags
+
+    def run(self, task: Task) -> Timed:
+        server, weights = self._find(task.model)
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = spare.getsockname()[1]
+        flags = [*best_flags(task), *self._flags]
+        command = [server, "--model", weights, *flags, "--host", "127.0.0.1", "--port", str(port), "--offline"]
+        command += ["--threads-http", str(task.in_flight + 2)]
+        with (
+            tempfile.TemporaryFile("w+", errors="replace") as log,
+            subprocess.Popen(command, stdout=log, stderr=log) as process,
+        ):
+            try:
+                with Watch(process.pid) as watch:
+                    _await_start(process, port)
+                    _generate(port, warm_up(task))
+                    began = time.perf_counter()
+                    outputs = _generate(port, task)
+                    seconds = time.perf_counter() - began
+                build = _ask(port, "/props").get("build_info", "")
+            except (OSError, http.client.HTTPException) as error:
+                log.seek(0)
+                raise Failed(f"{last_lines(log.read())}\n{error}") from None
+            finally:
+                process.kill()
+        return Timed(outputs, seconds, watch.peak, " ".join([build, *flags]))
+
+    def close(self) -> None:
+        """No server outlives its task."""
+
+    def _find(self, model: str) -> tuple[str, str]:
+        server = shutil.which(self._server or "llama-server")
+        if server is None:
+            raise Missing(
+                f"{self._server} is no program: check --llama-server" if self._server else "set --llama-server"
+            )
+        name = f"{Path(model).name}.gguf"
+        if self._models is None or not Path(self._models, name).is_file():
+            raise Missing(f"set --gguf-dir to a folder that holds {name}")
+        return server, str(Path(self._models, name))
+
+
+def _ask(port: int, path: str, body: dict[str, Any] | None = None) -> Any:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=3600)
+    try:
+        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
+        reply = connection.getresponse()
+        if reply.status != 200:
+            raise ConnectionError(f"The server answered {reply.status}: {reply.read(300)!r}")
+        return json.load(reply)
+    finally:
+        connection.close()
+
+
+def _await_start(process: subprocess.Popen[bytes], port: int) -> None:
+    deadline = time.monotonic() + _START_S
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            _ask(port, "/health")
+        except ConnectionError:
+            time.sleep(0.1)
+        else:
+            return
+    ended = process.returncode is not None
+    raise ConnectionError(f"The server ended with {process.returncode}." if ended else "The server did not start.")
+
+
+def _generate(port: int, task: Task) -> Outputs:
+    def complete(row: int) -> Outputs:
+        body = {"prompt": task.prompts[row], "seed": 1 + row * task.samples, "n_cmpl": task.samples}
+        body |= {"samplers": ["temperature"], "temperature": task.temperature}
+        reply = _ask(port, "/completion", body | {"n_predict": task.max_tokens, "return_tokens": True})
+        return [sample["tokens"] for sample in (reply if isinstance(reply, list) else [reply])]
+
+    clients = ThreadPoolExecutor(max(task.in_flight // task.samples, 1))
+    try:
+        return [sample for samples in clients.map(complete, range(len(task.prompts))) for sample in samples]
+    finally:
+        clients.shutdown(wait=False, cancel_futures=True)

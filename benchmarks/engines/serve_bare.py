@@ -1,0 +1,40 @@
+"""Reprise's engine alone, on a job's defaults and with a job's seeds: no Ray, MLflow or Parquet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
+
+from benchmarks.engines.protocol import Outputs, Task, serve
+from pipeline.data.seeds import completion_seed
+from pipeline.engine.build import load_engine
+from pipeline.engine.config import EngineConfig, SuffixConfig
+from pipeline.engine.request import Request
+from pipeline.engine.settings import SamplingSettings
+from pipeline.model.checkpoint import resolve
+from pipeline.model.config import ModelConfig
+from pipeline.model.tokenizer import load_tokenizer
+
+
+def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Callable[[], Outputs]]]:
+    """The options are `engine` keys. The process serves one task, since its caches cannot be emptied."""
+    checkpoint = resolve(ModelConfig(first.folder))
+    config = replace(EngineConfig(max_sequences=first.in_flight), **options)
+    engine = load_engine(checkpoint, load_tokenizer(checkpoint.folder), config, SuffixConfig())
+
+    def generate(task: Task) -> Outputs:
+        settings = SamplingSettings(temperature=task.temperature, max_tokens=task.max_tokens)
+        for row, prompt in enumerate(task.prompts):
+            for child in range(task.samples):
+                engine.submit(Request((row, child), prompt, completion_seed(0, str(row), None, child, 0), settings))
+        done = []
+        while not engine.idle:
+            done += engine.step()
+        return [completion.token_ids for completion in sorted(done, key=lambda one: cast(tuple[int, int], one.key))]
+
+    return engine.description, lambda task: lambda: generate(task)
+
+
+if __name__ == "__main__":
+    serve(load)

@@ -1,0 +1,97 @@
+"""What this machine's cores and memory can do, on all threads: `python -m benchmarks.machine`."""
+
+from __future__ import annotations
+
+import os
+import platform
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from reprise_kernels.cpu.simd import LANES, data_of, floats, fma, load, total
+
+_ROUNDS = 20_000_000
+_BUFFER_BYTES = 1 << 30  # far beyond any cache
+_TRIES = 8
+
+
+class Peaks(NamedTuple):
+    flops: float  # a second, in 32-bit fused multiply-adds, each counted as two
+    bandwidth: float  # bytes read in a second
+
+
+@numba.njit(nogil=True)
+def _six_chains(rounds: int, scale: float) -> float:
+    """Twelve of AVX2's registers, or 24 of NEON's: enough to hide the latency, and none spills."""
+    x = floats(scale)
+    a, b, c, d, e, f = x + 1, x + 2, x + 3, x + 4, x + 5, x + 6
+    for _ in range(rounds):
+        a, b, c, d, e, f = fma(a, x, x), fma(b, x, x), fma(c, x, x), fma(d, x, x), fma(e, x, x), fma(f, x, x)
+    return total(a + b + c + d + e + f)
+
+
+@numba.njit(nogil=True)
+def _twelve_chains(rounds: int, scale: float) -> float:
+    """For AVX-512, where a vector is one register."""
+    x = floats(scale)
+    a, b, c, d, e, f = x + 1, x + 2, x + 3, x + 4, x + 5, x + 6
+    g, h, i, j, k, m = x + 7, x + 8, x + 9, x + 10, x + 11, x + 12
+    for _ in range(rounds):
+        a, b, c, d, e, f = fma(a, x, x), fma(b, x, x), fma(c, x, x), fma(d, x, x), fma(e, x, x), fma(f, x, x)
+        g, h, i, j, k, m = fma(g, x, x), fma(h, x, x), fma(i, x, x), fma(j, x, x), fma(k, x, x), fma(m, x, x)
+    return total(a + b + c + d + e + f + g + h + i + j + k + m)
+
+
+@numba.njit(nogil=True)
+def _read(values: np.ndarray, streams: int) -> float:
+    """Reads at several places at once, since one stream may not keep enough cache misses in flight."""
+    pointer, length = data_of(values), len(values) // (2 * LANES * streams) * 2 * LANES
+    a, b = floats(0), floats(0)
+    for offset in range(0, length, 2 * LANES):
+        for stream in range(streams):
+            a += load(pointer, stream * length + offset)
+            b += load(pointer, stream * length + offset + LANES)
+    return total(a + b)
+
+
+def threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe() -> str:
+    info = Path("/proc/cpuinfo")
+    fields = dict(
+        line.split(":", 1) for line in (info.read_text() if info.is_file() else "").splitlines() if ":" in line
+    )
+    fields = {name.strip(): value.strip() for name, value in fields.items()}
+    vectors = [name for name in ("avx512f", "avx2") if name in fields.get("flags", "").split()]
+    return ", ".join([fields.get("model name", platform.machine()), *vectors[:1], f"{threads()} threads"])
+
+
+def measure_peaks() -> Peaks:
+    """Each is the best of several short tries, and of several loops."""
+    count = threads()
+    parts = np.array_split(np.ones(_BUFFER_BYTES // 4, np.float32), count)
+    with ThreadPoolExecutor(count) as pool:
+
+        def seconds(function: Callable[..., Any], firsts: list[Any], second: Any) -> float:
+            times = []
+            for _ in range(_TRIES):
+                began = time.perf_counter()
+                list(pool.map(function, firsts, [second] * count))
+                times.append(time.perf_counter() - began)
+            return min(times)
+
+        rounds = [_ROUNDS] * count
+        vectors = max(6 / seconds(_six_chains, rounds, 0.5), 12 / seconds(_twelve_chains, rounds, 0.5)) * sum(rounds)
+        return Peaks(2 * LANES * vectors, _BUFFER_BYTES / min(seconds(_read, parts, streams) for streams in (1, 3, 7)))
+
+
+if __name__ == "__main__":
+    found = measure_peaks()
+    print(f"{describe()}: {found.flops / 1e9:.0f} GFLOP/s, {found.bandwidth / 1e9:.1f} GB/s")

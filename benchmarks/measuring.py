@@ -1,0 +1,115 @@
+"""Carries out one step of the benchmark, and adds what it finds to the results."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from benchmarks.engines.protocol import Failed, Missing, Outputs, Runner, Task, Timed
+from benchmarks.limits import need
+from benchmarks.reprise import Reprise
+from benchmarks.results import Problem, Results, Run, Stability
+from benchmarks.schedule import Step
+from benchmarks.workloads import TEMPERATURE, WORKLOADS, Workload, encode
+from pipeline.model.checkpoint import Checkpoint, resolve
+from pipeline.model.config import ModelConfig
+from pipeline.model.tokenizer import load_tokenizer
+
+_STABILITY = Workload(stride=5, samples=1, in_flight=16, max_tokens=64)
+_FIRST_TOKEN = ("dataset.limit=1", "dataset.turns=1", "sampling.max_tokens=1")
+
+
+@cache
+def open_model(name: str) -> tuple[Checkpoint, Any]:
+    checkpoint = resolve(ModelConfig(name), "model")
+    return checkpoint, load_tokenizer(checkpoint.folder)
+
+
+def measure(step: Step, runners: Mapping[str, Runner], results: Results) -> str:
+    """A line for the log. An engine that is missing or fails leaves a problem in the results, and raises nothing."""
+    runner = runners[step.engine]
+    try:
+        if step.case.workload in WORKLOADS:
+            return _throughput(step, runner, results)
+        if step.case.workload == "stability":
+            return _stability(step, runner, results)
+        assert isinstance(runner, Reprise)
+        if step.case.workload == "first-token":
+            job = runner.job([f"model.name={step.case.model}", *_FIRST_TOKEN])
+            results.first_token_s.append(job.ended - job.launched)
+            return f"{results.first_token_s[-1]:.1f} s"
+        limit = [
+            f"dataset.limit={max(80 // results.shrink, 1)}",
+            f"sampling.max_tokens={max(1024 // results.shrink, 1)}",
+        ]
+        job = runner.job([f"model.name={step.case.model}", *(limit if results.shrink > 1 else ())])
+        results.main_job_memory = job.watch.peak
+        return f"{job.watch.peak / 1e9:.2f} GB, {job.summary['tokens_per_s']:.1f} tokens a second"
+    except (Missing, Failed, OSError) as error:
+        kind = "missing" if isinstance(error, Missing) else "failed"
+        results.problems.append(Problem(*step.case, step.engine, kind, str(error)))
+        return f"{kind}: {error}"
+
+
+def _task(workload: Workload, model: str, results: Results) -> Task:
+    checkpoint, tokenizer = open_model(model)
+    workload = workload.shrunk(results.shrink)
+    chats = workload.chats(tokenizer)
+    prompts = [encode(tokenizer, chat) for chat in chats]
+    sizes = workload.samples, workload.in_flight, workload.max_tokens
+    return Task(model, str(checkpoint.folder), chats, prompts, *sizes, TEMPERATURE, results.threads)
+
+
+def _checked(runner: Runner, task: Task) -> Timed:
+    timed, wanted = runner.run(task), len(task.prompts) * task.samples
+    if len(timed.outputs) != wanted or not all(0 < len(output) <= task.max_tokens for output in timed.outputs):
+        lengths = [len(output) for output in timed.outputs]
+        raise Failed(f"It was asked for {wanted} outputs of 1 to {task.max_tokens} tokens, and gave {lengths}.")
+    return timed
+
+
+def _throughput(step: Step, runner: Runner, results: Results) -> str:
+    workload = WORKLOADS[step.case.workload]
+    task, began = _task(workload, step.case.model, results), time.time()
+    timed = _checked(runner, task)
+    prompts = [prompt for prompt in task.prompts for _ in range(task.samples)]
+    lengths = [len(output) for output in timed.outputs]
+    needed = need(open_model(task.model)[0].architecture, prompts, lengths, task.in_flight)
+    run = Run(
+        *step.case,
+        engine=step.engine,
+        tokens=sum(map(len, prompts)) if workload.joined else sum(lengths),
+        seconds=timed.seconds,
+        flops=needed.flops,
+        traffic=needed.traffic,
+        memory=timed.memory,
+        aside=timed.aside,
+        digest=hashlib.sha256(json.dumps(timed.outputs).encode()).hexdigest()[:16],
+        setting=timed.setting,
+        began=began,
+        took=time.time() - began,
+    )
+    results.runs.append(run)
+    return f"{run.tokens:,} tokens in {run.seconds:.1f} s, {run.rate:.1f} a second"
+
+
+def _stability(step: Step, runner: Runner, results: Results) -> str:
+    task = _task(_STABILITY, step.case.model, results)
+    large, small = len(task.prompts), max(len(task.prompts) // 4, 1)
+    task = task._replace(in_flight=large, drafts=False)
+    plain = _checked(runner, task).outputs
+
+    def kept(outputs: Outputs) -> int:
+        return sum(one == other for one, other in zip(plain, outputs, strict=True))
+
+    batches = kept(_checked(runner, task._replace(in_flight=small)).outputs)
+    offered = not step.engine.startswith("transformers")  # it speculates only for a batch of one
+    drafts = kept(_checked(runner, task._replace(drafts=True)).outputs) if offered else None
+    results.stability.append(
+        Stability(task.model, step.engine, large, task.max_tokens, [large, small], batches, drafts)
+    )
+    return f"of {large} outputs, {batches} kept across batch sizes and {drafts} across speculation"
