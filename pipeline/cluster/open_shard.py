@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import time
+import zlib
 from collections import defaultdict, deque
 from typing import Any
 
@@ -48,9 +49,10 @@ class OpenShard:
         self._tallies[self.conversations[key.row].sample.category].count(
             len(completion.token_ids), effort.passes, effort.drafts, effort.draft_tokens, effort.accepted_per_position
         )
-        if len(self._drafted) < _DRAFTS_SHOWN:
-            places = [int(place) for place in effort.drafted]
-            self._drafted.append({"row": key.row, "child": key.child, "turn": key.turn, "places": places})
+        places = [int(place) for place in effort.drafted]
+        self._drafted.append({"row": key.row, "child": key.child, "turn": key.turn, "places": places})
+        self._drafted.sort(key=lambda one: zlib.crc32(b"%d %d %d" % (one["row"], one["child"], one["turn"])))
+        del self._drafted[_DRAFTS_SHOWN:]  # a fair sample: the first to finish would be the shortest
 
     def commit(self, worker: str) -> ShardStats | None:
         """Write the part, and then its figures. A trial writes nothing."""
