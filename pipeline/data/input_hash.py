@@ -26,9 +26,7 @@ class InputHash:
         self._hasher = hashlib.sha256(_line(_described(input_type)))
 
     def add(self, sample: Sample, stored: Mapping[str, Any] | str) -> None:
-        """`stored` is the row's `input`: its JSON text, or its columns, of which those that are null may be missing."""
-        if not isinstance(stored, str):
-            stored = {column: stored[column] for column in sorted(stored) if stored[column] is not None}
+        """`stored` is the row's `input`: its JSON text, or all its columns."""
         code = sample.error and sample.error.partition(":")[0]  # the wording is free to change
         meaning = [sample.id, sample.turns, sample.text, sample.seed, sample.protocol, sample.sampling, code]
         self._hasher.update(_line([meaning, stored]))

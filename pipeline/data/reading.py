@@ -47,8 +47,8 @@ class Reading:
         passes its limits, raises UsageError.
         """
         values: Mapping[str, Any] = JSON.decode(row) if isinstance(row, str) else row
-        if self.rows == "cells":
-            values = {column: self._trimmed(text) for column, text in values.items()}
+        if self.rows == "cells":  # a null is a cell that only other rows or files have
+            values = {column: self._trimmed(text) for column, text in values.items() if text is not None}
         category = cell(values, "category") if self.protocols else None
         if not isinstance(category, str) or category not in self.protocols:
             category = ""
@@ -60,9 +60,9 @@ class Reading:
             known["error"] = str(error)
         return Sample(name, **known)
 
-    def _trimmed(self, text: str | None) -> str | None:
+    def _trimmed(self, text: str) -> str:
         """Spaces around a cell are slips, unless they indent its lines or a raw prompt ends with them."""
-        return text.strip(" ") if text and self.chat and "\n" not in text else text
+        return text.strip(" ") if self.chat and "\n" not in text else text
 
     def _id(self, number: int, row: Mapping[str, Any]) -> str:
         if self.id_column is None:

@@ -48,8 +48,7 @@ def open_source(config: DatasetConfig) -> Source:
     first = next(batches, None)
     if first is None:
         raise UsageError(f"{name} has no rows.")
-    columns = dict.fromkeys(field.name for field in input_type) if pa.types.is_struct(input_type) else {}
-    reading = choose_columns(config, kind, [columns | row.values for row in first.rows], name)
+    reading = choose_columns(config, kind, [row.values for row in first.rows], name)
     if isinstance(config, MtBenchConfig):
         reading = replace(reading, protocols=mt_bench.PROTOCOLS)
     return Source(chain([first], batches), reading, input_type)
@@ -106,8 +105,9 @@ def _read_sheets(
 
     first = header_then_rows(files[0])
     headers = [next(first), *(next(header_then_rows(file)) for file in files[1:])]
-    columns = list(dict.fromkeys(column for header in headers for column in header.values))
-    return columns, chain(first, (row for file in files[1:] for row in islice(header_then_rows(file), 1, None)))
+    blank = dict.fromkeys(column for header in headers for column in header.values)
+    rows = chain(first, (row for file in files[1:] for row in islice(header_then_rows(file), 1, None)))
+    return list(blank), (row._replace(values=blank | row.values) for row in rows)
 
 
 def _limited(batches: Iterator[Batch], limit: int | None) -> Iterator[Batch]:

@@ -46,7 +46,7 @@ def test_the_bytes_are_fixed_for_good():
     typed = pa.struct([("b", pa.list_(pa.binary())), ("a", pa.timestamp("s", "+01:00")), ("c", pa.int8())])
     (stored,) = pa.array([{"b": [b"\xff"], "a": 0}], typed).to_pylist()
     expected = b'{"b":["list","binary"],"a":["timestamp","ms","+01:00"],"c":"int8"}\n'
-    expected += b'[%b,{"a":"1970-01-01 00:00:00+00:00","b":["ff"]}]\n' % meaning
+    expected += b'[%b,{"b":["ff"],"a":"1970-01-01 00:00:00+00:00","c":null}]\n' % meaning
     assert hashed(typed, (SAMPLE, stored)) == hashlib.sha256(expected).hexdigest()
 
 

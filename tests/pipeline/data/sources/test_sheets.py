@@ -113,3 +113,12 @@ def test_files_with_different_columns_get_one_type(tmp_path):
 def test_what_is_ambiguous_is_refused_with_its_place(read, content, message):
     with pytest.raises(UsageError, match=message):
         read(content, "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("template", "prompts"), [(None, "xyz"), ("{{ row | list | join('') }}", ["promptn", "prompt", "nPrompt"])]
+)
+def test_rows_mean_the_same_from_their_stored_input_when_files_and_rows_lack_columns(tmp_path, template, prompts):
+    (tmp_path / "a.csv").write_text("prompt,n\nx,1\ny\n")
+    (tmp_path / "b.csv").write_text("Prompt,n\nz,2\n")
+    assert read_path(tmp_path, template=template).prompts == list(prompts)  # which compares both readings
