@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -12,11 +11,10 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
+from reprise_kernels.compiling import cached
+
 PAIRS = 16
-_FILES = ("compiled.py", "history.py", "ngram.py", "protocol.py", "suffix/*.py")  # all that compiled code is made from
-_SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for name in _FILES for path in sorted(Path(__file__).parent.glob(name)))
-).digest()
+_FOLDERS = (Path(__file__).parent, Path(__file__).parent / "suffix")
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 # numba compiles a function anew for each type of its arguments, and each literal is a type. This makes them one.
@@ -25,10 +23,7 @@ wide = cast(Callable[[Any], int], np.intp)
 
 def entry(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls, and keep it on disk."""
-    dispatcher = njit(cache=True, **_OPTIONS)(function)
-    # numba would watch the function's own file only, and miss a change in one that it calls.
-    dispatcher._cache._cache_file._source_stamp = _SOURCES
-    return dispatcher
+    return cached(njit(cache=True, **_OPTIONS), function, _FOLDERS)
 
 
 def inner(function: Callable[..., Any]) -> Any:

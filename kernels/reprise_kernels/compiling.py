@@ -5,32 +5,37 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
 
+_HERE = Path(__file__).parent
+
 
 @cache
-def _cache_folder(package: Path) -> str:
-    """A folder in the user's cache, named by the package's source.
+def _cache_folder(*folders: Path) -> str:
+    """A folder in the user's cache, named by the source in these.
 
     numba itself checks only the file of the cached function, so would miss a change in a function that it calls.
     If this folder cannot be written, numba tries `__pycache__` and its own folder for the user.
     """
     digest = hashlib.sha256()
-    for source in sorted([*package.glob("*.py"), *Path(__file__).parent.glob("*.py")]):
+    for source in sorted({Path(__file__), *(file for folder in folders for file in folder.glob("*.py"))}):
         digest.update(source.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return str(Path(os.environ.get("NUMBA_CACHE_DIR") or home / "reprise" / "numba") / digest.hexdigest()[:16])
 
 
-def cached(decorator: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
-    """Apply a numba decorator that has `cache=True`, pointing it at our folder."""
-    package = Path(str(sys.modules[function.__module__].__file__)).parent
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder(package)
+def cached(decorator: Callable[[Any], Any], function: Callable[..., Any], uses: Iterable[Path] = (_HERE,)) -> Any:
+    """Apply a numba decorator that has `cache=True`, pointing it at our folder.
+
+    `uses` are the folders, beside the function's own, whose code or constants it is compiled from.
+    """
+    own = Path(str(sys.modules[function.__module__].__file__)).parent
+    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder(own, *uses)
     try:
         return decorator(function)
     finally:
