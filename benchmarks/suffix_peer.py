@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from drafters.ngram import NgramDrafter
-from drafters.protocol import Drafts, Ints
-from drafters.replay import Recorded, Score, accepted_nodes, replay
+from drafters.protocol import Drafter, Drafts, Ints
+from drafters.replay import Recorded, accepted_nodes, passes
 from drafters.suffix import SuffixDrafter
+from pipeline.data.store.stats import Tally
 from pipeline.replay import read
 
 _ALL = {"max_spec_factor": 1000.0, "min_token_prob": 0.0}
@@ -53,13 +54,21 @@ def suffix(tree: bool) -> SuffixDrafter:
     return SuffixDrafter(1, max_tokens=2_000_000, tree=tree)
 
 
-def within(budget: float, run: Sequence[Recorded], max_draft: int, tree: bool) -> Score:
+def replay(drafter: Drafter, run: Sequence[Recorded], max_draft: int, floor: float = 0.0) -> Tally:
+    return Tally.of(passes(drafter, run, max_draft, floor))
+
+
+def drafted_per_step(score: Tally) -> float:
+    return score.draft_tokens / max(score.passes, 1)
+
+
+def within(budget: float, run: Sequence[Recorded], max_draft: int, tree: bool) -> Tally:
     """Our score at the lowest floor that drafts no more than `budget` tokens a step."""
-    low, high, best = 0.002, 0.5, Score()
+    low, high, best = 0.002, 0.5, Tally()
     for _ in range(7):
         floor = (low * high) ** 0.5
         score = replay(suffix(tree), run, max_draft, floor)
-        low, high, best = (floor, high, best) if score.drafted_per_step > budget else (low, floor, score)
+        low, high, best = (floor, high, best) if drafted_per_step(score) > budget else (low, floor, score)
     return best
 
 
@@ -82,8 +91,8 @@ def calibration(run: Sequence[Recorded]) -> None:
 
 
 def compare(run: Sequence[Recorded]) -> None:
-    def show(name: str, score: Score) -> Score:
-        print(f"| {name} | {score.tokens_per_step:.3f} ({score.drafted_per_step:.2f}) |")
+    def show(name: str, score: Tally) -> Tally:
+        print(f"| {name} | {score.figures()['tokens_per_step']:.3f} ({drafted_per_step(score):.2f}) |")
         return score
 
     print("| Drafter | Tokens a step (drafted a step) |\n|---|---|")
@@ -93,7 +102,7 @@ def compare(run: Sequence[Recorded]) -> None:
         for name, options in (("its default thresholds", {}), ("all it can", _ALL)):
             theirs = show(f"Arctic, path of 5, {name}", replay(Arctic(options), run, 5))
             for shape in ("path", "tree"):
-                show(f"Ours, {shape} of 5, no more drafted", within(theirs.drafted_per_step, run, 5, shape == "tree"))
+                show(f"Ours, {shape} of 5, no more drafted", within(drafted_per_step(theirs), run, 5, shape == "tree"))
         show("Arctic, path of 16, all it can", replay(Arctic(_ALL), run, 16))
         show("Arctic, tree of 16, all it can", replay(Arctic(_ALL | {"use_tree_spec": True}), run, 16))
     show("N-gram, path of 16", replay(NgramDrafter(1), run, 16))

@@ -1,9 +1,8 @@
-"""Scores a drafter on recorded outputs. It makes the calls of an engine that runs one sequence at a time."""
+"""Runs a drafter on recorded outputs, with the calls of an engine that runs one sequence at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -23,30 +22,6 @@ class Pass(NamedTuple):
     tokens: int  # that it gave
     drafted: int
     accepted: int
-
-
-@dataclass
-class Score:
-    output_tokens: int = 0
-    passes: int = 0
-    drafts: int = 0
-    draft_tokens: int = 0
-    accepted_per_position: list[int] = field(default_factory=list)  # drafts with at least 1, 2, ... tokens kept
-
-    @property
-    def tokens_per_step(self) -> float:
-        return self.output_tokens / max(self.passes, 1)
-
-    @property
-    def drafted_per_step(self) -> float:
-        return self.draft_tokens / max(self.passes, 1)
-
-    def count_draft(self, drafted: int, accepted: int) -> None:
-        self.drafts += 1
-        self.draft_tokens += drafted
-        self.accepted_per_position += [0] * (accepted - len(self.accepted_per_position))
-        for position in range(accepted):
-            self.accepted_per_position[position] += 1
 
 
 def accepted_nodes(drafts: Drafts, row: int, following: list[int]) -> list[int]:
@@ -76,13 +51,3 @@ def passes(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, fl
             done += kept
             yield Pass(kept, drafted, accepted)
         drafter.finish(0)
-
-
-def replay(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, floor: float = 0.0) -> Score:
-    score = Score()
-    for tokens, drafted, accepted in passes(drafter, completions, max_draft, floor):
-        score.output_tokens += tokens
-        score.passes += 1
-        if drafted:
-            score.count_draft(drafted, accepted)
-    return score

@@ -1,5 +1,5 @@
 from drafters.protocol import Drafts
-from drafters.replay import Recorded, Score, replay
+from drafters.replay import Recorded, passes
 from tests.drafters.driving import ints
 
 
@@ -30,8 +30,7 @@ def test_replay_makes_the_engines_calls_and_counts_only_kept_tokens():
     drafter = Counter()
     ended = Recorded(ints([7]), ints([1, 2, 3, 4, 0, 8, 9]), allowed=100)
     cut = Recorded(ints([]), ints([1, 2, 3, 4]), allowed=4)
-    score = replay(drafter, [ended, cut], 5)
+    made = list(passes(drafter, [ended, cut], 5))
     assert drafter.calls[:9] == [("start", [7]), [1], 5, [2, 3, 4, 0], 5, [8], 5, [9], "finish"]
     assert drafter.calls[9:] == [("start", []), [1], 2, [2, 3], [4], "finish"]
-    assert score == Score(output_tokens=11, passes=7, drafts=3, draft_tokens=12, accepted_per_position=[3, 1, 1])
-    assert (score.drafted_per_step, score.tokens_per_step) == (12 / 7, 11 / 7)
+    assert made == [(1, 0, 0), (4, 5, 3), (1, 0, 0), (1, 5, 1), (1, 0, 0), (2, 2, 1), (1, 0, 0)]

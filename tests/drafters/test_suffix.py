@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from drafters.replay import Recorded, accepted_nodes, replay
+from drafters.replay import Recorded, accepted_nodes, passes
 from drafters.suffix import SuffixDrafter
 from drafters.suffix.cache import WIDTH
 from drafters.suffix.index import ORDERS
@@ -216,7 +216,7 @@ def test_a_cache_warmed_by_the_same_job_locks_on_and_is_confident():
     for output in outputs:
         drafter.add(output)
     recorded = [Recorded(ints([5]), ints(output), 256) for output in outputs[:-1]]
-    assert replay(drafter, recorded, 16, floor=0.3).tokens_per_step > 12
+    assert np.mean([one.tokens for one in passes(drafter, recorded, 16, floor=0.3)]) > 12
     begin(drafter, 0, [5], outputs[-1][:70])
     drafts = drafter.propose(ints([0]), ints([16]), 0.8)
     assert drafts.tokens[0, : drafts.counts[0]].tolist() == outputs[-1][70:86]
