@@ -101,4 +101,5 @@ class Transfer:
         words = staged.numpy()
         floats, middle = words.view(np.float32), r.ALTERNATIVES.value + MAX_ALTERNATIVES
         alternatives = words[:, r.ALTERNATIVES.value : middle]
-        return Picks(words[:, r.PICK.value], floats[:, r.PICK_LOGPROB.value], alternatives, floats[:, middle:])
+        tokens = words[:, r.PICK.value].copy()  # contiguous: for another layout numba would compile in mid-run
+        return Picks(tokens, floats[:, r.PICK_LOGPROB.value], alternatives, floats[:, middle:])
