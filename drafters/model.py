@@ -92,11 +92,8 @@ class ModelDrafter:
                     chances[i] *= rates[band]
                     drafts.tokens[i, depth], drafts.chances[i, depth], drafts.counts[i] = token, chances[i], depth + 1
                     self._guesses[slot].append((token, band))
-                    if (
-                        depth + 1 < limits[i]
-                        and chances[i] * typical >= floor
-                        and not self._sampler.is_end(slot, token)
-                    ):
+                    promising = depth + 1 < limits[i] and chances[i] * typical >= floor
+                    if promising and not self._sampler.is_end(slot, token):
                         going.append(i)
             live = np.array(going, np.int64)
         return drafts

@@ -15,9 +15,7 @@ MOST_STREAMS = 1 << 15  # followed at once. The longest silent is forgotten, whi
 class Inbox:
     def __init__(self, cache: Cache, first_stream: int) -> None:
         self._cache = cache
-        self._followed: OrderedDict[tuple[int, int], tuple[int, int]] = (
-            OrderedDict()
-        )  # (source, its stream): ours, length
+        self._followed = OrderedDict[tuple[int, int], tuple[int, int]]()  # (source, its stream): ours, length
         self._free: list[int] = []
         self._next_stream = first_stream
 

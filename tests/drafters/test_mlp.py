@@ -9,14 +9,9 @@ from safetensors.torch import save_file
 
 from drafters.mlp import MlpDrafter, check
 from drafters.protocol import DrafterError
-from pipeline.engine.build import load_engine
-from pipeline.engine.config import DrafterConfig, EngineConfig, MlpConfig
-from pipeline.engine.request import Request
-from pipeline.engine.settings import SamplingSettings
-from pipeline.model.checkpoint import resolve
-from pipeline.model.config import ModelConfig
-from pipeline.model.tokenizer import load_tokenizer
+from pipeline.engine.config import MlpConfig
 from tests.drafters.driving import assert_well_formed, feed, ints
+from tests.support.engines import content, generate, make_engine, plainly, request
 from tests.support.tiny import SHAPE, VOCABULARY
 
 HIDDEN, STAGES = SHAPE["hidden_size"], 3
@@ -98,23 +93,13 @@ def test_each_drafted_token_has_the_chance_that_the_speculator_gives_its_path(tm
     assert drafter.propose(ints([3]), ints([16]), floor).counts.tolist() == [3]
 
 
-def generate(folder, drafter, temperature):
-    config = EngineConfig(device="cpu", threads=1, max_sequences=5, kv_cache_gb=0.01)
-    engine = load_engine(resolve(ModelConfig(str(folder))), load_tokenizer(folder), config, drafter)
-    settings = SamplingSettings(temperature=temperature, max_tokens=40, logprobs=1, ignore_eos=True)
-    for i, prompt in enumerate(np.random.default_rng(0).integers(VOCABULARY, size=(8, 6)).tolist()):
-        engine.submit(Request(i, prompt, i, settings))
-    completions = []
-    while not engine.idle:
-        completions += engine.step()
-    return [(c.token_ids, c.logprobs) for c in sorted(completions, key=lambda c: c.key)], engine.counters
-
-
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_a_speculator_fitted_to_the_model_is_accepted_and_changes_no_output(tiny_model, tmp_path, temperature):
-    plain, _ = generate(tiny_model, DrafterConfig(), temperature)
     prompts = np.random.default_rng(0).integers(VOCABULARY, size=(8, 6))
-    text = torch.tensor(np.hstack([prompts, [tokens for tokens, _ in plain]]))
+    settings = {"temperature": temperature, "max_tokens": 40, "logprobs": 1, "ignore_eos": True}
+    requests = [request(prompt, seed, **settings) for seed, prompt in enumerate(prompts.tolist())]
+    plain = plainly(tiny_model, requests)
+    text = torch.tensor(np.hstack([prompts, [one.token_ids for one in plain]]))
     with torch.no_grad():
         model = transformers.AutoModel.from_pretrained(tiny_model, dtype=torch.float32)
         hidden = model(text).last_hidden_state[:, 5 : -STAGES - 1]
@@ -129,9 +114,9 @@ def test_a_speculator_fitted_to_the_model_is_accepted_and_changes_no_output(tiny
             torch.nn.functional.cross_entropy(logits.flatten(0, 1), truth.flatten()).backward(retain_graph=True)
         optimiser.step()
 
-    drafted, counters = generate(tiny_model, MlpConfig(6, False, str(reference.save(tmp_path))), temperature)
-    assert drafted == plain
-    assert counters.accepted_tokens > 2.5 * counters.drafts > 0
+    engine = make_engine(tiny_model, MlpConfig(6, False, str(reference.save(tmp_path))), max_sequences=5)
+    assert content(generate(engine, requests)) == plain
+    assert engine.counters.accepted_tokens > 2.5 * engine.counters.drafts > 0
 
 
 @pytest.mark.parametrize(

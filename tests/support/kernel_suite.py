@@ -20,6 +20,13 @@ def same_bits(a, b):
     return torch.equal(a.cpu().view(torch.int32), b.cpu().view(torch.int32))
 
 
+def sample(kernels, logits, **draws):
+    buffer = kernels.buffer(Rows.OUTPUTS, logits.shape[1], float32=True)
+    kernels.write(buffer, logits)
+    step = plain_step([Piece([0] * len(logits), range(16))], **draws)
+    return kernels.run(step, lambda: kernels.sample(buffer)), step.draws
+
+
 class Layer:
     """One layer's attention, fed with rows of queries, keys and values, over a cache that starts full of NaN."""
 
@@ -181,12 +188,6 @@ class KernelSuite:
         copies = [(29 + node, 29 + depth) for depth, node in enumerate(path) if node != depth]
         assert same_bits(layer.run(nodes[-1:], Piece([0], blocks, 29 + len(path)), copies=copies), plain[-1:])
 
-    def sample(self, kernels, logits, **draws):
-        buffer = kernels.buffer(Rows.OUTPUTS, logits.shape[1], float32=True)
-        kernels.write(buffer, logits)
-        step = plain_step([Piece([0] * len(logits), range(16))], **draws)
-        return kernels.run(step, lambda: kernels.sample(buffer)), step.draws
-
     @pytest.mark.parametrize("vocabulary", [5, 333, 2100])
     def test_mixed_draws_match_the_reference(self, kernels, vocabulary):
         random, rows = np.random.default_rng(vocabulary), self.draw_rows
@@ -194,7 +195,7 @@ class KernelSuite:
         edits = [random.permutation(vocabulary)[: random.choice([0, 0, 4, 40])] for _ in range(rows)]
         count = sum(map(len, edits))
         columns = [0, 3, -1, -np.inf], [1, 2, 0.5], [0, 0.5, -1]
-        picks, draws = self.sample(
+        picks, draws = sample(
             kernels,
             logits,
             seeds=random.integers(0, 2**63, rows),
@@ -223,7 +224,5 @@ class KernelSuite:
         logits = noise(0, 6, 70)
         logits[1, 69], logits[2, 0], logits[3, 33] = torch.nan, torch.inf, -torch.inf
         masks = [[0, 0, 0], [0, 0, 1 << 5]]
-        picks, _ = self.sample(
-            kernels, logits, temperature=[0, 1, 0, 1, 1, 1], mask_rows=[0, -1, -1, -1, 0, 1], masks=masks
-        )
+        picks, _ = sample(kernels, logits, temperature=[0, 1, 0, 1, 1, 1], mask_rows=[0, -1, -1, -1, 0, 1], masks=masks)
         assert picks.tokens.tolist() == [NOTHING_ALLOWED, NOT_FINITE, NOT_FINITE, NOT_FINITE, NOTHING_ALLOWED, 69]

@@ -5,17 +5,9 @@ import pytest
 import torch
 
 from reprise_kernels import reference
-from reprise_kernels.interface import Rows
-from reprise_kernels.steps import Piece, plain_step
+from tests.support.kernel_suite import sample
 
 SIZE = 3 * 4096 + 77
-
-
-def sample(kernels, logits, **draws):
-    buffer = kernels.buffer(Rows.OUTPUTS, logits.shape[1], float32=True)
-    kernels.write(buffer, logits)
-    step = plain_step([Piece([0] * len(logits), range(16))], **draws)
-    return kernels.run(step, lambda: kernels.sample(buffer)), step.draws
 
 
 def spread_logits(kind):
