@@ -74,7 +74,6 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
     from pipeline.data.chat import Renderer
     from pipeline.data.reading import Reading
     from pipeline.data.store.tokenizer import tokenizer_of
-    from pipeline.engine.settings import CONSTRAINTS
 
     manifest, warned = run.manifest, False
     renderer = Renderer(tokenizer_of(run, model), {})
@@ -84,7 +83,7 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
             continue
         sample = reading.sample(row["row"], row["input"])
         settings = settings_of(sample, manifest.sampling)
-        if not warned and any(getattr(settings, key) is not None for key in CONSTRAINTS):
+        if not warned and settings.constraint:
             warned = True
             print("Warning: a run also drafts the tokens that a grammar forces, and replay does not.", file=sys.stderr)
         prompt = renderer.encode(row["prompt"], chat=sample.text is None)

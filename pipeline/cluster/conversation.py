@@ -31,7 +31,7 @@ class Key(NamedTuple):
 
 def settings_of(sample: Sample, job: Mapping[str, Any]) -> SamplingSettings:
     """The row's settings over the job's, over the dataset's protocol, over the defaults. Raises SettingError."""
-    return SamplingSettings().updated(sample.protocol).updated(job).updated(sample.sampling)
+    return SamplingSettings().updated(sample.protocol, job, sample.sampling)
 
 
 def children_of(sample: Sample, job: Mapping[str, Any]) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.engine.settings import CONSTRAINTS, SamplingSettings, SettingError
+from pipeline.engine.settings import SamplingSettings, SettingError
 from pipeline.errors import RowError
 from pipeline.model.tokenizer import Tokenizer
 
@@ -33,7 +33,7 @@ class GrammarCompiler:
 
     def compile(self, settings: SamplingSettings) -> Any:
         """A matcher at the start of the settings' constraint, to be copied and never advanced; or None."""
-        key = next((key for key in CONSTRAINTS if getattr(settings, key) is not None), None)
+        key = settings.constraint
         if key is None:
             return None
         if settings.ignore_eos or not self._end_tokens:

@@ -51,26 +51,17 @@ class SamplingSettings:
     regex: str | None = None
     choices: tuple[str, ...] | None = None
 
-    def updated(self, values: Mapping[str, Any]) -> SamplingSettings:
-        """These settings, with JSON values laid over them. A null leaves its key as it is.
+    @property
+    def constraint(self) -> str | None:
+        """The key of the constraint that is set."""
+        return next((key for key in CONSTRAINTS if getattr(self, key) is not None), None)
 
-        A constraint among the values replaces one of any kind in these settings.
+    def updated(self, *layers: Mapping[str, Any]) -> SamplingSettings:
+        """These settings, with layers of JSON values laid over them in turn. A null leaves its key as it is.
+
+        A constraint in a layer replaces one of any kind below it.
         """
-        given = {}
-        for key, value in values.items():
-            if key not in _READERS:
-                raise SettingError(key, f"is not a setting. The settings are: {', '.join(_READERS)}.")
-            if value is not None:
-                try:
-                    given[key] = _READERS[key](value)
-                except ValueError as wanted:
-                    raise SettingError(key, f"must be {wanted}, not {value!r:.80}.") from None
-        constraints = [key for key in CONSTRAINTS if key in given]
-        if len(constraints) > 1:
-            raise SettingError(constraints[0], f"cannot be combined with sampling.{constraints[1]}. Keep one.")
-        if constraints:
-            given = dict.fromkeys(CONSTRAINTS) | given
-        merged = replace(self, **given)
+        merged = replace(self, **{key: value for layer in layers for key, value in _read(layer).items()})
         if merged.min_tokens > merged.max_tokens:
             raise SettingError(
                 "min_tokens", f"is {merged.min_tokens}, above max_tokens ({merged.max_tokens}). Change one of them."
@@ -82,6 +73,22 @@ class SamplingSettings:
         values = {key.name: getattr(self, key.name) for key in fields(self)}
         values["logit_bias"] = {str(token): bias for token, bias in self.logit_bias}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+
+
+def _read(values: Mapping[str, Any]) -> dict[str, Any]:
+    given = {}
+    for key, value in values.items():
+        if key not in _READERS:
+            raise SettingError(key, f"is not a setting. The settings are: {', '.join(_READERS)}.")
+        if value is not None:
+            try:
+                given[key] = _READERS[key](value)
+            except ValueError as wanted:
+                raise SettingError(key, f"must be {wanted}, not {value!r:.80}.") from None
+    constraints = [key for key in CONSTRAINTS if key in given]
+    if len(constraints) > 1:
+        raise SettingError(constraints[0], f"cannot be combined with sampling.{constraints[1]}. Keep one.")
+    return dict.fromkeys(CONSTRAINTS) | given if constraints else given
 
 
 def _integer(low: int, high: int = _MAX_INT) -> Callable[[Any], int]:

@@ -25,7 +25,7 @@ from pipeline.data.seeds import completion_seed
 from pipeline.data.store.manifest import differences
 from pipeline.data.store.reader import Run
 from pipeline.engine.grammar import library_version
-from pipeline.engine.settings import CONSTRAINTS, SamplingSettings, SettingError
+from pipeline.engine.settings import SamplingSettings, SettingError
 from pipeline.errors import JobError, RowError
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ def _sound_shards(run: Run) -> Iterator[int]:
 
 def _context(numerics: str, sample: Sample, settings: SamplingSettings, grammar: str | None) -> str:
     """What the completions of a row share. A raw prompt may get a start token that the same text from a chat lacks."""
-    constrained = any(getattr(settings, key) is not None for key in CONSTRAINTS)
+    constrained = settings.constraint is not None
     return json.dumps([numerics, sample.text is None, replace(settings, n=1).as_json(), constrained and grammar])
 
 

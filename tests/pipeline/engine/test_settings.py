@@ -51,6 +51,13 @@ def test_a_constraint_replaces_one_of_another_kind():
     assert SamplingSettings(regex="a").updated({"choices": "b"}) == SamplingSettings(choices=("b",))
 
 
+def test_only_the_result_of_all_layers_has_to_be_consistent():
+    layers = {"max_tokens": 16, "regex": "a"}, {"min_tokens": 20}, {"max_tokens": 100, "choices": "b"}
+    assert SamplingSettings().updated(*layers) == SamplingSettings(min_tokens=20, max_tokens=100, choices=("b",))
+    with pytest.raises(SettingError, match="is 20, above max_tokens"):
+        SamplingSettings().updated(*layers[:2])
+
+
 def test_settings_survive_json():
     random = np.random.default_rng(0)
     for _ in range(100):
