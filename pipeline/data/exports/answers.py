@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import Run
-from pipeline.errors import UsageError
 
 TIMESTAMP = 0  # a clock would make two exports of one job differ
 
@@ -34,10 +33,8 @@ class Answers(NamedTuple):
 
 
 def answers_of(run: Run) -> Iterator[Answers]:
-    for shard in range(run.manifest.shards):
-        stats = run.folder.read_stats(shard)
-        if stats is None or not run.folder.is_sound(stats):
-            raise UsageError(f"{run.folder.part(shard)} is missing or damaged. Run its job again, which makes it anew.")
+    for shard in run.shards:
+        run.require_sound(shard)
         for row, group in groupby(run.completions(shards=[shard]), key=lambda stored: stored["row"]):
             stored = list(group)
             records = (Record(*map(each.get, Record._fields)) for each in stored)  # type: ignore[arg-type]

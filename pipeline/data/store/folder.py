@@ -7,8 +7,9 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any, TypeVar, get_origin, get_type_hints
 
 from pipeline.data.store.location import Location
 from pipeline.data.store.manifest import FORMAT, Manifest
@@ -141,6 +142,17 @@ def _encode(value: Any, indent: int | None = None) -> bytes:
 
 
 def _from_json(kind: type[T], stored: dict[str, Any]) -> T:
-    """Keys that a later release of the same format has added are passed over."""
-    known = {field.name for field in fields(kind)}
-    return kind(**{key: value for key, value in stored.items() if key in known})
+    """Raises TypeError or ValueError for a damaged record. Keys that a later release has added are passed over."""
+    types = _field_types(kind)
+    known = {key: value for key, value in stored.items() if key in types}
+    if any(type(value) not in types[key] for key, value in known.items()):
+        raise TypeError
+    record = kind(**known)
+    record.check()
+    return record
+
+
+@cache
+def _field_types(kind: type) -> dict[str, tuple[type, ...]]:
+    hints = get_type_hints(kind).items()
+    return {name: (int, float) if hint is float else (get_origin(hint) or hint,) for name, hint in hints}

@@ -7,7 +7,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.data.reading import Reading
+
 FORMAT = 1
+FROM_PROTOCOL = "the dataset's"  # in an identity: a setting that the job leaves to the dataset's protocol
+_IDENTITY_KEYS = {"seed", "input.rows", "input.sha256", "model.tokenizer", "model.max_context"}  # readers look these up
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,14 @@ class Manifest:
         covered = json.dumps([self.identity, self.numerics, self.probe], sort_keys=True)
         return hashlib.sha256(covered.encode()).hexdigest()
 
+    def check(self) -> None:
+        """Raise ValueError or TypeError for values that no run has."""
+        sized = self.shard_rows >= 1 and 1 <= self.rows <= self.completions
+        named = isinstance(self.model.get("name"), str) and isinstance(self.model.get("revision", 0), str | None)
+        if not (sized and named and self.numerics and self.identity.keys() >= _IDENTITY_KEYS):
+            raise ValueError
+        Reading(**self.reading)
+
     def rows_of(self, shard: int) -> range:
         return range(shard * self.shard_rows, min((shard + 1) * self.shard_rows, self.rows))
 
@@ -46,3 +58,13 @@ class Manifest:
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The keys whose values differ, each with both values."""
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def decisive_differences(old: Manifest, new: Manifest) -> dict[str, tuple[Any, Any]]:
+    """Those of the identities. A hash says little, so the job's keys that may lie behind one are added."""
+    changed, keys = differences(old.identity, new.identity), differences(old.job, new.job)
+    if any(key.startswith("input.") for key in changed):
+        changed |= {key: values for key, values in keys.items() if key.startswith("dataset")}
+    if any(key.startswith("model.") for key in changed):
+        changed |= {key: values for key, values in keys.items() if key in ("model.name", "model.revision")}
+    return changed

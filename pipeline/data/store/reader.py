@@ -26,22 +26,29 @@ class Run:
     manifest: Manifest
     summary: dict[str, Any] | None  # None until the run is finished
 
+    @property
+    def shards(self) -> Sequence[int]:
+        """All if the run is finished, else those whose parts are written so far."""
+        return self.folder.part_numbers() if self.summary is None else range(self.manifest.shards)
+
+    def require_sound(self, shard: int) -> None:
+        stats = self.folder.read_stats(shard)
+        if stats is None or not self.folder.is_sound(stats):
+            raise self._damaged(shard)
+
     def table(self, shard: int, columns: Sequence[str] | None = None) -> pa.Table:
-        """One part as it is stored. Its checksum is not looked at: `folder.is_sound` does that."""
-        part = self.folder.part(shard)
+        """One part as it is stored. Its checksum is not looked at: `require_sound` does that."""
         try:
-            with part.open_seekable() as file:
+            with self.folder.part(shard).open_seekable() as file:
                 return pq.ParquetFile(file).read(columns, use_threads=False)
         except (OSError, pa.ArrowException):
-            raise UsageError(f"{part} is missing or damaged. Run its job again, which makes it anew.") from None
+            raise self._damaged(shard) from None
 
     def completions(
         self, columns: Sequence[str] | None = None, shards: Iterable[int] | None = None
     ) -> Iterator[dict[str, Any]]:
-        """The rows of the parts, in order: of all if the run is finished, else of those written so far."""
-        if shards is None:
-            shards = self.folder.part_numbers() if self.summary is None else range(self.manifest.shards)
-        for shard in shards:
+        """The rows of the parts, in order."""
+        for shard in self.shards if shards is None else shards:
             for batch in self.table(shard, columns).to_batches(max_chunksize=256):
                 yield from batch.to_pylist()
 
@@ -51,6 +58,9 @@ class Run:
     def stats(self) -> Iterator[ShardStats]:
         """The figures of each shard that has them."""
         return filter(None, map(self.folder.read_stats, self.folder.part_numbers()))
+
+    def _damaged(self, shard: int) -> UsageError:
+        return UsageError(f"{self.folder.part(shard)} is missing or damaged. Run its job again, which makes it anew.")
 
 
 def open_run(address: str | os.PathLike[str], *, finished: bool = False) -> Run:

@@ -73,6 +73,12 @@ class ShardStats:
     drafted: list[dict[str, Any]]  # for the first few completions: row, child, turn, and the `places` of drafted tokens
     reused: int = 0  # completions copied from earlier runs, which the tallies leave out
 
+    def check(self) -> None:
+        """Raise ValueError or TypeError for figures that cannot be added up."""
+        totals = Totals()
+        totals.add(self)
+        totals.summary()
+
 
 class Totals:
     """The sum of some shards' figures."""
