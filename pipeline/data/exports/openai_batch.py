@@ -63,9 +63,10 @@ class _Vocabulary:
 
     @cached_property
     def _tokens(self) -> Any:
-        from llguidance.hf import from_tokenizer
+        from llguidance import LLTokenizer
 
-        return from_tokenizer(tokenizer_of(self._run, self._model))
+        tokenizer = tokenizer_of(self._run, self._model)
+        return LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=tokenizer.eos_token_id)
 
     def entry(self, token: int, logprob: float) -> dict[str, Any]:
         """A token may be part of a character, which only its bytes can say."""
