@@ -37,12 +37,26 @@ def _slack(x: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: f
         slack[order] = np.minimum(slack[order], _rank_slack(ranked, top_k))
         left = min(left, top_k)
     if top_p < 1:
-        mass = np.exp((ranked - ranked[0]) / temperature) * (np.arange(len(ranked)) < left)
-        before, after = np.cumsum(mass) - mass, np.cumsum(mass[::-1])[::-1]
-        with np.errstate(divide="ignore"):  # the shift of all earlier logits that brings their share to top_p
-            by_mass = temperature * (np.log(top_p / (1 - top_p)) - np.log(before) + np.log(after))
-        by_rank = _rank_slack(ranked, int(np.count_nonzero(by_mass > 0)))
-        slack[order] = np.minimum(slack[order], np.where(np.abs(by_mass) < np.abs(by_rank), by_mass, by_rank))
+        slack[order] = np.minimum(slack[order], _nucleus_slack(ranked, left, temperature, top_p))
+    return slack
+
+
+def _nucleus_slack(ranked: np.ndarray, left: int, temperature: float, top_p: float) -> np.ndarray:
+    """An estimate: a token crosses as the mass before it does, or as it changes places with one near the edge."""
+    mass = np.exp((ranked - ranked[0]) / temperature) * (np.arange(len(ranked)) < left)
+
+    def shift(before: np.ndarray) -> np.ndarray:
+        """Of all the logits ranked earlier, to bring their share to top_p."""
+        with np.errstate(divide="ignore"):
+            odds = np.log(before.clip(0)) - np.log((mass.sum() - before).clip(0))
+        return temperature * (np.log(top_p / (1 - top_p)) - odds)
+
+    by_mass = shift(np.cumsum(mass) - mass)
+    kept = int(np.count_nonzero(by_mass > 0))
+    by_rank = _rank_slack(ranked, kept)
+    slack = np.where(np.abs(by_mass) < np.abs(by_rank), by_mass, by_rank)
+    as_the_last = np.maximum(ranked[:kept] - ranked[kept - 1], shift(mass[:kept].sum() - mass[:kept]))
+    slack[:kept] = np.minimum(slack[:kept], as_the_last)
     return slack
 
 
