@@ -6,12 +6,15 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
+from pipeline import report
 from pipeline.engine.engine import Engine
 from pipeline.run import main
 from pipeline.tracking import metrics, mlflow_run
+from pipeline.tracking.report import page
 from tests.support.jobs import Result, questions
 
 LONG_JOB = (questions(4), "sampling.max_tokens=400", "sampling.ignore_eos=true", "engine.max_sequences=1")
@@ -89,6 +92,34 @@ def test_a_sweep_over_drafters_gives_runs_that_hold_each_jobs_figures(jobs, expe
     assert json.loads((tmp_path / "summary.json").read_text()) == summary
     assert main([f"job={tmp_path / 'config.yaml'}", f"output.dir={tmp_path / 'again'}", "tracking=none"]) == 0
     assert Result(tmp_path / "again").summary["digest"] == summary["digest"]
+
+
+def test_a_job_logs_its_report_unless_told_not_to_and_the_command_logs_one_to_the_same_run(
+    jobs, experiment, tmp_path, monkeypatch, capsys
+):
+    def logged(number):
+        run = experiment.runs[number].info
+        names = [artifact.path for artifact in experiment.client.list_artifacts(run.run_id)]
+        assert run.status == "FINISHED"
+        if "report.html" in names:
+            return Path(experiment.client.download_artifacts(run.run_id, "report.html", str(tmp_path))).read_text()
+        return None
+
+    first = jobs.run(questions(2), *experiment.words).folder
+    second = jobs.run(questions(3), *experiment.words, "tracking.report=false").folder
+    with monkeypatch.context() as patch:
+        patch.setattr(page, "render", lambda *_, **__: 1 / 0)
+        jobs.run(questions(1), *experiment.words)
+    assert (report.main([str(first), "--no-mlflow"]), report.main([str(second), "--no-mlflow"])) == (0, 0)
+    assert [logged(0), logged(1), logged(2)] == [(first / "report.html").read_text(), None, None]
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_TOKEN", "for another server")
+        assert (report.main([str(second)]), logged(1)) == (0, None)
+    assert "only the folder names it" in capsys.readouterr().err
+    assert report.main([str(second)]) == 0
+    assert (logged(1), len(experiment.runs)) == ((second / "report.html").read_text(), 3)
+    assert report.main([str(second), f"--tracking-uri=sqlite:///{tmp_path}/none.db"]) == 1
+    assert not (tmp_path / "none.db").exists()
 
 
 def test_one_run_follows_a_job_through_a_stop_a_failure_and_a_resume(jobs, experiment):
