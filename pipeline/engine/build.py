@@ -17,7 +17,7 @@ from pipeline.engine.config import (
     SuffixConfig,
 )
 from pipeline.engine.draft_runner import DraftRunner
-from pipeline.engine.drafter_choice import check_drafter, draft_checkpoint, make_drafter
+from pipeline.engine.drafter_choice import draft_checkpoint, make_drafter
 from pipeline.engine.engine import Engine
 from pipeline.engine.ledger import Ledger
 from pipeline.engine.request import Request
@@ -35,8 +35,6 @@ from pipeline.model.weights import Weights, reader
 from reprise_kernels import probe
 from reprise_kernels.devices import open_kernels, resolve_device
 from reprise_kernels.interface import DeviceError, Limits
-
-__all__ = ["assemble", "check_drafter", "load_engine"]
 
 _GIB = 2**30
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")

@@ -27,9 +27,10 @@ class GrammarCompiler:
 
     @cached_property
     def _tokens(self) -> Any:
-        from llguidance.hf import from_tokenizer
+        from llguidance import LLTokenizer
 
-        return from_tokenizer(self._tokenizer, max(self._vocabulary, len(self._tokenizer)), list(self._end_tokens))
+        described = self._tokenizer.backend_tokenizer.to_str()
+        return LLTokenizer(described, max(self._vocabulary, len(self._tokenizer)), list(self._end_tokens))
 
     def compile(self, settings: SamplingSettings) -> Any:
         """A matcher at the start of the settings' constraint, to be copied and never advanced; or None."""

@@ -38,7 +38,7 @@ from pipeline.job.job_file import PATH_KEYS
 from pipeline.job.reuse import EarlierRuns
 from pipeline.job.scan import Scan, scan
 from pipeline.model.checkpoint import Checkpoint, resolve
-from pipeline.model.tokenizer import load_tokenizer
+from pipeline.model.tokenizer import Tokenizer, load_tokenizer
 from reprise_kernels.devices import resolve_device
 from reprise_kernels.interface import DeviceError
 
@@ -50,7 +50,7 @@ _ADDRESS_KEYS = (*PATH_KEYS, "job", "tracking.uri", "executor.address")
 
 class Model(NamedTuple):
     checkpoint: Checkpoint
-    tokenizer: Any
+    tokenizer: Tokenizer
     renderer: Renderer
 
 

@@ -1,22 +1,115 @@
-"""The checkpoint's tokenizer, from transformers. None of the checkpoint's own code is run."""
+"""The checkpoint's tokenizer, as transformers builds it. None of the checkpoint's own code is run.
+
+transformers chooses a class by many rules, and may rebuild what tokenizer.json holds. To ask it takes seconds of
+imports, so its answer is kept in the user's cache, under a hash of all that it depends on.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import tokenizers
 
 from pipeline.errors import UsageError
+from pipeline.model.files import small_files
 
-Tokenizer = Any
+_ENCODERS = ("encode", "_encode_plus")
+
+
+class Tokenizer:
+    """The part of transformers' interface that we use, under its names."""
+
+    def __init__(self, described: dict[str, Any]) -> None:
+        self.backend_tokenizer = backend = tokenizers.Tokenizer.from_str(described["backend"])
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = described["split_special_tokens"]
+        self.added_tokens_decoder = backend.get_added_tokens_decoder()
+        self.special_tokens_map: dict[str, Any] = described["special_tokens_map"]
+        self.bos_token: str | None = self.special_tokens_map.get("bos_token")
+        self.eos_token_id: int | None = described["eos_token_id"]
+        self._chat_template: str | None = described["chat_template"]
+
+    def __len__(self) -> int:
+        return int(self.backend_tokenizer.get_vocab_size())
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self.backend_tokenizer.get_vocab())
+
+    def get_chat_template(self) -> str:
+        if self._chat_template is None:
+            raise ValueError("The tokenizer has no default chat template.")
+        return self._chat_template
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
+        return list(self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return str(self.backend_tokenizer.decode(tokens, skip_special_tokens))
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
+    file = _cache_file(folder)
+    with contextlib.suppress(Exception):  # missing or damaged; the Rust library raises plain Exceptions
+        return Tokenizer(json.loads(file.read_bytes()))
+    theirs = _ask_transformers(folder)
+    described = _described(theirs)
+    if described is None:
+        return cast(Tokenizer, theirs)
+    with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+            Path(scratch, file.name).write_text(json.dumps(described))
+            Path(scratch, file.name).replace(file)
+    return Tokenizer(described)
+
+
+def _cache_file(folder: Path) -> Path:
+    digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode() + Path(__file__).read_bytes())
+    for file in small_files(folder):
+        try:
+            digest.update(os.fsencode(file.relative_to(folder)) + hashlib.sha256(file.read_bytes()).digest())
+        except OSError as error:
+            raise UsageError(f"Cannot load the tokenizer in {folder}: {error}") from None
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return home / "reprise" / "tokenizers" / f"{digest.hexdigest()[:32]}.json"
+
+
+def _ask_transformers(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # the Rust library raises plain Exceptions
+    except Exception as error:
         raise UsageError(f"Cannot load the tokenizer in {folder}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
         raise UsageError(f"{folder} has no usable tokenizer. It needs a tokenizer.json, as transformers saves it.")
     return tokenizer
+
+
+def _described(theirs: Any) -> dict[str, Any] | None:
+    """None for a class that does some of its encoding in Python, as Code Llama's does."""
+    from transformers import PreTrainedTokenizerFast
+
+    if any(getattr(type(theirs), name) is not getattr(PreTrainedTokenizerFast, name) for name in _ENCODERS):
+        return None
+    theirs.encode("")  # some of its settings reach the back end only with the first call
+    try:
+        template = theirs.get_chat_template()
+    except ValueError:
+        template = None
+    return {
+        "backend": theirs.backend_tokenizer.to_str(),
+        "split_special_tokens": theirs.split_special_tokens,
+        "special_tokens_map": theirs.special_tokens_map,
+        "eos_token_id": theirs.eos_token_id,
+        "chat_template": template,
+    }

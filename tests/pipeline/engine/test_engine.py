@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipeline.engine import build
 from pipeline.engine.config import DraftModelConfig
+from pipeline.engine.drafter_choice import check_drafter
 from pipeline.errors import JobError, UsageError
 from reprise_kernels import probe
 from reprise_kernels.cpu.backend import CpuKernels
@@ -83,4 +83,4 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     file = save_tiny(tmp_path) / "tokenizer.json"
     file.write_text(file.read_text().replace("<|system|>", "<|other|>"))
     with pytest.raises(UsageError, match=r"another vocabulary.*Token 2 \('<\|system\|>'\)"):
-        build.check_drafter(opened(tiny_model)[0], DraftModelConfig(name=str(tmp_path)))
+        check_drafter(opened(tiny_model)[0], DraftModelConfig(name=str(tmp_path)))

@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 from transformers import AutoModelForCausalLM
 
+from pipeline.data.chat import Renderer
 from pipeline.model.config import ModelConfig
 from tests.support.engines import generate, make_engine, opened, request
 from tests.support.families import FAMILIES, logits_of, save_family
@@ -53,7 +54,7 @@ def test_the_real_model_is_within_two_hundredths_of_transformers():
     checkpoint, tokenizer = opened(ModelConfig().name)
     questions = ["Write a Python function that reverses a list.", "Describe a morning at a harbour, in the rain."]
     chats = [[{"role": "user", "content": question}] for question in questions]
-    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
+    prompts = [Renderer(tokenizer, {}).chat(chat).tokens for chat in chats]
     engine = make_engine(checkpoint.name, threads=2)
     found = generate(
         engine, [request(prompt, seed, max_tokens=100, logprobs=20) for seed, prompt in enumerate(prompts)]
