@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run lint test bench chaos two-nodes test-long gpu-check
+.PHONY: setup run lint pytest test bench chaos two-nodes test-long gpu-check
 
 setup: .venv/installed
 
@@ -19,7 +19,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint pytest
+
+pytest: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 15
 
 bench: setup

@@ -60,6 +60,9 @@ def generate(
     """
     if isinstance(prompts, str | Mapping):
         raise UsageError("generate takes a list of prompts. Put a single one in brackets.")
+    others = flattened(keys or {})
+    if taken := sorted(others.keys() & {"dataset", "dataset.path", "seed"}):
+        raise UsageError(f"keys cannot hold {taken[0]}: generate's own arguments set the input and the seed.")
     with tempfile.TemporaryDirectory(prefix="reprise-") as scratch:
         file = Path(scratch, "prompts.jsonl")
         with file.open("w", encoding="ascii") as lines:
@@ -67,7 +70,7 @@ def generate(
         if not file.stat().st_size:
             return []
         job = {"executor": "local", "tracking": "none", "output.dir": Path(scratch, "run"), "seed": seed}
-        job |= flattened(keys or {}) | flattened({"sampling": sampling}) | {"dataset": "file", "dataset.path": file}
+        job |= others | flattened({"sampling": sampling}) | {"dataset": "file", "dataset.path": file}
         if model is not None:
             job["model" if model in choices_of("model") else "model.name"] = model
         return list(run_job(job).records())
