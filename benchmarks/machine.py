@@ -54,8 +54,8 @@ def _read(values: np.ndarray, streams: int) -> float:
     a, b = floats(0), floats(0)
     for offset in range(0, length, 2 * LANES):
         for stream in range(streams):
-            a += load(pointer, stream * length + offset)
-            b += load(pointer, stream * length + offset + LANES)
+            a = a + load(pointer, stream * length + offset)
+            b = b + load(pointer, stream * length + offset + LANES)
     return total(a + b)
 
 

@@ -14,7 +14,7 @@ from benchmarks.limits import need
 from benchmarks.reprise import Reprise
 from benchmarks.results import Problem, Results, Run, Stability
 from benchmarks.schedule import Step
-from benchmarks.workloads import TEMPERATURE, WORKLOADS, Workload, encode
+from benchmarks.workloads import TEMPERATURE, WORKLOADS, Workload
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
@@ -58,8 +58,7 @@ def measure(step: Step, runners: Mapping[str, Runner], results: Results) -> str:
 def _task(workload: Workload, model: str, results: Results) -> Task:
     checkpoint, tokenizer = open_model(model)
     workload = workload.shrunk(results.shrink)
-    chats = workload.chats(tokenizer)
-    prompts = [encode(tokenizer, chat) for chat in chats]
+    chats, prompts = workload.chats(tokenizer), workload.prompts(tokenizer)[:: workload.samples]
     sizes = workload.samples, workload.in_flight, workload.max_tokens
     return Task(model, str(checkpoint.folder), chats, prompts, *sizes, TEMPERATURE, results.threads)
 

@@ -6,6 +6,7 @@ import json
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
+from pipeline.data.chat import Renderer
 from pipeline.data.sources.mt_bench import fetch_questions
 
 TEMPERATURE = 0.7
@@ -27,24 +28,21 @@ class Workload(NamedTuple):
         lines = fetch_questions().read_text("utf-8").splitlines()[:: self.stride]
         texts = [json.loads(line)["turns"][0] for line in lines]
         if self.joined:
-            whole = "\n\n".join(texts)
-            end = bisect_left(range(len(whole)), self.joined, key=lambda n: len(encode(tokenizer, _chat(whole[:n]))))
+            whole, render = "\n\n".join(texts), Renderer(tokenizer, {}).chat
+            end = bisect_left(range(len(whole)), self.joined, key=lambda n: len(render(_chat(whole[:n])).tokens))
             texts = [whole[:end]]
         return [_chat(text) for text in texts]
 
     def prompts(self, tokenizer: Any) -> list[list[int]]:
         """The token ids of each sample's prompt."""
-        return [encode(tokenizer, chat) for chat in self.chats(tokenizer) for _ in range(self.samples)]
+        render = Renderer(tokenizer, {}).chat
+        return [render(chat).tokens for chat in self.chats(tokenizer) for _ in range(self.samples)]
 
     def shrunk(self, times: int) -> Workload:
         """With so many times fewer questions and tokens, to try a set-up."""
         if self.joined:
             return self._replace(joined=max(self.joined // times, 64))
         return self._replace(stride=self.stride * times, max_tokens=max(self.max_tokens // times, 1))
-
-
-def encode(tokenizer: Any, chat: Chat) -> list[int]:
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
 
 def _chat(text: str) -> Chat:

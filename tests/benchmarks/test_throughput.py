@@ -25,7 +25,12 @@ serve(load)
 def bench(tmp_path, monkeypatch, capsys):
     questions = tmp_path / "questions.jsonl"
     questions.write_text(json.dumps({"turns": ["Why?"]}) + "\n")
-    tokenizer = SimpleNamespace(apply_chat_template=lambda chat, **_: list(chat[0]["content"].encode()))
+    tokenizer = SimpleNamespace(
+        special_tokens_map={},
+        bos_token=None,
+        get_chat_template=lambda: "{{ messages[0].content }}",
+        encode=lambda text, **_: list(text.encode()),
+    )
     model = SimpleNamespace(folder=tmp_path, architecture=MODEL), tokenizer
     monkeypatch.setattr(workloads, "fetch_questions", lambda: questions)
     monkeypatch.setattr(machine, "measure_peaks", lambda: (200e9, 20e9))
