@@ -19,6 +19,7 @@ from pipeline.logs import logging_to
 from pipeline.signals import Stopped, stop_on_signals
 
 PROGRAM = "reprise"
+RARE_COLLECTIONS = 100_000  # new objects. At Python's own threshold, the collector takes a fifth of the imports' time
 
 
 def command_line(command: str, *words: str) -> str:
@@ -78,8 +79,13 @@ def terminal() -> Iterator[None]:
     """Within the block the log goes to stderr, and SIGINT and SIGTERM raise Stopped."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a scheduler's locale may be ASCII, and ids and prompts are not
         sys.stdout.reconfigure(errors="backslashreplace")
-    with stop_on_signals(), logging_to(_write_above_the_bar):
-        yield
+    thresholds = gc.get_threshold()
+    gc.set_threshold(RARE_COLLECTIONS)
+    try:
+        with stop_on_signals(), logging_to(_write_above_the_bar):
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _write_above_the_bar(level: int, text: str) -> None:

@@ -26,6 +26,7 @@ from pipeline.data.store.spool import Spool
 from pipeline.data.store.stats import ShardStats, Totals
 from pipeline.engine.config import SuffixConfig
 from pipeline.errors import UsageError
+from pipeline.model.tokenizer import Tokenizer
 from pipeline.signals import raise_if_stopped
 from pipeline.tracking.observer import Observer
 
@@ -43,7 +44,7 @@ class Job:
     manifest: Manifest  # the folder's own; or, for a new run, one that has no numerics yet and is not yet written
     spool: Spool
     checkpoint: dict[str, Any]  # the model's fingerprint, which every worker's copy must have
-    tokenizer: Any
+    tokenizer: Tokenizer
     warm_from: Sequence[Run] = ()
 
 
@@ -85,6 +86,7 @@ class _Attempt:
         self._totals, pending = _survey(self._folder, job.manifest)
         self._ledger = Ledger(pending, job.manifest.rows_of, proven=len(pending) < job.manifest.shards)
         self._history = History(self._totals.completions, job.manifest.completions)
+        self._announced = False
 
     def run(self, executor: ExecutorConfig) -> dict[str, Any]:
         folder, manifest, unfinished = self._folder, self.manifest, self._ledger.unfinished
@@ -92,11 +94,11 @@ class _Attempt:
         folder.sweep()
         if len(unfinished) < manifest.shards:
             log.info("Resuming: %d of %d shards are done.", manifest.shards - len(unfinished), manifest.shards)
-        self._observer.start(manifest.id, manifest.job, str(folder))
         if unfinished:
             self._job.spool.publish(folder, manifest.shard_rows, unfinished)
             self._warm()
             self._generate(executor)
+        self._announce()
         self._claim.check()
         summary = self._totals.summary() | {"replication": self._history.replication()}
         self._save_history()
@@ -105,7 +107,11 @@ class _Attempt:
         return summary
 
     def abandon(self, failure: BaseException) -> None:
-        self._observer.abort(stopped=isinstance(failure, KeyboardInterrupt))
+        stopped = isinstance(failure, KeyboardInterrupt)
+        if not stopped:
+            with contextlib.suppress(StorageError):
+                self._announce()
+        self._observer.abort(stopped=stopped)
         with contextlib.suppress(StorageError), self._folder.root.impatiently():
             if self.manifest.numerics:
                 self._save_history()
@@ -116,6 +122,7 @@ class _Attempt:
         shard_size = self.manifest.completions / self.manifest.shards
         observed = saved = time.monotonic()
         with open_pool(executor, replace(self._job.plan, attempt=self._number)) as pool:
+            self._announce()
             crew = Coordinator(pool, self._ledger, shard_size, self._admit, self._totals.add, self._warm)
             while self._ledger.unfinished:
                 raise_if_stopped()
@@ -129,6 +136,12 @@ class _Attempt:
                 if crew.reports and now > saved + _SAVE_HISTORY_S:
                     saved = now
                     self._save_history()
+
+    def _announce(self) -> None:
+        """Not before Ray is up: MLflow's imports would slow its start, and cost nothing while a worker loads."""
+        if not self._announced:
+            self._announced = True
+            self._observer.start(self.manifest.id, self.manifest.job, str(self._folder))
 
     def _admit(self, worker: Identity) -> None:
         manifest = self.manifest

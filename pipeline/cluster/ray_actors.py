@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from pipeline.cluster.messages import Orders, Plan, Report
 from pipeline.cluster.relay import Delivery, Post
 from pipeline.cluster.seats import Ask
 from pipeline.cluster.worker import Seat, Worker
+from pipeline.command import RARE_COLLECTIONS
 from pipeline.logs import logging_to
 
 _RELAY_TIMEOUT_S = 10
@@ -19,6 +21,7 @@ _RELAY_TIMEOUT_S = 10
 
 class WorkerActor:
     def __init__(self, number: int, plan: Plan, ask: Ask, relay: Any, embedded: bool) -> None:
+        gc.set_threshold(RARE_COLLECTIONS)
         self._node = ray.get_runtime_context().get_node_id()
         resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
         share = ask.gpus / resources["GPU"] if ask.gpus else ask.cpus / resources["CPU"]

@@ -148,6 +148,8 @@ class RayPool:
                     hire.actor.order.remote(hire.orders)
         self._retries.clear()
         nodes, avoided = _live_nodes(), self._bench.nodes(now)
+        if not nodes and self._config.address is None:
+            raise JobError("The job's own Ray has died. Its logs are in ray/session_latest under the temporary folder.")
         seats = plan_seats(self._config, self._plan.engine, nodes, unfinished)
         missing = Counter(seats)
         for worker, hire in sorted(self._hires.items(), key=lambda named: named[1].node is None):

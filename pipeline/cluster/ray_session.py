@@ -30,6 +30,7 @@ _EMBEDDED: dict[str, Any] = {
         "enable_metrics_collection": False,
         "task_events_report_interval_ms": 0,
         "event_stats": False,
+        "prestart_worker_first_driver": False,
         "raylet_report_resources_period_milliseconds": 1000,
         "memory_monitor_refresh_ms": 1000,
     },
@@ -38,8 +39,15 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR
 # No option of ray.init leaves these processes out. The API server runs even with no dashboard and no usage statistics,
 # and asks the clouds' metadata addresses where it is. The autoscaler and the log monitor only take time to start.
 _NOT_STARTED = ("start_api_server", "start_monitor", "start_log_monitor")
-# Told that the dashboard's libraries are missing, a node's agent starts in half the time and then stays idle.
-_AGENT_LACKS = "ray._private.utils.get_dashboard_dependency_error"
+# A raylet must have a dashboard agent, and waits seconds to hear of its ports. With no metrics and no jobs to serve,
+# one that has no ports and only waits for the raylet's end will do.
+_IDLE_AGENT = (
+    '--dashboard_agent_command=sh -c "read -r _"',
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+    "--dashboard_agent_listen_port=-1",
+)
+_PIPE_TO_AGENTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}  # which is what it reads
 
 
 @contextlib.contextmanager
@@ -54,6 +62,7 @@ def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if config.address is None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # listen on loopback only; read on import
+        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # under `uv run` it would copy the working folder
         if os.environ.get("RAY_ADDRESS"):
             log.warning("RAY_ADDRESS is set, but the job starts a Ray of its own. To join, set executor.address=auto.")
     import ray
@@ -74,11 +83,20 @@ def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
 
 def _embed(ray: Any, resources: dict[str, Any]) -> None:
     try:
+        from ray._private import services
         from ray._private.node import Node
+
+        start = services.start_ray_process
+
+        def start_with_an_idle_agent(command: list[str], kind: str, **options: Any) -> Any:
+            if kind == "raylet":
+                command = [*command, *_IDLE_AGENT]
+                options["env_updates"] = (options.get("env_updates") or {}) | _PIPE_TO_AGENTS
+            return start(command, kind, **options)
 
         with (  # each patch fails if Ray renames its target
             mock.patch.multiple(Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)),
-            mock.patch(_AGENT_LACKS, return_value=ImportError()),
+            mock.patch.object(services, "start_ray_process", start_with_an_idle_agent),
         ):
             ray.init("local", job_config=_job_config(), **_EMBEDDED, **resources, **_QUIET)
     except Exception as error:

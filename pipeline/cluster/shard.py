@@ -13,6 +13,7 @@ from pipeline.cluster.open_shard import OpenShard
 from pipeline.data.chat import Renderer
 from pipeline.data.store.stats import ShardStats
 from pipeline.engine.request import Completion
+from pipeline.model.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from pipeline.engine.engine import Engine
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 class ShardRoutine:
     """Keeps one engine's batch full from several shards at once. Other threads do the reading and the writing."""
 
-    def __init__(self, plan: Plan, engine: Engine, tokenizer: Any, worker: str) -> None:
+    def __init__(self, plan: Plan, engine: Engine, tokenizer: Tokenizer, worker: str) -> None:
         self.done: dict[int, ShardStats | None] = {}  # by task
         self._plan, self._engine, self._worker = plan, engine, worker
         self._renderer = Renderer(tokenizer, plan.model.template_args)

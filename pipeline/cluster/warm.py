@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.reader import Run
 from pipeline.errors import JobError, UsageError
+from pipeline.model.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from drafters.suffix import SuffixDrafter
@@ -24,7 +25,9 @@ _FILE = "warm.arrow"
 _SCHEMA = pa.schema([("tokens", pa.list_(pa.int32()))])
 
 
-def gather_outputs(own: Run, finished: Iterable[int], earlier: Sequence[Run], tokenizer: Any, max_tokens: int) -> None:
+def gather_outputs(
+    own: Run, finished: Iterable[int], earlier: Sequence[Run], tokenizer: Tokenizer, max_tokens: int
+) -> None:
     """Spool up to `max_tokens` tokens: of the run's own finished shards, the latest first, then of earlier runs."""
     ours = own.manifest.identity[TOKENIZER_KEY]
     sources = [_outputs(own, sorted(finished, reverse=True), None)]
@@ -59,7 +62,7 @@ def warm_up(drafter: SuffixDrafter, folder: RunFolder) -> None:
         drafter.add(output.values.to_numpy())
 
 
-def _outputs(run: Run, shards: Iterable[int] | None, tokenizer: Any) -> Iterator[list[int]]:
+def _outputs(run: Run, shards: Iterable[int] | None, tokenizer: Tokenizer | None) -> Iterator[list[int]]:
     """The stored tokens or, given a tokenizer, the stored text encoded by it."""
     try:
         for row in run.completions(["token_ids" if tokenizer is None else "text"], shards):

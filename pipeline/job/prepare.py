@@ -27,10 +27,12 @@ from pipeline.data.store.config import default_shard_rows
 from pipeline.data.store.credentials import redact
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import StorageError
-from pipeline.data.store.manifest import Manifest, differences
+from pipeline.data.store.manifest import FROM_PROTOCOL, Manifest, decisive_differences
 from pipeline.data.store.reader import Run, open_run
 from pipeline.data.store.spool import Spool
 from pipeline.engine.config import SuffixConfig
+from pipeline.engine.drafter_choice import check_drafter
+from pipeline.engine.rules import RuleBook
 from pipeline.engine.settings import CONSTRAINTS, SettingError
 from pipeline.errors import UsageError
 from pipeline.job.config import JobConfig
@@ -149,9 +151,6 @@ def _absolute(drafter: Any) -> Any:
 
 
 def _check_against_model(config: JobConfig, model: Model, found: Scan) -> None:
-    from pipeline.engine.drafter_choice import check_drafter
-    from pipeline.engine.rules import RuleBook
-
     checkpoint, tokenizer, renderer = model
     own = {config.model.name.casefold(), os.path.basename(config.model.name.rstrip("/")).casefold()}
     if others := [name for name in found.models if name.casefold() not in own]:
@@ -171,7 +170,7 @@ def _identity(config: JobConfig, model: dict[str, Any], found: Scan, rows: int, 
     """Settings count by their effect: to spell out a default does not make another job."""
     given = config.sampling.given()
     settings = config.sampling.settings().as_json()
-    settings |= dict.fromkeys(found.protocol_keys - given.keys(), "the dataset's")
+    settings |= dict.fromkeys(found.protocol_keys - given.keys(), FROM_PROTOCOL)
     identity = {
         "seed": seed,
         "input.rows": rows,
@@ -188,14 +187,9 @@ def _identity(config: JobConfig, model: dict[str, Any], found: Scan, rows: int, 
 
 
 def _refuse_another_job(folder: RunFolder, stored: Manifest, new: Manifest) -> None:
-    changed = differences(stored.identity, new.identity)
+    changed = decisive_differences(stored, new)
     if not changed:
         return
-    keys = differences(stored.job, new.job)
-    if changed.keys() & {"input.rows", "input.sha256"}:
-        changed |= {key: values for key, values in keys.items() if key.startswith("dataset")}
-    if any(key.startswith("model.") for key in changed):
-        changed |= {key: values for key, values in keys.items() if key in ("model.name", "model.revision")}
     if "seed" in changed and new.seed_drawn:
         changed["seed"] = stored.seed, None
     lines = [

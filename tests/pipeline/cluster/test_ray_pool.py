@@ -24,6 +24,7 @@ def test_an_embedded_ray_listens_on_loopback_only_and_lacks_the_process_that_ask
     commands = " ".join(word for process in cluster for word in process.cmdline())
     assert "gcs_server" in commands
     assert "dashboard.py" not in commands
+    assert not [process for process in cluster if "DashboardAgent" in process.cmdline()[0]]
 
 
 def test_an_embedded_rays_workers_have_the_drivers_priority(cluster):
