@@ -21,8 +21,9 @@ lint: setup
 
 test: lint pytest
 
+# In the files' own order: by default those with few tests go last, and they are the longest.
 pytest: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 15
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
 bench: setup
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
