@@ -25,7 +25,7 @@ class Observer:
     """Is called from the driver's loop, so it must neither block nor raise. A finished run calls nothing."""
 
     def start(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
-        """An attempt begins, before Ray starts. `run_id` is the same for every attempt on one folder."""
+        """An attempt begins. `run_id` is the same for every attempt on one folder."""
 
     def update(self, progress: Progress) -> None:
         """About twice a second, once a worker is ready."""
