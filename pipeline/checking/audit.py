@@ -18,6 +18,7 @@ from pipeline.data.reading import Reading
 from pipeline.data.sample import Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.digest import digest, record_sum
+from pipeline.data.store.manifest import FROM_PROTOCOL
 from pipeline.data.store.parts import Record, part_schema
 from pipeline.data.store.reader import Run
 from pipeline.engine.settings import SamplingSettings, SettingError
@@ -75,7 +76,7 @@ class Audit:
         in_use |= {"seed": manifest.seed, "input.rows": manifest.rows}
         in_use["model.template_args"] = manifest.model.get("template_args")
         for key, stated in manifest.identity.items():
-            of_the_dataset = stated == "the dataset's" and key.removeprefix("sampling.") not in manifest.sampling
+            of_the_dataset = stated == FROM_PROTOCOL and key.removeprefix("sampling.") not in manifest.sampling
             if key in in_use and in_use[key] != stated and not of_the_dataset:
                 self._fault(f"manifest.json: {key} is {in_use[key]!r:.80}, but {stated!r:.80} in its identity")
 
@@ -110,7 +111,7 @@ class Audit:
                 elif row := self._row(number, inputs, records):
                     yield row
             self._record_sum += total
-            if stats is not None and not _same_sum(stats.record_sum, total):
+            if stats is not None and digest(int(stats.record_sum, 16)) != digest(total):
                 self._fault(f"{name}: its rows do not give the share of the digest that stats/ has for it")
         self._skip_to(numbers.stop)
 
@@ -208,10 +209,3 @@ def _has_null(values: pa.ChunkedArray) -> bool:
     if pa.types.is_list(values.type):
         return bool(values.null_count) or _has_null(pc.list_flatten(values))
     return bool(values.null_count) or (pa.types.is_struct(values.type) and any(map(_has_null, values.flatten())))
-
-
-def _same_sum(stated: Any, total: int) -> bool:
-    try:
-        return digest(int(stated, 16)) == digest(total)
-    except (TypeError, ValueError):
-        return False

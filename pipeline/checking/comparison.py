@@ -11,7 +11,7 @@ from typing import Any
 
 from pipeline.checking.matching import Matching, Place
 from pipeline.checking.parting import name_of, partings
-from pipeline.data.store.manifest import Manifest, differences
+from pipeline.data.store.manifest import Manifest, decisive_differences, differences
 from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import Run
 
@@ -54,12 +54,9 @@ def compare(a: Run, b: Run, show: int, say: Callable[[str], None]) -> int:
 
 def _settings(a: Manifest, b: Manifest) -> Iterator[str]:
     """The identity has each setting by its effect, so of the job's keys only those are added that it lacks."""
-    decisive = differences(*({"numerics": run.numerics, "probe": run.probe} | run.identity for run in (a, b)))
+    decisive = differences(*({"numerics": run.numerics, "probe": run.probe} for run in (a, b)))
+    decisive |= decisive_differences(a, b)
     keys = differences(a.job, b.job)
-    if any(key.startswith("input.") for key in decisive):
-        decisive |= {key: values for key, values in keys.items() if key.startswith("dataset")}
-    if any(key.startswith("model.") for key in decisive):
-        decisive |= {key: values for key, values in keys.items() if key in ("model.name", "model.revision")}
     named = a.identity.keys() | b.identity.keys() | decisive.keys() | {"output.dir"}
     groups = {key for key in keys if "." not in key}  # another choice has other keys, which need no line each
     others = {

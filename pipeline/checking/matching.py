@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.command import command_line
 from pipeline.data.store.parts import Record, part_schema
@@ -18,8 +19,9 @@ from pipeline.data.store.reader import Run
 from pipeline.errors import JobError, UsageError
 
 _KEY = ("id", "child", "turn")
-_CONTENT = [column for column in Record._fields if column not in (*_KEY, "row")]
 _SCHEMA = pa.schema(list(part_schema(pa.string()))[:-1])
+_LISTS = [field.name for field in _SCHEMA if pa.types.is_list(field.type)]
+_SINGLES = [column for column in Record._fields if column not in (*_KEY, "row", *_LISTS)]
 _BOTH = "FROM run0 a JOIN run1 b USING (id, child, turn)"
 
 
@@ -78,7 +80,7 @@ class Matching:
 
 
 def _entries(run: Run) -> Iterator[tuple[Any, ...]]:
-    for shard in run.folder.part_numbers() if run.summary is None else range(run.manifest.shards):
+    for shard in run.shards:
         try:
             table = run.table(shard, Record._fields).select(Record._fields).cast(_SCHEMA)
         except (KeyError, ValueError, pa.ArrowException):
@@ -86,17 +88,26 @@ def _entries(run: Run) -> Iterator[tuple[Any, ...]]:
         place = 0
         for batch in table.to_batches(max_chunksize=1024):
             keys = zip(*(batch[column].to_pylist() for column in (*_KEY, "row")), strict=True)
-            contents = zip(*(_encoded(batch[column]) for column in _CONTENT), strict=True)
+            contents = zip(_singles(batch), *(_lists(batch[column]) for column in _LISTS), strict=True)
             for key, content in zip(keys, contents, strict=True):
                 yield *key, shard, place, hashlib.sha256(b"".join(content)).digest()[:16]
                 place += 1
 
 
-def _encoded(values: pa.Array) -> list[bytes]:
-    """Bytes for each value that no other value has, nor begins with. Lists of numbers never become Python's."""
-    if not pa.types.is_list(values.type):
-        texts = (b"" if value is None else b":" + str(value).encode() for value in values.to_pylist())
-        return [len(text).to_bytes(8) + text for text in texts]
+def _singles(batch: pa.RecordBatch) -> list[bytes]:
+    """Bytes for each row that no other row has, nor begins with: every value follows its length, and a null is -1."""
+    pieces = []
+    for column in _SINGLES:
+        texts = batch[column].cast(pa.large_string())
+        pieces += [pc.binary_length(texts).fill_null(-1).cast(pa.large_string()), texts.fill_null("")]
+    joined = pc.binary_join_element_wise(*pieces, pa.scalar(":", pa.large_string()))
+    return list(joined.cast(pa.large_binary()).to_pylist())
+
+
+def _lists(values: pa.Array) -> list[bytes]:
+    """Likewise for a column of lists, whose numbers never become Python's."""
+    if values.null_count == len(values):
+        return [(-1).to_bytes(8, signed=True)] * len(values)
     lengths = values.value_lengths().fill_null(-1).to_numpy()
     ends = np.cumsum(np.append(0, lengths.clip(0)))
     encoded = [length.to_bytes(8, signed=True) for length in lengths.tolist()]

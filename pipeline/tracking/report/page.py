@@ -92,10 +92,9 @@ def _asset(name: str) -> str:
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 100:
+    if seconds < 600:
         return f"{seconds:.1f} s"
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
 def _brief(value: Any, most: int = 300) -> str:

@@ -1,0 +1,42 @@
+"""`python -m benchmarks.verify`: generate the `single` workload, verify its folder, and compare the two times."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.reprise import watch_job
+from benchmarks.workloads import MAX_TOKENS, TEMPERATURE, WORKLOADS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="for the job")
+    options, workload = parser.parse_args(), WORKLOADS["single"]
+    print("| Tokens | Generating, s | Verifying, s | Ratio | Whole commands, s | Ratio |\n|--:|--:|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = Path(scratch, "rows.jsonl")
+        rows.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in workload.chats(None)))
+        keys = ["dataset=file", f"dataset.path={rows}", f"engine.max_sequences={workload.in_flight}"]
+        keys += [f"sampling.temperature={TEMPERATURE}", f"sampling.max_tokens={MAX_TOKENS}", *options.keys]
+        for number in range(options.rounds):
+            folder = Path(scratch, f"run-{number}")
+            job = watch_job(folder, keys)
+            between = time.time()
+            said = subprocess.check_output([sys.executable, "-m", "pipeline.verify", folder], text=True)
+            ran, checked = between - job.launched, time.time() - between
+            generating, verifying = job.summary["seconds"], float(re.findall(r"tokens in ([\d.]+) s", said)[0])
+            clocks = f"{generating:.1f} | {verifying:.1f} | {generating / verifying:.1f}"
+            commands = f"{ran:.1f} and {checked:.1f} | {ran / checked:.1f}"
+            print(f"| {job.summary['output_tokens']:,} | {clocks} | {commands} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
