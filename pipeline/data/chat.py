@@ -18,6 +18,7 @@ from jinja2 import ext, meta, nodes, parser, sandbox
 
 from pipeline.data.sample import Message
 from pipeline.errors import RowError, UsageError
+from pipeline.model.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Prompt(NamedTuple):
 class Renderer:
     """`template_args` are the template's variables; `now`, an ISO date, is also what its `strftime_now` formats."""
 
-    def __init__(self, tokenizer: Any, template_args: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Tokenizer, template_args: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._arguments = template_args
         try:
