@@ -7,7 +7,8 @@ For one query head of one token, over its visible logical positions t:
 - out[d] is the chain of p[t] * value[t, d] over ascending t, divided by that sum.
 
 A task is one KV head for a few tokens of a sequence, so a page is read once for all the heads and tokens that
-share it. Slots that a token does not see are selected away or never read; they are not multiplied by zero.
+share it. Its queries and scores are in strips, as `tile.py` reads them, and it prefetches the next task's pages.
+Slots that a token does not see are selected away or never read; they are not multiplied by zero.
 """
 
 from __future__ import annotations
@@ -15,17 +16,18 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
-from reprise_kernels.compiling import inlined
+from reprise_kernels.compiling import called, inlined
 from reprise_kernels.cpu.arithmetic import exp, maximum
 from reprise_kernels.cpu.kv import BLOCK
-from reprise_kernels.cpu.program import kernel
+from reprise_kernels.cpu.program import Count, kernel
 from reprise_kernels.cpu.simd import (
     F32,
     I32,
+    I64,
     LANES,
     U16,
+    address_of,
     at,
     floats,
     greatest,
@@ -36,9 +38,10 @@ from reprise_kernels.cpu.simd import (
     total,
     where,
 )
-from reprise_kernels.cpu.tile import HEIGHT, add_paged, multiply_keys
+from reprise_kernels.cpu.tile import HEIGHT, STREAMS, add_paged, multiply_keys
 
 CHUNK = 16  # the most tokens in a task
+_NO_PREFETCH = -(1 << 20)
 _SPAN = 128  # positions whose values stay in the first-level cache while every row takes them in
 
 
@@ -56,56 +59,99 @@ class Attention(NamedTuple):
     out_stride: int
 
 
+class _Task(NamedTuple):
+    """One KV head's pages, and the rows that read them: each of the head's query heads, for each token."""
+
+    pages: U16
+    blocks: I32
+    block_stride: int
+    padded: int
+    rows: int
+    scores: F32  # a strip for each block
+    peaks: F32  # [rows, 16] the greatest scores so far, by lane
+    mixed: F32  # [rows, padded]
+    coming: I64  # for each block, the address of a page of the next task's
+
+
 def scratch_floats(group: int, padded: int, places: int, step_tokens: int) -> int:
-    return CHUNK * group * (2 * padded + LANES + places + 3 * BLOCK) + step_tokens
+    return CHUNK * group * (2 * padded + 2 * LANES + places + BLOCK) + 2 * (places // BLOCK + 2 * STREAMS) + step_tokens
 
 
 @inlined
-def _score(
-    op: Any, pages: U16, blocks: I32, first: int, stop: int, queries: F32, rows: int, out: F32, stride: int
-) -> None:
-    block_stride, tiles = op.kv_heads * 2 * op.padded * BLOCK, (rows + HEIGHT - 1) // HEIGHT
-    last = (stop - 1) // BLOCK
-    for index in range(first // BLOCK, last + 1):
-        keys = at(pages, blocks[index] * block_stride)
-        ahead = at(pages, blocks[min(index + 1, last)] * block_stride)
-        for top in range(0, rows, HEIGHT):
-            source, target = at(queries, top * op.padded), at(out, top * stride + index * BLOCK)
-            share = at(ahead, 2 * LANES * op.padded * (top // HEIGHT) // tiles)
-            pace = (2 * LANES + tiles - 1) // tiles
-            multiply_keys(min(HEIGHT, rows - top), source, op.padded, target, stride, keys, op.padded, share, pace)
+def _offset(task: Any, row: int, place: int) -> int:
+    return (place // BLOCK * task.rows + row) * BLOCK + place % BLOCK
 
 
 @inlined
-def _soften(scores: F32, first: int, stop: int, scale: float) -> float:
-    """Turn scores[first:stop] into weights, and return their sum."""
-    best = floats(-np.inf)
-    for t in range(first // LANES * LANES, stop, LANES):
-        score = where((lanes() >= first - t) & (lanes() < stop - t), load(scores, t) * scale, -np.inf)
-        store(scores, t, score)
-        best = maximum(score, best)
-    top, sums = greatest(best), floats(0)
-    for t in range(first // LANES * LANES, stop, LANES):
-        weights = exp(load(scores, t) - top)
-        store(scores, t, weights)
-        sums = sums + weights
-    return total(sums)
+def _raise_peaks(task: Any, index: int) -> None:
+    strip = at(task.scores, index * task.rows * BLOCK)
+    for i in range(0, task.rows * LANES, LANES):
+        store(task.peaks, i, maximum(load(strip, i), load(task.peaks, i)))
 
 
-@njit(error_model="numpy")
-def _mix(
-    op: Any, pages: U16, blocks: I32, first: int, stop: int, weights: F32, stride: int, rows: int, out: F32
-) -> None:
-    """Continue the chains of these rows over the places [first, stop)."""
-    block_stride = op.kv_heads * 2 * op.padded * BLOCK
-    for begin in range(first, stop, _SPAN):
-        end = min(begin + _SPAN, stop)
-        for i in range(0, op.padded, LANES):
-            values = at(pages, (op.padded + i) * BLOCK)
-            for top in range(0, rows, HEIGHT):
-                source, target = at(weights, top * stride), at(out, top * op.padded + i)
-                height = min(HEIGHT, rows - top)
-                add_paged(height, source, stride, target, op.padded, values, blocks, block_stride, begin, end)
+@inlined
+def _look_ahead(op: Any, step: Any, number: int, task: Any, first: int, stop: int) -> None:
+    """Pair the blocks [first, stop) with the last pages of the task `number`. Its first are the likeliest cached."""
+    chunk = at(step.chunks, 3 * min(number // op.kv_heads, step.counts[Count.CHUNKS.value] - 1))
+    last = (chunk[1] + chunk[2] + step.cached[chunk[0]] - step.starts[chunk[0]] - 1) // BLOCK
+    blocks, pages = (
+        at(step.blocks, chunk[0] * step.blocks_stride),
+        at(op.layer, number % op.kv_heads * 2 * op.padded * BLOCK),
+    )
+    for index in range(first // STREAMS * STREAMS, stop + STREAMS):
+        task.coming[index] = address_of(
+            at(pages, blocks[min(max(index + last + 1 - stop, 0), last)] * task.block_stride)
+        )
+
+
+@inlined
+def _score(task: Any, queries: F32, index: int) -> None:
+    keys, strips = at(task.pages, task.blocks[index] * task.block_stride), task.padded // LANES
+    for top in range(0, task.rows, HEIGHT):
+        out, x = at(task.scores, (index * task.rows + top) * BLOCK), at(queries, top * LANES)
+        height, quarter = min(HEIGHT, task.rows - top), _NO_PREFETCH if top else index % STREAMS * strips
+        multiply_keys(
+            height, out, x, task.rows * LANES, strips, keys, at(task.coming, index - index % STREAMS), quarter
+        )
+
+
+@inlined
+def _hide(task: Any, row: int, index: int, first: int, stop: int) -> None:
+    """Select away a block's scores outside the positions [first, stop)."""
+    place, t = _offset(task, row, index * BLOCK), index * BLOCK
+    store(task.scores, place, where((lanes() >= first - t) & (lanes() < stop - t), load(task.scores, place), -np.inf))
+
+
+@inlined
+def _soften(task: Any, first: int, stop: int, scale: float, sums: F32) -> None:
+    """Turn the scores of these blocks into weights. The scale is positive, so it keeps the greatest score so."""
+    for i in range(0, task.rows * LANES, LANES):
+        store(task.peaks, i, floats(greatest(load(task.peaks, i))) * scale)
+        store(sums, i, floats(0))
+    for index in range(first, stop):
+        strip = at(task.scores, index * task.rows * BLOCK)
+        for i in range(0, task.rows * LANES, LANES):
+            weights = exp(load(strip, i) * scale - load(task.peaks, i))
+            store(strip, i, weights)
+            store(sums, i, load(sums, i) + weights)
+
+
+@called
+def _mix(task: Any, row: int, rows: int, first: int, stop: int, moved: int) -> None:
+    """Continue these rows' chains over the places [first, stop), whose weights lie `moved` floats from their own."""
+    padded, blocks, stride, step, begin = task.padded, task.blocks, task.block_stride, task.rows * BLOCK, first
+    while begin < stop:
+        end = min(begin // BLOCK * BLOCK + _SPAN, stop)
+        for i in range(0, padded, LANES):
+            values = at(task.pages, (padded + i) * BLOCK)
+            for top in range(row, row + rows, HEIGHT):
+                out, x = at(task.mixed, top * padded + i), at(task.scores, top * BLOCK + moved)
+                height, quarter = (
+                    min(HEIGHT, row + rows - top),
+                    _NO_PREFETCH if top else (padded + i) // LANES * STREAMS,
+                )
+                add_paged(height, out, padded, x, step, values, blocks, stride, begin, end, task.coming, quarter)
+        begin = end
 
 
 @inlined
@@ -120,17 +166,18 @@ def _branch(step: Any, row: int, shift: int, places: I32) -> int:
 
 
 @kernel(Attention)
-def attend(arguments: Any, view: Any, task: int, scratch: F32) -> None:
+def attend(arguments: Any, view: Any, number: int, scratch: F32) -> None:
     op, step = arguments[0], view[0]
-    chunk, head = task // op.kv_heads, task % op.kv_heads
+    chunk, head = number // op.kv_heads, number % op.kv_heads
     sequence, first_row, tokens = step.chunks[3 * chunk], step.chunks[3 * chunk + 1], step.chunks[3 * chunk + 2]
     shift = step.cached[sequence] - step.starts[sequence]  # from a row to its place
-    blocks, pages = at(step.blocks, sequence * step.blocks_stride), at(op.layer, head * 2 * op.padded * BLOCK)
-    rows, stop = tokens * op.group, first_row + tokens + shift
-    stride = ((stop + BLOCK - 1) // BLOCK | 1) * BLOCK  # odd, to spread the rows over the cache's sets
+    rows, stop, page = tokens * op.group, first_row + tokens + shift, 2 * op.padded * BLOCK
     queries, mixed, sums = scratch, at(scratch, rows * op.padded), at(scratch, 2 * rows * op.padded)
-    scores = at(sums, rows * LANES)
-    branch = retyped(at(scores, rows * stride), np.int32)
+    peaks, scores = at(sums, rows * LANES), at(sums, 2 * rows * LANES)
+    coming = retyped(at(scores, rows * (stop // BLOCK + 1) * BLOCK), np.int64)
+    branch = retyped(at(coming, stop // BLOCK + 2 * STREAMS), np.int32)
+    blocks = at(step.blocks, sequence * step.blocks_stride)
+    task = _Task(at(op.layer, head * page), blocks, op.kv_heads * page, op.padded, rows, scores, peaks, mixed, coming)
 
     # Every token sees the places [shared_first, shared_stop), and has them in logical order.
     earliest, shared_first, shared_stop = stop, 0, stop
@@ -140,37 +187,56 @@ def attend(arguments: Any, view: Any, task: int, scratch: F32) -> None:
         earliest, shared_first = min(earliest, first), max(shared_first, first)
         shared_stop = min(shared_stop, step.positions[row] + 1 - _branch(step, row, shift, branch))
         for member in range(op.group):
-            query = at(op.qkv, row * op.stride + (head * op.group + member) * op.size)
+            query, own = at(op.qkv, row * op.stride + (head * op.group + member) * op.size), token * op.group + member
+            store(peaks, own * LANES, floats(-np.inf))
             for i in range(0, op.padded, LANES):
-                place = (token * op.group + member) * op.padded + i
-                store(queries, place, where(lanes() < op.size - i, load(query, i), 0.0))
-                store(mixed, place, floats(0))
+                store(queries, i * rows + own * LANES, where(lanes() < op.size - i, load(query, i), 0.0))
+                store(mixed, own * op.padded + i, floats(0))
     if shared_first >= shared_stop:
         shared_first = shared_stop = 0
-    _score(op, pages, blocks, earliest, stop, queries, rows, scores, stride)
 
+    first_block, stop_block = earliest // BLOCK, (stop + BLOCK - 1) // BLOCK
+    first_whole = max((shared_first + BLOCK - 1) // BLOCK, first_block)
+    stop_whole = max(shared_stop // BLOCK, first_whole)
+    _look_ahead(op, step, number + 1, task, first_block, stop_block)
+    for index in range(first_block, stop_block):
+        _score(task, queries, index)
+        if first_whole <= index < stop_whole:
+            _raise_peaks(task, index)
     for token in range(tokens):
         position, length = step.positions[first_row + token], _branch(step, first_row + token, shift, branch)
-        first = max(position + 1 - op.window, 0)
         for row in range(token * op.group, (token + 1) * op.group):
-            own = at(scores, row * stride)
             for back in range(min(length, op.window) - 1, -1, -1):
-                own[position - back] = own[branch[back]]
-            sums[row] = _soften(own, first, position + 1, op.scale)
-        weights, out = at(scores, token * op.group * stride), at(mixed, token * op.group * op.padded)
-        _mix(op, pages, blocks, first, shared_first, weights, stride, op.group, out)
-    _mix(op, pages, blocks, shared_first, shared_stop, scores, stride, rows, mixed)
+                scores[_offset(task, row, position - back)] = scores[_offset(task, row, branch[back])]
+    for begin, end in ((first_block, first_whole), (stop_whole, stop_block)):
+        for index in range(begin, end):
+            for row in range(rows):
+                position = step.positions[first_row + row // op.group]
+                _hide(task, row, index, max(position + 1 - op.window, 0), position + 1)
+            _raise_peaks(task, index)
+    _soften(task, first_block, stop_block, op.scale, sums)
 
+    zero = np.int64(0)  # a literal would compile `_mix` again
+    for token in range(tokens):
+        first = max(step.positions[first_row + token] + 1 - op.window, 0)
+        _mix(task, token * op.group, op.group, first, shared_first, zero)
+    _mix(task, zero, rows, shared_first, shared_stop, zero)
     for token in range(tokens):
         position, length = step.positions[first_row + token], _branch(step, first_row + token, shift, branch)
-        first = max(position + 1 - op.window, shared_stop)
-        weights, out = at(scores, token * op.group * stride), at(mixed, token * op.group * op.padded)
-        _mix(op, pages, blocks, first, position + 1 - length, weights, stride, op.group, out)
+        first, top = max(position + 1 - op.window, shared_stop), token * op.group
+        _mix(task, top, op.group, first, position + 1 - length, zero)
         for back in range(min(length, op.window) - 1, -1, -1):
             place = np.int64(branch[back])
-            _mix(op, pages, blocks, place, place + 1, at(weights, position - back - place), stride, op.group, out)
+            moved = _offset(task, zero, position - back) - _offset(task, zero, place)
+            _mix(task, top, op.group, place, place + 1, moved)
         for member in range(op.group):
             target = at(op.out, (first_row + token) * op.out_stride + (head * op.group + member) * op.size)
-            divisor = sums[token * op.group + member]
-            for i in range(op.size):
-                target[i] = out[member * op.padded + i] / divisor
+            divisor = total(load(sums, (top + member) * LANES))
+            for i in range(0, op.size, LANES):
+                quotients = load(mixed, (top + member) * op.padded + i) / divisor
+                if i + LANES <= op.size:
+                    store(target, i, quotients)
+                else:  # what follows is another task's
+                    store(queries, 0, quotients)
+                    for lane in range(op.size - i):
+                        target[i + lane] = queries[lane]

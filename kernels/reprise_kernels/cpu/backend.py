@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import psutil
@@ -14,7 +13,7 @@ from torch import Tensor
 from reprise_kernels.compiling import compiled
 from reprise_kernels.cpu import attention, kv, matmul, rowwise, sampler
 from reprise_kernels.cpu.gumbel import GROUP
-from reprise_kernels.cpu.program import Count, Program, Team, View
+from reprise_kernels.cpu.program import Count, Program, Team
 from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack, round_up, zeros
 from reprise_kernels.cpu.tile import HEIGHT
@@ -70,8 +69,8 @@ class CpuKernels:
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> Packed:
         panels = self._arena.panels(2 * round_up(len(gate), LANES) // LANES, gate.shape[1])
-        pack([gate], panels[0::2])
-        pack([up], panels[1::2])
+        pack([gate], panels[:, 0::2])
+        pack([up], panels[:, 1::2])
         return Packed(panels, gate.dtype == torch.bfloat16)
 
     def table(self, values: Tensor) -> np.ndarray:
@@ -98,14 +97,13 @@ class CpuKernels:
             self._recording = Program()
             forward()
             self._programs[forward] = self._recording
-        arrays: list[Any] = [np.ascontiguousarray(array) for array in (*step[:-1], *step.draws)]
-        chunks = _plan(
-            step.starts, step.cached, np.ascontiguousarray(step.blocks), self._threads, self._slots, self._chunks
-        )
-        self._counts[:] = len(step.tokens), len(step.outputs), chunks, len(step.copies)
-        fields = (self._counts, self._chunks, self._slots, *arrays, *self._picks, step.blocks.shape[1])
-        self._team.run(self._programs[forward], View._make(fields))
-        return Picks._make(array[: len(step.outputs)] for array in self._picks)
+        blocks, drawn = np.ascontiguousarray(step.blocks), len(step.outputs)
+        chunks = _plan(step.starts, step.cached, blocks, self._threads, self._slots, self._chunks)
+        self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies)
+        given = map(np.ascontiguousarray, (*step[:-1], *step.draws))
+        arrays = (self._counts, self._chunks, self._slots, *given, *self._picks)
+        self._team.run(self._programs[forward], arrays, blocks.shape[1])
+        return Picks(*[array[:drawn] for array in self._picks])
 
     def read(self, buffer: Activations) -> Tensor:
         return torch.from_numpy(buffer.data[: self._counts[buffer.rows], : buffer.width].copy())
@@ -118,8 +116,8 @@ class CpuKernels:
         self._recording.add(kv.copy_slots, arguments, Count.COPIES, _ALL, across=len(cache.data))
 
     def embed(self, matrix: Packed, scale: float, out: Activations) -> None:
-        depth = matrix.panels.shape[1]
-        arguments = matmul.Lookup(matrix.panels, depth, matrix.bfloat, float(scale), _GRAIN, out.data, out.stride)
+        weights = matrix.panels, matrix.plane, matrix.depth, matrix.bfloat
+        arguments = matmul.Lookup(*weights, float(scale), _GRAIN, out.data, out.stride)
         self._recording.add(matmul.embed, arguments, Count.TOKENS, _GRAIN, scratch=LANES)
 
     def add_norm(
@@ -154,13 +152,13 @@ class CpuKernels:
         self._product(x, matrix, {"silu": matmul.SILU, "gelu_tanh": matmul.GELU}[activation], out)
 
     def _product(self, x: Activations, matrix: Packed, ending: int, out: Activations) -> None:
-        count, depth, _ = matrix.panels.shape
-        across = count // matmul.TASK_PANELS
-        grain = min(max(_ROW_BLOCK_BYTES // (4 * depth) // HEIGHT, 8), 32) * HEIGHT
+        across, depth = matrix.panels.shape[1] // matmul.TASK_PANELS, matrix.depth
+        grain = round_up(min(max(_ROW_BLOCK_BYTES // (4 * depth), 48), 192), HEIGHT)
         arguments = matmul.Product(
             x=x.data,
             x_stride=x.stride,
             panels=matrix.panels,
+            plane=matrix.plane,
             depth=depth,
             bfloat=matrix.bfloat,
             across=across,
@@ -171,7 +169,7 @@ class CpuKernels:
             out=out.data,
             out_stride=out.stride,
         )
-        self._recording.add(matmul.product, arguments, x.rows, grain, across, grain * matmul.TASK_PANELS * LANES)
+        self._recording.add(matmul.product, arguments, x.rows, grain, across, matmul.scratch_floats(grain, depth))
 
     def rotate_store(
         self,

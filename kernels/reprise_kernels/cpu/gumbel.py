@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
 
-from reprise_kernels.compiling import compiled, inlined
+from reprise_kernels.compiling import called, compiled, inlined
 from reprise_kernels.cpu.arithmetic import log, log_of_parts, maximum, split
 from reprise_kernels.cpu.simd import (
     F32,
@@ -52,7 +51,7 @@ def _gumbel(w: Vec) -> Vec:
     return log(log_of_parts(where(small, w * -1.0, fraction), where(small, 0.0, exponent)) * -1.0) * -1.0
 
 
-@njit(error_model="numpy")
+@called
 def winner(x: F32, size: int, top: float, coldness: float, seed: int, index: int, spare: F32) -> int:
     """The argmax of (x - top) * coldness + G, the lowest among ties. `top` is the greatest of x.
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from reprise_kernels.cpu.simd import FLOATS, LANES, read, shuffle, wide, write
+from reprise_kernels.cpu.simd import FLOATS, LANES, has_avx512, host_features, read, shuffle, wide, write
 
 _FLOATS, _WORDS, _SHORTS, _HALVES = map(wide, (ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.HalfType()))
 LARGEST_HALF = 65504.0
@@ -28,12 +28,30 @@ def _has_halves(context: Any) -> bool:
     return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
 
+def _upper_halves(builder: Any, kind: Any) -> Any:
+    """A mask that LLVM cannot see into. It turns a constant one into a blend, and makes its zeros again at each use."""
+    name = "reprise_upper_halves"
+    if name not in builder.module.globals:
+        mask = ir.GlobalVariable(builder.module, kind, name)
+        mask.initializer, mask.linkage = kind([0xFFFF0000] * kind.count), "linkonce"
+    value = builder.load(builder.module.globals[name])
+    value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
+
+
 def read_bfloat16(context: Any, builder: Any, pointer: Any) -> Any:
-    """Word i holds lane i in its low half and lane i + 8 in its high half, so a shift and a mask unpack them."""
+    """Word i holds lane i in its low half and lane i + 8 in its high half. The element before must be readable.
+
+    Reading the words again two bytes earlier moves the low halves up, so each half of the line takes one masking
+    instruction, which needs no multiplier's port. AVX-512 has one permutation for the whole line.
+    """
     half = LANES // 2
+    if has_avx512(host_features()):
+        order = [place for lane in range(LANES) for place in (LANES, lane % half * 2 + lane // half)]
+        return builder.bitcast(shuffle(builder, read(builder, pointer, _SHORTS), _SHORTS(None), order), _FLOATS)
     pairs = wide(ir.IntType(32), half)
-    both = read(builder, pointer, pairs)
-    low, high = builder.shl(both, pairs([16] * half)), builder.and_(both, pairs([0xFFFF0000] * half))
+    places = builder.gep(pointer, [ir.IntType(64)(-1)]), pointer
+    low, high = (builder.and_(read(builder, place, pairs), _upper_halves(builder, pairs)) for place in places)
     return builder.bitcast(shuffle(builder, low, high, list(range(LANES))), _FLOATS)
 
 

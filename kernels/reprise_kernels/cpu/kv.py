@@ -15,7 +15,7 @@ from reprise_kernels.compiling import inlined
 from reprise_kernels.cpu.halves import store_float16
 from reprise_kernels.cpu.program import Count, kernel
 from reprise_kernels.cpu.rowwise import rms_norm
-from reprise_kernels.cpu.simd import F32, LANES, U16, at, lanes, load, retyped, store, where
+from reprise_kernels.cpu.simd import F32, LANES, U16, at, lanes, load, prefetch, retyped, store, where
 
 BLOCK = LANES
 
@@ -56,7 +56,13 @@ class Store(NamedTuple):
 def rotate_store(arguments: Any, view: Any, task: int, scratch: F32) -> None:
     op, step = arguments[0], view[0]
     halves = retyped(scratch, np.uint16)
-    for row in range(task * op.grain, min((task + 1) * op.grain, step.counts[Count.TOKENS.value])):
+    rows = step.counts[Count.TOKENS.value]
+    for row in range(task * op.grain, min((task + 1) * op.grain, rows)):
+        following = step.slots[min(row + 1, rows - 1)]
+        if following // BLOCK != step.slots[row] // BLOCK:  # a key is spread over all the lines of its half page
+            for i in range(0, op.padded * BLOCK, 2 * BLOCK):
+                for head in range(op.kv_heads):
+                    prefetch(_page(op.layer, following, head, op.kv_heads, op.padded), i)
         heads = at(op.qkv, row * op.stride)
         for head in range(op.query_heads + op.kv_heads):
             x = at(heads, head * op.size)

@@ -19,11 +19,12 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import literal_unroll, types
 from numba.extending import intrinsic
 
 from reprise_kernels.compiling import cached, compiled
 from reprise_kernels.cpu.simd import F32, I32, I64, call
+from reprise_kernels.cpu.storage import zeros
 
 _LINE = 8  # counters are a cache line apart
 _SPINS = 4096  # before a waiting thread gives way
@@ -85,7 +86,11 @@ def _to_struct(record: tuple[Any, ...]) -> np.ndarray:
 
 
 def kernel(arguments: type) -> Callable[[Callable[..., None]], Any]:
-    """Compile `function(arguments, view, task, scratch)`. The first two point to a record of this type and a View."""
+    """Compile `function(arguments, view, task, scratch)`. The first two point to a record of this type and a View.
+
+    The scratch is the thread's own. Its first float is 0 at the thread's first task of a call, and nothing else
+    writes to it during the call, so a task can leave work there for the next.
+    """
     signature = types.void(_struct_type(arguments), _struct_type(View), types.int64, types.CPointer(types.float32))
     return lambda function: cached(numba.cfunc(signature, cache=True, error_model="numpy"), function)
 
@@ -121,10 +126,22 @@ def _give_way(typing: Any) -> Any:
 
 
 @compiled
-def _work(calls: np.ndarray, tasks: np.ndarray, counters: np.ndarray, view: int, thread: int, scratch: int) -> None:
+def _open(calls: np.ndarray, counters: np.ndarray, view: np.ndarray, arrays: Any) -> None:
+    """Write a View's addresses, and after each call's counters the number of its tasks."""
+    field = 0
+    for array in literal_unroll(arrays):
+        view[field] = array.ctypes.data
+        field += 1  # noqa: SIM113 - numba cannot enumerate here
+    for index in range(len(calls)):
+        count, grain, across = calls[index, 2:]
+        counters[index, -1, 1] = (arrays[0][count] + grain - 1) // grain * across
+
+
+@compiled
+def _work(calls: np.ndarray, counters: np.ndarray, view: np.ndarray, thread: int, scratch: np.ndarray) -> None:
     threads = counters.shape[1] - 1
     for index in range(len(calls)):
-        count, done = tasks[index], 0
+        count, done = counters[index, threads, 1], 0
         for turn in range(threads):
             owner = (thread + turn) % threads
             first, stop = count * owner // threads, count * (owner + 1) // threads
@@ -132,7 +149,9 @@ def _work(calls: np.ndarray, tasks: np.ndarray, counters: np.ndarray, view: int,
             while first + _peek(taken) < stop:
                 task = first + _fetch_add(taken, 1)
                 if task < stop:
-                    _invoke(calls[index, 0], calls[index, 1], view, task, scratch)
+                    if not done:
+                        scratch[0] = 0
+                    _invoke(calls[index, 0], calls[index, 1], view.ctypes.data, task, scratch.ctypes.data)
                     done += 1
         ended = counters[index, threads].ctypes.data
         if done:
@@ -150,12 +169,14 @@ class Program:
     def __init__(self) -> None:
         self.calls = np.empty((0, 5), np.int64)
         self.scratch_floats = 0
-        self._kept: list[object] = []
+        self.recorded: list[tuple[Any, ...]] = []  # what `add` was given
+        self._structs: list[np.ndarray] = []
 
     def add(self, function: Any, arguments: Any, count: int, grain: int, across: int = 1, scratch: int = 0) -> None:
         """Call a kernel for `across` tasks for each `grain` of a `Count`, with so many floats of scratch."""
         packed = _to_struct(arguments)
-        self._kept += [arguments, packed]
+        self.recorded.append((function, arguments, count, grain, across, scratch))
+        self._structs.append(packed)
         self.calls = np.vstack([self.calls, [function.address, packed.ctypes.data, count, grain, across]])
         self.scratch_floats = max(self.scratch_floats, scratch)
 
@@ -170,23 +191,21 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self._queues: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(threads - 1)]
-        self._scratch = np.empty((threads, 0), np.float32)
+        self._scratch = [np.empty(0, np.float32)] * threads
+        self._view = np.zeros(len(View._fields), np.int64)
         for queue in self._queues:
             threading.Thread(target=_serve, args=(queue,), name="reprise-kernels", daemon=True).start()
             weakref.finalize(self, queue.put, None)
 
-    def run(self, program: Program, view: View) -> None:
-        calls, threads = program.calls, len(self._scratch)
-        if self._scratch.shape[1] < program.scratch_floats + 16:
-            self._scratch = np.empty((threads, program.scratch_floats + 16), np.float32)
-        tasks = -(-view.counts[calls[:, 2]] // calls[:, 3]) * calls[:, 4]
+    def run(self, program: Program, arrays: tuple[np.ndarray, ...], blocks_stride: int) -> None:
+        """The arguments are a View's fields. The arrays are contiguous."""
+        calls, view, threads = program.calls, self._view, len(self._scratch)
+        if len(self._scratch[0]) <= program.scratch_floats:
+            self._scratch = [zeros((program.scratch_floats + 1,), np.float32) for _ in range(threads)]
         # New counters each time: a thread that wakes after the end finds its own all spent, and touches nothing.
         counters = np.zeros((len(calls), threads + 1, _LINE), np.int64)
-        packed = _to_struct(view)
-        jobs = [
-            (calls, tasks, counters, packed.ctypes.data, thread, -(-scratch.ctypes.data // 64) * 64)
-            for thread, scratch in enumerate(self._scratch)
-        ]
-        for queue, job in zip(self._queues, jobs[1:], strict=True):
-            queue.put(job)
-        _work(*jobs[0])
+        _open(calls, counters, view, arrays)
+        view[-1] = blocks_stride
+        for thread, queue in enumerate(self._queues, 1):
+            queue.put((calls, counters, view, thread, self._scratch[thread]))
+        _work(calls, counters, view, 0, self._scratch[0])

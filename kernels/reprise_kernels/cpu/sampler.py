@@ -10,9 +10,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
-from reprise_kernels.compiling import inlined
+from reprise_kernels.compiling import called, inlined
 from reprise_kernels.cpu.arithmetic import exp, log, maximum
 from reprise_kernels.cpu.gumbel import GROUP, winner
 from reprise_kernels.cpu.program import kernel
@@ -68,7 +67,7 @@ def _ranks_before(values: Vec, first: int, value: float, token: int) -> Vec:
     return (values > value) | ((values == value) & (lanes() < token - first))
 
 
-@njit(error_model="numpy")
+@called
 def _mass(x: F32, size: int, top: float, coldness: float, value: float, token: int) -> float:
     """The sum of exp(z) over the tokens that rank before one with this value and id."""
     sums = floats(0)
@@ -90,7 +89,7 @@ def _is_worse(x: F32, a: int, b: int) -> bool:
     return x[a] < x[b] or (x[a] == x[b] and a > b)
 
 
-@njit(error_model="numpy")
+@called
 def _sink(x: F32, heap: I32, count: int, place: int, token: int) -> None:
     while 2 * place + 1 < count:
         child = 2 * place + 1
@@ -103,7 +102,7 @@ def _sink(x: F32, heap: I32, count: int, place: int, token: int) -> None:
     heap[place] = token
 
 
-@njit(error_model="numpy")
+@called
 def _select(x: F32, size: int, count: int, heap: I32) -> None:
     """Leave the `count` best tokens in a heap whose root is the worst of them."""
     for place in range(count - 1, -1, -1):

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
@@ -31,6 +32,15 @@ class Vector(types.Type):
 
 
 FLOATS, WORDS, FLAGS = Vector(types.float32), Vector(types.uint32), Vector(types.boolean)
+
+
+def host_features() -> str:
+    """Of the processor that numba compiles for, as LLVM names them."""
+    return str(cpu_target.target_context.codegen().magic_tuple()[2])
+
+
+def has_avx512(features: str) -> bool:
+    return "+avx512bw" in features
 
 
 def wide(element: Any, lanes: int = LANES) -> Any:
@@ -67,6 +77,12 @@ def read(builder: Any, pointer: Any, kind: Any) -> Any:
 
 def write(builder: Any, pointer: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def prefetch_line(builder: Any, pointer: Any) -> None:
+    """Ask for a line in the second-level cache. The address need not be valid."""
+    byte, word = builder.bitcast(pointer, ir.IntType(8).as_pointer()), ir.IntType(32)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, word(0), word(2), word(1))
 
 
 def _as_vectors(context: Any, builder: Any, kind: Vector, kinds: Any, values: Any) -> list[Any]:
@@ -209,6 +225,11 @@ def at(typing: Any, pointer: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def address_of(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda context, builder, _, values: builder.ptrtoint(values[0], ir.IntType(64))
+
+
+@intrinsic
 def retyped(typing: Any, pointer: Any, element: Any) -> Any:
     """A pointer to the same address, for elements of another type."""
     kind = types.CPointer(element.dtype)
@@ -230,6 +251,14 @@ def data_of(typing: Any, array: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, pointer: Any, offset: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        prefetch_line(builder, builder.gep(values[0], [values[1]]))
+
+    return types.void(pointer, types.int64), lower
+
+
+@intrinsic
 def load(typing: Any, pointer: Any, offset: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return read(builder, builder.gep(values[0], [values[1]]), wide(ir.FloatType()))
@@ -239,7 +268,10 @@ def load(typing: Any, pointer: Any, offset: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, pointer: Any, offset: Any, x: Any) -> Any:
+    """The fence keeps LLVM from making a `where` into a masked store, which takes AMD's processors dozens of steps."""
+
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        write(builder, builder.gep(values[0], [values[1]]), values[2])
+        fenced = call(builder, f"llvm.arithmetic.fence.v{LANES}f32", values[2].type, values[2])
+        write(builder, builder.gep(values[0], [values[1]]), fenced)
 
     return types.void(pointer, types.int64, x), lower

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from reprise_kernels.cpu.simd import LANES
-from reprise_kernels.cpu.tile import UNROLL
+from reprise_kernels.cpu.tile import PLANE_LINES, PLANES
 from reprise_kernels.interface import Heads, Rows
 
 _PAGE = 4096
@@ -24,17 +24,25 @@ def round_up(value: int, unit: int) -> int:
 
 
 def zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """An array that starts on a page and can be read a little past its end. It takes memory as it is written."""
+    """An array that starts on a page and can be read a little past both ends. It takes memory as it is written."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + _PAGE + 256, np.uint8)
-    first = -raw.ctypes.data % _PAGE
+    raw = np.zeros(size + _PAGE + 512, np.uint8)
+    first = 256 + -(raw.ctypes.data + 256) % _PAGE
     return raw[first : first + size].view(dtype).reshape(shape)
 
 
 class Packed(NamedTuple):
-    panels: np.ndarray  # [panels, depth, 16] uint16
+    panels: np.ndarray  # [planes, panels, strips, lines, 16] uint16
     bfloat: bool
     bias: np.ndarray | None = None
+
+    @property
+    def depth(self) -> int:
+        return int(self.panels.shape[2]) * LANES
+
+    @property
+    def plane(self) -> int:
+        return int(self.panels[0].size)
 
 
 class Activations(NamedTuple):
@@ -56,16 +64,13 @@ class Pages(NamedTuple):
 
 
 class Arena:
-    """Lays matrices one after another in large arrays, which numpy gives huge pages.
-
-    A prefetch that runs off the end of one matrix then lands in the next one of the forward pass.
-    """
+    """Lays matrices one after another in large arrays, which numpy gives huge pages."""
 
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint16)
 
     def panels(self, count: int, columns: int) -> np.ndarray:
-        shape = (count, round_up(columns, UNROLL), LANES)
+        shape = (PLANES, count, -(-columns // LANES), PLANE_LINES, LANES)
         size = math.prod(shape)
         if size > len(self._free):
             self._free = zeros((max(size, _ARENA_BYTES // 2),), np.uint16)
@@ -80,7 +85,7 @@ def pack(parts: Sequence[Tensor], panels: np.ndarray) -> None:
     order = np.arange(LANES).reshape(2, -1).T.ravel() if weight.dtype == torch.bfloat16 else np.arange(LANES)
     for first in range(0, -(-len(bits) // LANES), _PACKED_AT_ONCE):
         rows = bits[first * LANES : (first + _PACKED_AT_ONCE) * LANES]
-        if len(rows) % LANES:
-            rows = np.pad(rows, ((0, -len(rows) % LANES), (0, 0)))
-        lines = rows.reshape(-1, LANES, bits.shape[1])[:, order].transpose(0, 2, 1)
-        panels[first : first + len(lines), : bits.shape[1]] = lines
+        if any(size % LANES for size in rows.shape):
+            rows = np.pad(rows, [(0, -size % LANES) for size in rows.shape])
+        lines = rows.reshape(len(rows) // LANES, LANES, -1, PLANES, PLANE_LINES)[:, order].transpose(3, 0, 2, 4, 1)
+        panels[:, first : first + len(rows) // LANES] = lines

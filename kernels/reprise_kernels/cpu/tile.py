@@ -1,138 +1,219 @@
-"""The register tile under every matrix product: up to six float32 rows times a 16-bit panel of 16 columns.
+"""The register tile under every matrix product: a few float32 rows times 16-bit panels of 16 columns.
 
 Each output is one chain of fused multiply-adds over k, in ascending order. The lanes run across outputs, so
-neither the tile's height nor the processor's vector width can change a bit.
+neither the tile's shape nor the processor's vector width can change a bit.
+
+The rows come in strips: 16 values of k for the first row, then the same for the next row. So a tile reads one
+stream at constant offsets, which matters most when another hardware thread shares the core.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from reprise_kernels.cpu.halves import read_bfloat16, read_float16
-from reprise_kernels.cpu.simd import LANES, call, fused, read, repeat, wide, write
+from reprise_kernels.cpu.halves import read_float16
+from reprise_kernels.cpu.simd import LANES, fused, has_avx512, host_features, prefetch_line, read, repeat, wide, write
 
-HEIGHT = 6  # 12 of AVX2's 16 registers hold sums
-UNROLL = 4  # a panel's depth is padded to a multiple of this
-_LONG, _INT, _SUMS = ir.IntType(64), ir.IntType(32), wide(ir.FloatType())
+STREAMS = 4  # places in memory that a thread reads from at once: one alone gets two thirds of the bandwidth
+PLANES = STREAMS  # of a matrix
+PLANE_LINES = LANES // PLANES  # values of k from each strip in one plane
+_LONG, _SUMS = ir.IntType(64), wide(ir.FloatType())
+_CACHE_LINE, _SQUARE = 32, LANES * LANES  # 16-bit elements
+
+
+class Shape(NamedTuple):
+    height: int
+    panels: int
+
+
+def shape_for(features: str) -> Shape:
+    """Three quarters of the registers hold sums: 24 of AVX-512's 32, 12 of AVX2's 16, or 24 of NEON's 32."""
+    return Shape(12, 2) if has_avx512(features) else Shape(6, 1)
+
+
+HEIGHT, PANELS = SHAPE = shape_for(host_features())
 
 
 class _Tile:
-    """Emits the code for a tile of one height."""
+    """Emits the code for a tile of one shape."""
 
-    def __init__(self, builder: Any, height: int, x: Any, x_stride: Any, out: Any, out_stride: Any) -> None:
-        self.builder = builder
-        self.inputs = [builder.gep(x, [builder.mul(x_stride, _LONG(row))]) for row in range(height)]
-        self.outputs = [builder.gep(out, [builder.mul(out_stride, _LONG(row))]) for row in range(height)]
-        self.sums = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in range(height)]
+    def __init__(self, builder: Any, shape: Shape, out: Any, out_stride: Any) -> None:
+        self.builder, self.shape = builder, shape
+        rows = [self.moved(out, out_stride, row) for row in range(shape.height)]
+        self.outputs = [self.moved(row, _LONG(LANES), panel) for row in rows for panel in range(shape.panels)]
+        self.sums = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in self.outputs]
+
+    def moved(self, pointer: Any, count: Any, unit: Any = 1) -> Any:
+        count, unit = (_LONG(value) if isinstance(value, int) else value for value in (count, unit))
+        return self.builder.gep(pointer, [self.builder.mul(count, unit)])
 
     def resume(self) -> None:
         for output, held in zip(self.outputs, self.sums, strict=True):
             self.builder.store(read(self.builder, output, _SUMS), held)
 
-    def add(self, k: Any, line: Any) -> None:
+    def add(self, x: Any, lines: list[Any]) -> None:
+        """One value of k: `x` points to the first row's, and there is a line of weights for each panel."""
+        builder, sums = self.builder, iter(self.sums)
+        for row in range(self.shape.height):
+            factor = repeat(builder, builder.load(self.moved(x, row, LANES)))
+            for line, held in zip(lines, sums, strict=False):
+                builder.store(fused(builder, factor, line, builder.load(held)), held)
+
+    def add_square(self, context: Any, strip: Any, square: Any, group: Any, quarter: Any) -> None:
+        """A strip times 16 lines of float16.
+
+        Unless `quarter` is negative, as much is prefetched from the four pages whose addresses are at `group`:
+        the quarter of a square with that number from each.
+        """
         builder = self.builder
-        for row, held in zip(self.inputs, self.sums, strict=True):
-            factor = repeat(builder, builder.load(builder.gep(row, [k])))
-            builder.store(fused(builder, factor, line, builder.load(held)), held)
+        with builder.if_else(builder.icmp_signed(">=", quarter, _LONG(0))) as branches:
+            for branch, streams in zip(branches, (STREAMS, 0), strict=True):
+                with branch:
+                    pages = [builder.inttoptr(builder.load(self.moved(group, i)), square.type) for i in range(streams)]
+                    places = [self.moved(page, quarter, _SQUARE // STREAMS) for page in pages]
+                    for k in range(LANES):
+                        if places and k % 2 == 0:  # spread out, so that the sums go on while they wait
+                            line, page = divmod(k // 2, STREAMS)
+                            prefetch_line(builder, self.moved(places[page], line, _CACHE_LINE))
+                        self.add(self.moved(strip, k), [read_float16(context, builder, self.moved(square, k, LANES))])
 
     def finish(self) -> None:
         for output, held in zip(self.outputs, self.sums, strict=True):
             write(self.builder, output, self.builder.load(held))
 
 
-def _for_each_height(builder: Any, values: Any, emit: Callable[[_Tile], None]) -> None:
+def _for_each_height(builder: Any, largest: Shape, values: Any, emit: Callable[[_Tile], None]) -> None:
+    rows, out, out_stride = values[:3]
     done = builder.append_basic_block()
-    switch = builder.switch(values[0], done)
-    for height in range(1, HEIGHT + 1):
+    switch = builder.switch(rows, done)
+    for height in range(1, largest.height + 1):
         case = builder.append_basic_block()
         switch.add_case(height, case)
         builder.position_at_end(case)
-        tile = _Tile(builder, height, *values[1:5])
+        tile = _Tile(builder, largest._replace(height=height), out, out_stride)
         emit(tile)
         tile.finish()
         builder.branch(done)
     builder.position_at_end(done)
 
 
-def _prefetch(builder: Any, address: Any) -> None:
-    byte = builder.bitcast(address, ir.IntType(8).as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, _INT(0), _INT(2), _INT(1))
-
-
-def _panel_product(read_line: Callable[[Any, Any, Any], Any], fetch_every: int) -> Any:
+def panel_product(read_line: Callable[[Any, Any, Any], Any], shape: Shape = SHAPE) -> Any:
     @intrinsic
     def multiply(
         typing: Any,
         rows: Any,
-        x: Any,
-        x_stride: Any,
         out: Any,
         out_stride: Any,
+        x: Any,
+        strips: Any,
         panel: Any,
-        depth: Any,
+        plane: Any,
         ahead: Any,
         pace: Any,
     ) -> Any:
-        """out[rows, 16] = x[rows, depth] @ panel[depth, 16], while prefetching `pace` elements of `ahead` per k."""
+        """out = x @ the shape's panels, for `strips` * 16 values of k. The planes are `plane` elements apart.
+
+        Unless `pace` is 0, for each strip it prefetches `pace` elements further on from `ahead`, in every plane.
+        """
 
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            panel, depth, ahead, pace = values[5:]
+            x, strips, panel, plane, ahead, pace = values[3:]
 
             def emit(tile: _Tile) -> None:
-                with cgutils.for_range_slice(builder, _LONG(0), depth, _LONG(UNROLL)) as (first, _):
-                    for offset in range(UNROLL):
-                        k = builder.add(first, _LONG(offset))
-                        if offset % fetch_every == 0:
-                            _prefetch(builder, builder.gep(ahead, [builder.mul(k, pace)]))
-                        tile.add(k, read_line(context, builder, builder.gep(panel, [builder.mul(k, _LONG(LANES))])))
+                panels = [tile.moved(panel, strips, each * PLANE_LINES * LANES) for each in range(shape.panels)]
+                with cgutils.for_range(builder, strips) as loop:
+                    strip = tile.moved(x, loop.index, tile.shape.height * LANES)
+                    starts = [tile.moved(each, loop.index, PLANE_LINES * LANES) for each in panels]
+                    with builder.if_then(builder.icmp_signed("!=", pace, _LONG(0))):
+                        for which, line in itertools.product(range(PLANES), range(shape.panels)):
+                            wanted = tile.moved(tile.moved(ahead, loop.index, pace), line, _CACHE_LINE)
+                            prefetch_line(builder, tile.moved(wanted, plane, which))
+                    for k in range(LANES):
+                        which, line = divmod(k, PLANE_LINES)
+                        places = [tile.moved(tile.moved(start, plane, which), line, LANES) for start in starts]
+                        tile.add(tile.moved(strip, k), [read_line(context, builder, place) for place in places])
 
-            _for_each_height(builder, values, emit)
+            _for_each_height(builder, shape, values, emit)
 
         long = types.int64
-        return types.void(long, x, long, out, long, panel, long, ahead, long), lower
+        return types.void(long, out, long, x, long, panel, long, ahead, long), lower
 
     return multiply
 
 
-multiply_bfloat16 = _panel_product(read_bfloat16, 2)
-multiply_float16 = _panel_product(read_float16, 2)
-multiply_keys = _panel_product(read_float16, 1)  # fetches twice what it reads: a block's keys and its values
+@intrinsic
+def multiply_keys(
+    typing: Any, rows: Any, out: Any, x: Any, x_step: Any, strips: Any, keys: Any, group: Any, quarter: Any
+) -> Any:
+    """A strip of scores = x @ a page's keys. It prefetches as `add_square` does, from `quarter` on."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        x, x_step, strips, keys, group, quarter = values[2:]
+
+        def emit(tile: _Tile) -> None:
+            with cgutils.for_range(builder, strips) as loop:
+                strip, square = tile.moved(x, loop.index, x_step), tile.moved(keys, loop.index, _SQUARE)
+                tile.add_square(context, strip, square, group, builder.add(quarter, loop.index))
+
+        _for_each_height(builder, Shape(HEIGHT, 1), [*values[:2], _LONG(LANES)], emit)
+
+    long = types.int64
+    return types.void(long, out, x, long, long, keys, group, long), lower
 
 
 @intrinsic
 def add_paged(
     typing: Any,
     rows: Any,
-    x: Any,
-    x_stride: Any,
     out: Any,
     out_stride: Any,
+    x: Any,
+    x_step: Any,
     panels: Any,
     blocks: Any,
     block_stride: Any,
     first: Any,
     stop: Any,
+    coming: Any,
+    quarter: Any,
 ) -> Any:
-    """Continue the chains in out[rows, 16] for k in [first, stop), with line k in the panel of `blocks[k // 16]`."""
+    """Continue the chains in out[rows, 16] for k in [first, stop), with line k in the panel of `blocks[k // 16]`.
+
+    Each four blocks prefetch from their four entries of `coming`, as `add_square` does, from `quarter` on.
+    """
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        panels, blocks, block_stride, first, stop = values[5:]
+        x, x_step, panels, blocks, block_stride, first, stop, coming, quarter = values[3:]
+        size = _LONG(LANES)
 
         def emit(tile: _Tile) -> None:
             tile.resume()
-            with cgutils.for_range_slice(builder, first, stop, _LONG(1)) as (k, _):
-                block = builder.sext(builder.load(builder.gep(blocks, [builder.udiv(k, _LONG(LANES))])), _LONG)
-                within = builder.mul(builder.urem(k, _LONG(LANES)), _LONG(LANES))
-                line = builder.gep(panels, [builder.add(builder.mul(block, block_stride), within)])
-                tile.add(k, read_float16(context, builder, line))
+            after = builder.udiv(builder.add(stop, _LONG(LANES - 1)), size)
+            with cgutils.for_range_slice(builder, builder.udiv(first, size), after, _LONG(1)) as (index, _):
+                block = builder.sext(builder.load(tile.moved(blocks, index)), _LONG)
+                strip, square = tile.moved(x, index, x_step), tile.moved(panels, block, block_stride)
+                begin, end = (builder.sub(bound, builder.mul(index, size)) for bound in (first, stop))
+                from_top, to_foot = builder.icmp_signed("<=", begin, _LONG(0)), builder.icmp_signed(">=", end, size)
+                with builder.if_else(builder.and_(from_top, to_foot)) as (whole, part):
+                    with whole:
+                        member = builder.urem(index, _LONG(STREAMS))
+                        group = tile.moved(coming, builder.sub(index, member))
+                        tile.add_square(context, strip, square, group, builder.add(quarter, member))
+                    with part:
+                        lines = builder.select(from_top, _LONG(0), begin), builder.select(to_foot, size, end)
+                        with cgutils.for_range_slice(builder, *lines, _LONG(1)) as (k, _):
+                            tile.add(
+                                tile.moved(strip, k), [read_float16(context, builder, tile.moved(square, k, size))]
+                            )
 
-        _for_each_height(builder, values, emit)
+        _for_each_height(builder, Shape(HEIGHT, 1), values, emit)
 
     long = types.int64
-    return types.void(long, x, long, out, long, panels, blocks, long, long, long), lower
+    return types.void(long, out, long, x, long, panels, blocks, long, long, long, coming, long), lower
