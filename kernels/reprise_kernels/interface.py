@@ -124,7 +124,7 @@ class Kernels(Protocol):
     The kernels from `copy_slots` to `sample` may be called only inside the `forward` given to `run`.
     """
 
-    name: str  # for the log, such as "numba, AVX2, 2 threads"
+    name: str  # for the log, such as "numba kernels for znver3, 2 threads"
     numerics: str  # equal names promise equal bits
     block_size: int  # tokens in a KV block
     limits: Limits
@@ -142,7 +142,10 @@ class Kernels(Protocol):
         """Allocate activations. Without `float32` a device may keep them in 16 bits."""
 
     def cache_budget(self, weight_bytes: int) -> int:
-        """The default size of the KV cache in bytes, asked once weights of that size and the buffers are in place."""
+        """The default size of the KV cache in bytes, asked once weights of that size and the buffers are in place.
+
+        With 0, it is all the memory that is free.
+        """
 
     def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
         """Allocate a 16-bit KV cache. A slot that was never written, or is stale, may hold anything, NaN too."""

@@ -1,4 +1,4 @@
-"""What each kernel computes, in plain float64 torch, for one sequence with no paging. The tests' oracle."""
+"""What each kernel computes, in plain float64 torch, for one sequence with no paging. An oracle for checks."""
 
 from __future__ import annotations
 

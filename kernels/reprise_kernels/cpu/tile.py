@@ -65,6 +65,8 @@ class _Tile:
             factor = repeat(builder, builder.load(self.moved(x, row, LANES)))
             for line, held in zip(lines, sums, strict=False):
                 builder.store(fused(builder, factor, line, builder.load(held)), held)
+            # Or LLVM moves later loads up, until the sums no longer fit in the registers.
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def add_square(self, context: Any, strip: Any, square: Any, group: Any, quarter: Any) -> None:
         """A strip times 16 lines of float16.
