@@ -132,7 +132,7 @@ def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> lis
     kernels, size = decoders[0].kernels, decoders[0].kernels.block_size
     block_bytes = size * sum(decoder.model.kv_bytes for decoder in decoders)
     free = kernels.cache_budget(0)
-    budget = kernels.cache_budget(decoders[0].model.weight_bytes) * share
+    budget = min(kernels.cache_budget(decoders[0].model.weight_bytes), free) * share  # the two readings may differ
     if engine.kv_cache_gb is not None:
         budget = engine.kv_cache_gb * _GIB
     if not block_bytes <= budget <= free:

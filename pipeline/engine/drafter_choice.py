@@ -44,11 +44,11 @@ def _check_tokens(target: Checkpoint, draft: Checkpoint) -> None:
 
 
 def _speculator_folder(target: Checkpoint, config: MlpConfig) -> Path:
-    from drafters import mlp
+    from drafters.mlp.config import check
 
     folder, commit = locate(config.name, None, _KEY)
     try:
-        mlp.check(folder, target.architecture.width, target.architecture.vocabulary)
+        check(folder, target.architecture.width, target.architecture.vocabulary)
     except DrafterError as error:
         raise UsageError(f"{_KEY}={config.name}: {error}") from None
     fetch_weights(config.name, folder, commit, _KEY)
@@ -66,7 +66,7 @@ def make_drafter(target: Checkpoint, config: DrafterConfig, slots: int, device: 
 
         return NgramDrafter(slots)
     if isinstance(config, MlpConfig):
-        from drafters.mlp import MlpDrafter
+        from drafters.mlp.drafter import MlpDrafter
 
         return MlpDrafter(_speculator_folder(target, config), slots, device)
     return None

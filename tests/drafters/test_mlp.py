@@ -7,7 +7,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from drafters.mlp import MlpDrafter, check
+from drafters.mlp.config import check
+from drafters.mlp.drafter import MlpDrafter
 from drafters.protocol import DrafterError
 from pipeline.engine.config import MlpConfig
 from tests.drafters.driving import assert_well_formed, feed, ints

@@ -244,5 +244,7 @@ def test_a_limit_out_of_range_is_refused_by_name(option):
 
 
 def test_the_model_free_drafters_and_the_speculators_check_import_no_torch():
-    code = "import sys; from drafters import suffix, ngram, replay, mlp; sys.exit('torch' in sys.modules)"
+    code = (
+        "import sys, drafters.mlp.config; from drafters import suffix, ngram, replay; sys.exit('torch' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
