@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from functools import cache
 from typing import Any, TypeVar, get_origin, get_type_hints
 
 from pipeline.data.store.location import Location
@@ -17,6 +16,10 @@ from pipeline.data.store.stats import ShardStats
 from pipeline.errors import UsageError
 
 T = TypeVar("T", Manifest, ShardStats)
+_FIELD_TYPES = {
+    kind: {key: (int, float) if of is float else (get_origin(of) or of,) for key, of in get_type_hints(kind).items()}
+    for kind in (Manifest, ShardStats)
+}
 
 
 @dataclass(frozen=True)
@@ -143,16 +146,10 @@ def _encode(value: Any, indent: int | None = None) -> bytes:
 
 def _from_json(kind: type[T], stored: dict[str, Any]) -> T:
     """Raises TypeError or ValueError for a damaged record. Keys that a later release has added are passed over."""
-    types = _field_types(kind)
+    types = _FIELD_TYPES[kind]
     known = {key: value for key, value in stored.items() if key in types}
     if any(type(value) not in types[key] for key, value in known.items()):
         raise TypeError
     record = kind(**known)
     record.check()
     return record
-
-
-@cache
-def _field_types(kind: type) -> dict[str, tuple[type, ...]]:
-    hints = get_type_hints(kind).items()
-    return {name: (int, float) if hint is float else (get_origin(hint) or hint,) for name, hint in hints}
