@@ -28,6 +28,7 @@ from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.signals import raise_if_stopped
+from reprise_kernels.devices import resolve_device
 
 _CPU_SEQUENCES = 32  # each brings many tokens to a step, so more would only take KV cache
 _LINE_S = 30.0
@@ -86,7 +87,7 @@ def verify(run: Run, options: Options, say: Callable[[str], None]) -> int:
         say(f"Failed: {faults:,} difference{'s' * (faults > 1)}.")
         return 1
     what = "the sample holds" if options.sample < 1 else "all holds"
-    how = "bit for bit" if exact else f"within {options.tolerance:g} logits, which is not proof of every token"
+    how = "bit for bit" if exact else f"within a tolerance of {options.tolerance:g}, which does not prove each token"
     if run.summary is not None and not crashed:
         say(f"Verified: {what}, {how}.")
         say(f"Digest: {audit.digest}")
@@ -98,7 +99,7 @@ def verify(run: Run, options: Options, say: Callable[[str], None]) -> int:
 
 
 def _load(run: Run, options: Options) -> tuple[Retracer, Renderer]:
-    device = options.device or ("cpu" if run.manifest.numerics.startswith("cpu") else "auto")
+    device = options.device or resolve_device("cpu" if run.manifest.numerics.startswith("cpu") else "auto")
     config = EngineConfig(device, None, _CPU_SEQUENCES if device == "cpu" else None, kv_cache_gb=options.kv_cache_gb)
     model = ModelConfig(**run.manifest.model)
     checkpoint = _checkpoint(run, model, options.model)
