@@ -93,7 +93,7 @@ def _costs(results: Results) -> str:
                 ]:
                     yield f"The cores' time in processes other than the worker, {title(case)}", f"{median(shares):.1%}"
         if times := results.first_token_s:
-            yield f"Seconds from the command to the first token, of {len(times)} runs", _spread(times)
+            yield f"Seconds from the command to the first token (runs: {len(times)})", _spread(times)
         if results.main_job_memory:
             yield "Peak memory of `make run`, all processes", f"{results.main_job_memory / 1e9:.2f} GB"
 

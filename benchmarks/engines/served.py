@@ -87,7 +87,7 @@ class Served:
         python = shutil.which(self._python or "")
         if python is None:
             raise Missing(f"{self._python} is no program: check {self._hint}" if self._python else f"set {self._hint}")
-        kept = self._kept and not task.drafts  # speculation is chosen on loading
+        kept = self._kept and task.drafts is None  # speculation is chosen on loading
         process = self._processes.pop(task.model, None) if kept else None
         process = process or _Process(os.path.abspath(python), self._module, self._options)
         try:
