@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import psutil
@@ -100,10 +101,10 @@ class CpuKernels:
         blocks, drawn = np.ascontiguousarray(step.blocks), len(step.outputs)
         chunks = _plan(step.starts, step.cached, blocks, self._threads, self._slots, self._chunks)
         self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies)
-        given = map(np.ascontiguousarray, (*step[:-1], *step.draws))
-        arrays = (self._counts, self._chunks, self._slots, *given, *self._picks)
+        given = [np.ascontiguousarray(array) for array in (*step[:-1], *step.draws)]
+        arrays: tuple[Any, ...] = (self._counts, self._chunks, self._slots, *given, *self._picks)
         self._team.run(self._programs[forward], arrays, blocks.shape[1])
-        return Picks(*[array[:drawn] for array in self._picks])
+        return Picks._make([array[:drawn] for array in self._picks])
 
     def read(self, buffer: Activations) -> Tensor:
         return torch.from_numpy(buffer.data[: self._counts[buffer.rows], : buffer.width].copy())
