@@ -2,6 +2,7 @@
 
 import pytest
 
+from pipeline import cli
 from tests.support.jobs import Result, questions
 from tests.support.seaweed import BUCKET, KEY, SECRET, client, download, environment, needs_seaweed, seaweed, upload
 
@@ -59,3 +60,16 @@ def test_a_wrong_secret_and_a_missing_file_are_refused(jobs, endpoint, capsys):
     assert "ACCESS_DENIED" in err
     assert "wrong-secret" not in err
     assert f"s3://{BUCKET}/missing.jsonl" in err
+
+
+def test_a_run_on_s3_can_be_verified_compared_and_reported(jobs, endpoint, capsys):
+    folder = url(endpoint, f"{BUCKET}/checked")
+    local = jobs.run(questions(4), *JOB)
+    jobs.run(questions(4), *JOB, folder=folder)
+    for words in (["verify", folder], ["diff", folder, str(local.folder)], ["report", folder]):
+        assert cli.main(words) == 0
+    page = client(endpoint).open_input_file(f"{BUCKET}/checked/report.html").read().decode()
+    assert local.summary["digest"] in page
+    client(endpoint).delete_file(f"{BUCKET}/checked/data/part-00000001.parquet")
+    assert cli.main(["verify", folder]) == 1
+    assert KEY not in page + "".join(capsys.readouterr())
