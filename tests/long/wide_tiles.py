@@ -13,7 +13,7 @@ import runpy
 from reprise_kernels.cpu import simd
 simd.host_features = lambda: "+avx512bw"
 from reprise_kernels.cpu import tile
-assert tile.SHAPE == (12, 2)
+assert (tile.HEIGHT, tile.PANELS) == (12, 2)
 runpy.run_module("tests.support.golden", run_name="__main__")
 """
 

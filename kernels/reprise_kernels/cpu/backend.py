@@ -98,12 +98,12 @@ class CpuKernels:
             self._recording = Program()
             forward()
             self._programs[forward] = self._recording
-        blocks, drawn = np.ascontiguousarray(step.blocks), len(step.outputs)
-        chunks = _plan(step.starts, step.cached, blocks, self._threads, self._slots, self._chunks)
+        step, drawn = step._replace(blocks=np.ascontiguousarray(step.blocks)), len(step.outputs)
+        chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._slots, self._chunks)
         self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies)
         given = [np.ascontiguousarray(array) for array in (*step[:-1], *step.draws)]
         arrays: tuple[Any, ...] = (self._counts, self._chunks, self._slots, *given, *self._picks)
-        self._team.run(self._programs[forward], arrays, blocks.shape[1])
+        self._team.run(self._programs[forward], arrays, step.blocks.shape[1])
         return Picks._make([array[:drawn] for array in self._picks])
 
     def read(self, buffer: Activations) -> Tensor:

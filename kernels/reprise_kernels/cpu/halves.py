@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from typing import Any
 
 from llvmlite import ir
@@ -22,10 +23,9 @@ def _floats(value: float) -> Any:
     return _FLOATS([value] * LANES)
 
 
-def _has_halves(context: Any) -> bool:
+def _has_halves() -> bool:
     """Without these instructions LLVM calls a library that is not there, so we convert with integers."""
-    triple, _, features = context.codegen().magic_tuple()
-    return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+    return "+f16c" in host_features() or platform.machine() in ("aarch64", "arm64")
 
 
 def _upper_halves(builder: Any, kind: Any) -> Any:
@@ -39,7 +39,7 @@ def _upper_halves(builder: Any, kind: Any) -> Any:
     return value
 
 
-def read_bfloat16(context: Any, builder: Any, pointer: Any) -> Any:
+def read_bfloat16(builder: Any, pointer: Any) -> Any:
     """Word i holds lane i in its low half and lane i + 8 in its high half. The element before must be readable.
 
     Reading the words again two bytes earlier moves the low halves up, so each half of the line takes one masking
@@ -55,8 +55,8 @@ def read_bfloat16(context: Any, builder: Any, pointer: Any) -> Any:
     return builder.bitcast(shuffle(builder, low, high, list(range(LANES))), _FLOATS)
 
 
-def read_float16(context: Any, builder: Any, pointer: Any) -> Any:
-    if _has_halves(context):
+def read_float16(builder: Any, pointer: Any) -> Any:
+    if _has_halves():
         return builder.fpext(read(builder, pointer, _HALVES), _FLOATS)
     bits = builder.zext(read(builder, pointer, _SHORTS), _WORDS)
     size = builder.and_(bits, _words(0x7FFF))
@@ -91,7 +91,7 @@ def store_float16(typing: Any, pointer: Any, offset: Any, x: Any) -> Any:
         x = values[2]
         for test, bound in ((">", _floats(LARGEST_HALF)), ("<", _floats(-LARGEST_HALF))):
             x = builder.select(builder.fcmp_ordered(test, x, bound), bound, x)
-        halves = builder.fptrunc(x, _HALVES) if _has_halves(context) else _round_with_integers(builder, x)
+        halves = builder.fptrunc(x, _HALVES) if _has_halves() else _round_with_integers(builder, x)
         write(builder, builder.gep(values[0], [values[1]]), halves)
 
     return types.void(pointer, types.int64, x), lower
@@ -103,6 +103,6 @@ def load_halves(typing: Any, pointer: Any, offset: Any, bfloat: Any) -> Any:
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         line = builder.gep(values[0], [values[1]])
-        return builder.select(values[2], read_bfloat16(context, builder, line), read_float16(context, builder, line))
+        return builder.select(values[2], read_bfloat16(builder, line), read_float16(builder, line))
 
     return FLOATS(pointer, types.int64, types.boolean), lower

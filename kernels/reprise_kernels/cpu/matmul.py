@@ -55,7 +55,7 @@ def _interleave(op: Any, x: F32, rows: int, strips: F32) -> None:
 
 @called
 def _multiply_panels(op: Any, strips: F32, rows: int, panel: U16, out: F32, out_stride: int) -> None:
-    """Together, the tiles prefetch the panels that come next. A single one leaves that to the processor."""
+    """Together, the tiles prefetch the panels that come next."""
     tiles, count = (rows + HEIGHT - 1) // HEIGHT, op.depth // LANES
     length = PANELS * PLANE_LINES * LANES  # of a strip's weights, in one plane
     pace = 0 if tiles == 1 else (length + tiles - 1) // tiles

@@ -79,10 +79,10 @@ def write(builder: Any, pointer: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
-def prefetch_line(builder: Any, pointer: Any) -> None:
-    """Ask for a line in the second-level cache. The address need not be valid."""
+def prefetch_line(builder: Any, pointer: Any, level: int = 2) -> None:
+    """Ask for a line in this level of the cache. The address need not be valid."""
     byte, word = builder.bitcast(pointer, ir.IntType(8).as_pointer()), ir.IntType(32)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, word(0), word(2), word(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, word(0), word(4 - level), word(1))
 
 
 def _as_vectors(context: Any, builder: Any, kind: Vector, kinds: Any, values: Any) -> list[Any]:

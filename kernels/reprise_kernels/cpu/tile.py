@@ -26,19 +26,23 @@ PLANES = STREAMS  # of a matrix
 PLANE_LINES = LANES // PLANES  # values of k from each strip in one plane
 _LONG, _SUMS = ir.IntType(64), wide(ir.FloatType())
 _CACHE_LINE, _SQUARE = 32, LANES * LANES  # 16-bit elements
+_PLANE_STRIP = PLANE_LINES * LANES  # elements of a strip's weights in one plane
+_NEAR = 6 * _CACHE_LINE  # much further, and our prefetches wait for memory in place of the processor's own
 
 
 class Shape(NamedTuple):
     height: int
     panels: int
+    spreads: bool = False  # its prefetches among the sums. That helps with AVX2, and makes LLVM spill with NEON.
 
 
 def shape_for(features: str) -> Shape:
     """Three quarters of the registers hold sums: 24 of AVX-512's 32, 12 of AVX2's 16, or 24 of NEON's 32."""
-    return Shape(12, 2) if has_avx512(features) else Shape(6, 1)
+    return Shape(12, 2) if has_avx512(features) else Shape(6, 1, spreads="+avx2" in features)
 
 
-HEIGHT, PANELS = SHAPE = shape_for(host_features())
+SHAPE = shape_for(host_features())
+HEIGHT, PANELS = SHAPE.height, SHAPE.panels
 
 
 class _Tile:
@@ -68,7 +72,12 @@ class _Tile:
             # Or LLVM moves later loads up, until the sums no longer fit in the registers.
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
-    def add_square(self, context: Any, strip: Any, square: Any, group: Any, quarter: Any) -> None:
+    def prefetch(self, first: Any, plane: Any, lines: int, level: int) -> None:
+        """So many cache lines from `first` on, and from the same place in the other planes."""
+        for which, line in itertools.product(range(PLANES), range(lines)):
+            prefetch_line(self.builder, self.moved(self.moved(first, line, _CACHE_LINE), plane, which), level)
+
+    def add_square(self, strip: Any, square: Any, group: Any, quarter: Any) -> None:
         """A strip times 16 lines of float16.
 
         Unless `quarter` is negative, as much is prefetched from the four pages whose addresses are at `group`:
@@ -84,7 +93,7 @@ class _Tile:
                         if places and k % 2 == 0:  # spread out, so that the sums go on while they wait
                             line, page = divmod(k // 2, STREAMS)
                             prefetch_line(builder, self.moved(places[page], line, _CACHE_LINE))
-                        self.add(self.moved(strip, k), [read_float16(context, builder, self.moved(square, k, LANES))])
+                        self.add(self.moved(strip, k), [read_float16(builder, self.moved(square, k, LANES))])
 
     def finish(self) -> None:
         for output, held in zip(self.outputs, self.sums, strict=True):
@@ -106,7 +115,7 @@ def _for_each_height(builder: Any, largest: Shape, values: Any, emit: Callable[[
     builder.position_at_end(done)
 
 
-def panel_product(read_line: Callable[[Any, Any, Any], Any], shape: Shape = SHAPE) -> Any:
+def panel_product(read_line: Callable[[Any, Any], Any], shape: Shape = SHAPE) -> Any:
     @intrinsic
     def multiply(
         typing: Any,
@@ -122,25 +131,41 @@ def panel_product(read_line: Callable[[Any, Any, Any], Any], shape: Shape = SHAP
     ) -> Any:
         """out = x @ the shape's panels, for `strips` * 16 values of k. The planes are `plane` elements apart.
 
-        Unless `pace` is 0, for each strip it prefetches `pace` elements further on from `ahead`, in every plane.
+        For each strip it prefetches `pace` elements further on from `ahead`, in every plane. A `pace` of 0 is for a
+        tile that is alone, and so waits for memory: it prefetches just ahead of its own reads.
         """
 
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
             x, strips, panel, plane, ahead, pace = values[3:]
+            alone = builder.icmp_signed("==", pace, _LONG(0))
 
-            def emit(tile: _Tile) -> None:
-                panels = [tile.moved(panel, strips, each * PLANE_LINES * LANES) for each in range(shape.panels)]
+            def add_strips(tile: _Tile, *, spread: bool) -> None:
+                panels = [tile.moved(panel, strips, each * _PLANE_STRIP) for each in range(shape.panels)]
                 with cgutils.for_range(builder, strips) as loop:
                     strip = tile.moved(x, loop.index, tile.shape.height * LANES)
-                    starts = [tile.moved(each, loop.index, PLANE_LINES * LANES) for each in panels]
-                    with builder.if_then(builder.icmp_signed("!=", pace, _LONG(0))):
-                        for which, line in itertools.product(range(PLANES), range(shape.panels)):
-                            wanted = tile.moved(tile.moved(ahead, loop.index, pace), line, _CACHE_LINE)
-                            prefetch_line(builder, tile.moved(wanted, plane, which))
+                    starts = [tile.moved(each, loop.index, _PLANE_STRIP) for each in panels]
+                    if not spread:
+                        with builder.if_else(alone) as (near, far):
+                            with near:
+                                for start in starts:
+                                    tile.prefetch(tile.moved(start, _NEAR), plane, _PLANE_STRIP // _CACHE_LINE, level=1)
+                            with far:
+                                tile.prefetch(tile.moved(ahead, loop.index, pace), plane, shape.panels, level=2)
                     for k in range(LANES):
                         which, line = divmod(k, PLANE_LINES)
                         places = [tile.moved(tile.moved(start, plane, which), line, LANES) for start in starts]
-                        tile.add(tile.moved(strip, k), [read_line(context, builder, place) for place in places])
+                        for place in places if spread and k % 2 == 0 else ():
+                            prefetch_line(builder, tile.moved(place, _NEAR), level=1)
+                        tile.add(tile.moved(strip, k), [read_line(builder, place) for place in places])
+
+            def emit(tile: _Tile) -> None:
+                if tile.shape == shape or not shape.spreads:  # a full tile would spill too
+                    add_strips(tile, spread=False)
+                    return
+                with builder.if_else(alone) as branches:
+                    for branch, spread in zip(branches, (True, False), strict=True):
+                        with branch:
+                            add_strips(tile, spread=spread)
 
             _for_each_height(builder, shape, values, emit)
 
@@ -162,7 +187,7 @@ def multiply_keys(
         def emit(tile: _Tile) -> None:
             with cgutils.for_range(builder, strips) as loop:
                 strip, square = tile.moved(x, loop.index, x_step), tile.moved(keys, loop.index, _SQUARE)
-                tile.add_square(context, strip, square, group, builder.add(quarter, loop.index))
+                tile.add_square(strip, square, group, builder.add(quarter, loop.index))
 
         _for_each_height(builder, Shape(HEIGHT, 1), [*values[:2], _LONG(LANES)], emit)
 
@@ -207,13 +232,11 @@ def add_paged(
                     with whole:
                         member = builder.urem(index, _LONG(STREAMS))
                         group = tile.moved(coming, builder.sub(index, member))
-                        tile.add_square(context, strip, square, group, builder.add(quarter, member))
+                        tile.add_square(strip, square, group, builder.add(quarter, member))
                     with part:
                         lines = builder.select(from_top, _LONG(0), begin), builder.select(to_foot, size, end)
                         with cgutils.for_range_slice(builder, *lines, _LONG(1)) as (k, _):
-                            tile.add(
-                                tile.moved(strip, k), [read_float16(context, builder, tile.moved(square, k, size))]
-                            )
+                            tile.add(tile.moved(strip, k), [read_float16(builder, tile.moved(square, k, size))])
 
         _for_each_height(builder, Shape(HEIGHT, 1), values, emit)
 
