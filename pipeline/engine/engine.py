@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable
 from time import perf_counter
 
-import numpy as np
-
 from drafters.protocol import Drafter
-from pipeline.engine.request import Completion, Counters, Request
+from pipeline.engine.request import Completion, Counters, Request, checked_prompt
 from pipeline.engine.rules import RuleBook
 from pipeline.engine.runner import Outcome, Runner
 from pipeline.engine.scheduler import Plan, Scheduler, Ticket
@@ -61,12 +59,13 @@ class Engine:
     def submit(self, request: Request, *, urgent: bool = False) -> None:
         """Queue a request, at the front if it is urgent. One that cannot run comes back as an error."""
         try:
-            ticket = Ticket(request, self._rules.compile(request.settings), self._checked_prompt(request))
+            rules = self._rules.compile(request.settings)
+            prompt = checked_prompt(request.prompt, self._sequences.context, self._sequences.vocabulary)
         except (SettingError, RowError) as error:
             failure = error if isinstance(error, RowError) else RowError("bad_setting", str(error))
             self._refused.append(Completion(request.key, "error", error=str(failure)))
             return
-        waiting = self._scheduler.waiting
+        ticket, waiting = Ticket(request, rules, prompt), self._scheduler.waiting
         waiting.appendleft(ticket) if urgent else waiting.append(ticket)
 
     def cancel(self, keys: Collection[Hashable]) -> None:
@@ -89,20 +88,6 @@ class Engine:
         commit(self.ledger, plan, kept)
         self._speculation.learn(plan, drafts, kept, perf_counter() - began)
         return finished + self._retire(plan, outcome, kept)
-
-    def _checked_prompt(self, request: Request) -> np.ndarray:
-        prompt, sequences = np.asarray(request.prompt, np.int32), self._sequences
-        if not len(prompt):
-            raise RowError("empty_prompt", "the prompt has no tokens.")
-        if len(prompt) >= sequences.context:
-            raise RowError(
-                "prompt_too_long",
-                f"the prompt has {len(prompt)} tokens, and leaves no room for an answer in a context of "
-                f"{sequences.context}. Shorten it, or raise model.max_context if the model allows.",
-            )
-        if prompt.min() < 0 or prompt.max() >= sequences.vocabulary:
-            raise RowError("unknown_token", f"the prompt has a token outside the model's {sequences.vocabulary}.")
-        return prompt
 
     def _start(self, ticket: Ticket) -> None:
         self._transcripts.open(ticket.slot, ticket.request)

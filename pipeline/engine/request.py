@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from pipeline.engine.settings import SamplingSettings
+from pipeline.errors import RowError
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,19 @@ class Counters:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
+
+
+def checked_prompt(tokens: Sequence[int], context: int, vocabulary: int) -> np.ndarray:
+    """Raises RowError for a prompt that the model cannot continue."""
+    prompt = np.asarray(tokens, np.int32)
+    if not len(prompt):
+        raise RowError("empty_prompt", "the prompt has no tokens.")
+    if len(prompt) >= context:
+        raise RowError(
+            "prompt_too_long",
+            f"the prompt has {len(prompt)} tokens, and leaves no room for an answer in a context of "
+            f"{context}. Shorten it, or raise model.max_context if the model allows.",
+        )
+    if prompt.min() < 0 or prompt.max() >= vocabulary:
+        raise RowError("unknown_token", f"the prompt has a token outside the model's {vocabulary}.")
+    return prompt

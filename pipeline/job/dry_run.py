@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.cluster.conversation import children_of, settings_of
 from pipeline.data.sample import Sample
 from pipeline.data.store.folder import RunFolder
+from pipeline.engine.request import checked_prompt
 from pipeline.engine.rules import RuleBook
 from pipeline.engine.settings import SettingError
 from pipeline.errors import RowError
@@ -51,7 +52,8 @@ class _Survey:
 
     def see(self, sample: Sample, model: Model) -> None:
         try:
-            error = sample.error or self._count(sample, model)
+            if not (error := sample.error):
+                self._count(sample, model)
         except SettingError as problem:
             error = f"bad_setting: {problem}"
         except RowError as problem:
@@ -61,17 +63,14 @@ class _Survey:
             if len(self.errors) < _ERRORS_SHOWN:
                 self.errors.append(f"  id {sample.id!r}: {_printable(error):.200}")
 
-    def _count(self, sample: Sample, model: Model) -> str | None:
+    def _count(self, sample: Sample, model: Model) -> None:
         checkpoint, tokenizer, renderer = model
         self._rules = self._rules or RuleBook(checkpoint, tokenizer)
         settings = settings_of(sample, self._sampling)
         self._rules.check(settings)
         text, tokens = renderer.chat(sample.turns[0]) if sample.text is None else renderer.raw(sample.text)
+        checked_prompt(tokens, checkpoint.max_context, checkpoint.architecture.vocabulary)
         room = checkpoint.max_context - len(tokens)
-        if room <= 0:
-            return (
-                f"prompt_too_long: the prompt has {len(tokens):,} tokens, and the context {checkpoint.max_context:,}."
-            )
         self.prompt_tokens += len(tokens)
         self.longest = max(self.longest, len(tokens))
         self.output_tokens += children_of(sample, self._sampling) * sample.answers * min(settings.max_tokens, room)
@@ -80,7 +79,6 @@ class _Survey:
                 text = f"{text[: _CHARS_SHOWN // 2]} [...] {text[-_CHARS_SHOWN // 2 :]}"
             shown = textwrap.indent(_printable(text), "  ")
             self.prompts.append(f"Prompt of id {sample.id!r} ({len(tokens):,} tokens):\n{shown}")
-        return None
 
 
 def _printable(text: str) -> str:

@@ -1,4 +1,7 @@
+import json
 import shutil
+
+from transformers import AutoTokenizer
 
 from tests.support.jobs import questions
 
@@ -25,6 +28,17 @@ def test_it_names_the_rows_that_would_fail_wherever_they_are(jobs, capsys):
     out = capsys.readouterr().out
     for named in ("Errors: 3 ", "'1000': prompt_too_long", "'1001': empty_prompt", "'1002': bad_setting"):
         assert named in out
+
+
+def test_it_names_a_row_with_a_token_that_the_model_lacks(jobs, tmp_path, capsys):
+    model = shutil.copytree(jobs.model, tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
+    tokenizer.add_tokens([f"<extra {number}>" for number in range(vocabulary)])
+    tokenizer.save_pretrained(model)
+    rows = [{"prompt": "a"}, {"prompt": f"<extra {vocabulary - 1}>"}]
+    jobs.run(rows, "dry_run=true", f"model.name={model}", expect=3)
+    assert "Errors: 1 of the rows. The first:\n  id '1': unknown_token" in capsys.readouterr().out
 
 
 def test_it_needs_no_weights(jobs, tmp_path):
