@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import time
 from collections.abc import Callable
@@ -14,10 +13,10 @@ import numba
 import numpy as np
 
 from reprise_kernels.cpu.simd import LANES, data_of, floats, fma, load, total
+from reprise_kernels.host import usable_cores
 
 _ROUNDS = 20_000_000
 _BUFFER_BYTES = 1 << 30  # far beyond any cache
-_TRIES = 8
 
 
 class Peaks(NamedTuple):
@@ -59,10 +58,6 @@ def _read(values: np.ndarray, streams: int) -> float:
     return total(a + b)
 
 
-def threads() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def describe() -> str:
     info = Path("/proc/cpuinfo")
     fields = dict(
@@ -70,18 +65,18 @@ def describe() -> str:
     )
     fields = {name.strip(): value.strip() for name, value in fields.items()}
     vectors = [name for name in ("avx512f", "avx2") if name in fields.get("flags", "").split()]
-    return ", ".join([fields.get("model name", platform.machine()), *vectors[:1], f"{threads()} threads"])
+    return ", ".join([fields.get("model name", platform.machine()), *vectors[:1], f"{usable_cores()} threads"])
 
 
-def measure_peaks() -> Peaks:
-    """Each is the best of several short tries, and of several loops."""
-    count = threads()
+def measure_peaks(tries: int = 8) -> Peaks:
+    """Each is the best of so many short tries, and of several loops."""
+    count = usable_cores()
     parts = np.array_split(np.ones(_BUFFER_BYTES // 4, np.float32), count)
     with ThreadPoolExecutor(count) as pool:
 
         def seconds(function: Callable[..., Any], firsts: list[Any], second: Any) -> float:
             times = []
-            for _ in range(_TRIES):
+            for _ in range(tries):
                 began = time.perf_counter()
                 list(pool.map(function, firsts, [second] * count))
                 times.append(time.perf_counter() - began)

@@ -56,11 +56,14 @@ def measure(step: Step, runners: Mapping[str, Runner], results: Results) -> str:
 
 
 def _task(workload: Workload, model: str, results: Results) -> Task:
+    return task_of(workload.shrunk(results.shrink), model, results.threads)
+
+
+def task_of(workload: Workload, model: str, threads: int) -> Task:
     checkpoint, tokenizer = open_model(model)
-    workload = workload.shrunk(results.shrink)
     chats, prompts = workload.chats(tokenizer), workload.prompts(tokenizer)[:: workload.samples]
     sizes = workload.samples, workload.in_flight, workload.max_tokens
-    return Task(model, str(checkpoint.folder), chats, prompts, *sizes, TEMPERATURE, results.threads)
+    return Task(model, str(checkpoint.folder), chats, prompts, *sizes, TEMPERATURE, threads)
 
 
 def _checked(runner: Runner, task: Task) -> Timed:

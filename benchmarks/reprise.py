@@ -49,6 +49,21 @@ def run_job(folder: Path, keys: Sequence[str]) -> dict[str, Any]:
     return watch_job(folder, keys).summary
 
 
+def workload_keys(task: Task, rows: Path) -> list[str]:
+    """The keys of the job that does a task. Its chats are written to `rows`."""
+    rows.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in task.chats))
+    keys = {
+        "dataset": "file",
+        "dataset.path": rows,
+        "model.name": task.model,
+        "sampling.n": task.samples,
+        "sampling.temperature": task.temperature,
+        "sampling.max_tokens": task.max_tokens,
+        "engine.max_sequences": task.in_flight,
+    }
+    return [f"{key}={value}" for key, value in keys.items()]
+
+
 class Reprise:
     def __init__(self, scratch: Path, keys: Sequence[str]) -> None:
         """In `keys`, FIRST stands for the folder of the first job under `scratch`."""
@@ -59,20 +74,10 @@ class Reprise:
         return watch_job(folder, [*keys, *(key.replace("FIRST", str(self._scratch / "job-0")) for key in self._keys)])
 
     def run(self, task: Task) -> Timed:
-        rows = self._scratch / "rows.jsonl"
-        rows.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in task.chats))
-        keys = {
-            "dataset": "file",
-            "dataset.path": rows,
-            "model.name": task.model,
-            "sampling.n": task.samples,
-            "sampling.temperature": task.temperature,
-            "sampling.max_tokens": task.max_tokens,
-            "engine.max_sequences": task.in_flight,
-        }
+        keys = workload_keys(task, self._scratch / "rows.jsonl")
         # Left to choose, the scheduler would hardly draft in a batch, and the comparison would show nothing.
         drafter = [] if task.drafts is None else ["drafter.adaptive=false" if task.drafts else "drafter=none"]
-        job = self.job([*(f"{key}={value}" for key, value in keys.items()), *drafter])
+        job = self.job([*keys, *drafter])
         outputs = [row["token_ids"] for row in job.run.completions(["token_ids"])]
         seconds = job.summary["seconds"]
         setting = " ".join([_commit(), *drafter, *self._keys])

@@ -28,6 +28,7 @@ from benchmarks.schedule import steps
 from benchmarks.workloads import WORKLOADS
 from pipeline.errors import UsageError
 from pipeline.model.config import ModelConfig
+from reprise_kernels.host import usable_cores
 
 _EVERYTHING = ("chat", "best-of-8", "single", "chat@HuggingFaceTB/SmolLM2-360M-Instruct", "prefill", *CHECKS)
 _PLACES = {
@@ -71,7 +72,7 @@ def _checked(args: argparse.Namespace) -> tuple[list[Case], list[str], Results]:
     if args.chart and args.chart.suffix not in (".svg", ".png"):
         raise UsageError(f"--chart must end in .svg or .png, unlike {args.chart}.")
     engines = list(dict.fromkeys(map(spelt, args.engines)))
-    results = fresh = Results(machine.describe(), machine.threads(), args.shrink)
+    results = fresh = Results(machine.describe(), usable_cores(), args.shrink)
     if args.results and args.results.exists():
         try:
             results = Results.load(args.results)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import re
 import subprocess
 import sys
@@ -11,21 +10,21 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.reprise import watch_job
-from benchmarks.workloads import MAX_TOKENS, TEMPERATURE, WORKLOADS
+from benchmarks.measuring import task_of
+from benchmarks.reprise import watch_job, workload_keys
+from benchmarks.workloads import WORKLOADS
+from pipeline.model.config import ModelConfig
+from reprise_kernels.host import usable_cores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="for the job")
-    options, workload = parser.parse_args(), WORKLOADS["single"]
+    options, task = parser.parse_args(), task_of(WORKLOADS["single"], ModelConfig().name, usable_cores())
     print("| Tokens | Generating, s | Verifying, s | Ratio | Whole commands, s | Ratio |\n|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
-        rows = Path(scratch, "rows.jsonl")
-        rows.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in workload.chats(None)))
-        keys = ["dataset=file", f"dataset.path={rows}", f"engine.max_sequences={workload.in_flight}"]
-        keys += [f"sampling.temperature={TEMPERATURE}", f"sampling.max_tokens={MAX_TOKENS}", *options.keys]
+        keys = [*workload_keys(task, Path(scratch, "rows.jsonl")), *options.keys]
         for number in range(options.rounds):
             folder = Path(scratch, f"run-{number}")
             job = watch_job(folder, keys)

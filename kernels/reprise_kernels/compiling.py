@@ -12,6 +12,8 @@ from typing import Any
 
 import numba
 
+from reprise_kernels.host import user_cache
+
 _HERE = Path(__file__).parent
 
 
@@ -25,8 +27,7 @@ def _cache_folder(*folders: Path) -> str:
     digest = hashlib.sha256()
     for source in sorted({Path(__file__), *(file for folder in folders for file in folder.glob("*.py"))}):
         digest.update(source.read_bytes())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return str(Path(os.environ.get("NUMBA_CACHE_DIR") or home / "reprise" / "numba") / digest.hexdigest()[:16])
+    return str(Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache() / "numba") / digest.hexdigest()[:16])
 
 
 def cached(decorator: Callable[[Any], Any], function: Callable[..., Any], uses: Iterable[Path] = (_HERE,)) -> Any:

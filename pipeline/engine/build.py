@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 from drafters.model import ModelDrafter
 from drafters.protocol import Drafter, DrafterError
@@ -34,10 +32,10 @@ from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.weights import Weights, reader
 from reprise_kernels import probe
 from reprise_kernels.devices import open_kernels, resolve_device
+from reprise_kernels.host import usable_cores
 from reprise_kernels.interface import DeviceError, Limits
 
 _GIB = 2**30
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _DEFAULT_LIMITS = {"cpu": (128, 512), "cuda": (256, 8192)}  # sequences, and tokens in a step
 _DRAFT_ROWS = 768  # each has a row of logits, so they are bounded apart from the step's tokens
 
@@ -62,7 +60,7 @@ def assemble(
     """`load_engine`, for weights from any source, and with `make` for a drafter of one's own."""
     try:
         device = resolve_device(engine.device)
-        threads = engine.threads or max(int(_cores() * share), 1)
+        threads = engine.threads or max(int(usable_cores() * share), 1)
         proof = _prove(checkpoint, device, threads)
         limits = _limits(engine, device, checkpoint.max_context)
         decoders = [_load(checkpoint, weights, device, limits, threads)]
@@ -89,13 +87,6 @@ def assemble(
         f"KV cache of {ledger.pool.size * ledger.block_size:,} tokens; up to {limits.sequences} sequences"
     )
     return Engine(runner, speculation, rules, tokenizer, proof, description)
-
-
-def _cores() -> int:
-    """Those that this process may use: a container's quota can be far below the cores that it sees."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, _, period = (_CPU_QUOTA.read_text() if _CPU_QUOTA.is_file() else "max").partition(" ")
-    return cores if quota == "max" else min(cores, -(-int(quota) // int(period)))
 
 
 def _limits(engine: EngineConfig, device: str, context: int) -> Limits:

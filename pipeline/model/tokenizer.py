@@ -20,6 +20,7 @@ import tokenizers
 
 from pipeline.errors import UsageError
 from pipeline.model.files import small_files
+from reprise_kernels.host import user_cache
 
 _ENCODERS = ("encode", "_encode_plus")
 
@@ -79,8 +80,7 @@ def _cache_file(folder: Path) -> Path:
             digest.update(os.fsencode(file.relative_to(folder)) + hashlib.sha256(file.read_bytes()).digest())
         except OSError as error:
             raise UsageError(f"Cannot load the tokenizer in {folder}: {error}") from None
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "reprise" / "tokenizers" / f"{digest.hexdigest()[:32]}.json"
+    return user_cache() / "tokenizers" / f"{digest.hexdigest()[:32]}.json"
 
 
 def _ask_transformers(folder: Path) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import http.client
 import logging
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 from pipeline.data.store.credentials import redact
 from pipeline.data.store.location import Location, StorageError
 from pipeline.errors import UsageError
+from reprise_kernels.host import user_cache
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ PROTOCOLS = {
 
 def fetch_questions() -> Path:
     """The questions in the user's cache, fetched if a sound copy is not there yet."""
-    cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reprise/mt-bench/question.jsonl"
+    cached = user_cache() / "mt-bench/question.jsonl"
     if cached.is_file() and _is_sound(cached.read_bytes()):
         return cached
     log.info("Fetching the MT-bench questions, by LMSYS (Apache-2.0).")
