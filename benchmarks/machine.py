@@ -17,6 +17,7 @@ from reprise_kernels.host import usable_cores
 
 _ROUNDS = 20_000_000
 _BUFFER_BYTES = 1 << 30  # far beyond any cache
+_TRIES = 8
 
 
 class Peaks(NamedTuple):
@@ -46,6 +47,9 @@ def _twelve_chains(rounds: int, scale: float) -> float:
     return total(a + b + c + d + e + f + g + h + i + j + k + m)
 
 
+_CHAINS = {6: _six_chains, 12: _twelve_chains}
+
+
 @numba.njit(nogil=True)
 def _read(values: np.ndarray, streams: int) -> float:
     """Reads at several places at once, since one stream may not keep enough cache misses in flight."""
@@ -68,23 +72,35 @@ def describe() -> str:
     return ", ".join([fields.get("model name", platform.machine()), *vectors[:1], f"{usable_cores()} threads"])
 
 
-def measure_peaks(tries: int = 8) -> Peaks:
-    """Each is the best of so many short tries, and of several loops."""
-    count = usable_cores()
-    parts = np.array_split(np.ones(_BUFFER_BYTES // 4, np.float32), count)
-    with ThreadPoolExecutor(count) as pool:
+class Gauge:
+    """Finds the fastest loop of each kind, and its best rate in several tries. It holds a gigabyte."""
 
-        def seconds(function: Callable[..., Any], firsts: list[Any], second: Any) -> float:
-            times = []
-            for _ in range(tries):
-                began = time.perf_counter()
-                list(pool.map(function, firsts, [second] * count))
-                times.append(time.perf_counter() - began)
-            return min(times)
+    def __init__(self) -> None:
+        self._parts = np.array_split(np.ones(_BUFFER_BYTES // 4, np.float32), usable_cores())
+        self._pool = ThreadPoolExecutor(len(self._parts))
+        flops, self._chains = max((self._flops(chains), chains) for chains in _CHAINS for _ in range(_TRIES))
+        bandwidth, self._streams = max((self._bandwidth(count), count) for count in (1, 3, 7) for _ in range(_TRIES))
+        self.peaks = Peaks(flops, bandwidth)
 
-        rounds = [_ROUNDS] * count
-        vectors = max(6 / seconds(_six_chains, rounds, 0.5), 12 / seconds(_twelve_chains, rounds, 0.5)) * sum(rounds)
-        return Peaks(2 * LANES * vectors, _BUFFER_BYTES / min(seconds(_read, parts, streams) for streams in (1, 3, 7)))
+    def now(self) -> Peaks:
+        """One try of those loops: what the machine gives at this moment."""
+        return Peaks(self._flops(self._chains), self._bandwidth(self._streams))
+
+    def _flops(self, chains: int) -> float:
+        rounds = [_ROUNDS] * len(self._parts)
+        return 2 * LANES * chains * sum(rounds) / self._seconds(_CHAINS[chains], rounds, 0.5)
+
+    def _bandwidth(self, streams: int) -> float:
+        return _BUFFER_BYTES / self._seconds(_read, self._parts, streams)
+
+    def _seconds(self, function: Callable[..., Any], firsts: list[Any], second: Any) -> float:
+        began = time.perf_counter()
+        list(self._pool.map(function, firsts, [second] * len(firsts)))
+        return time.perf_counter() - began
+
+
+def measure_peaks() -> Peaks:
+    return Gauge().peaks
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import psutil
 
-from benchmarks.machine import measure_peaks
+from benchmarks.machine import Gauge
 from benchmarks.stopwatch import PRODUCTS, Stopwatch
 from pipeline.model.checkpoint import resolve
 from pipeline.model.config import ModelConfig
@@ -22,7 +22,7 @@ from reprise_kernels.interface import Limits
 from reprise_kernels.steps import Piece, plain_step
 
 ROWS = (1, 2, 4, 6, 12, 32, 80, 256, 512)
-ROUNDS = 9
+ROUNDS = 15
 
 
 def main() -> None:
@@ -40,28 +40,31 @@ def main() -> None:
     decoder.allocate_cache(most)
     steps = [plain_step([Piece([100 + i], [i]) for i in range(n)], temperature=0.7, seeds=range(n)) for n in ROWS]
     decoder.run(steps[-1])
-    watch, peaks, beside, times = Stopwatch(decoder), [], np.empty((ROUNDS, 2)), np.empty((len(ROWS), ROUNDS, 2))
-    for turn in range(ROUNDS):  # so that the machine's drift falls on all sizes, and on the peaks, alike
-        if turn % 4 == 0:
-            peaks.append(measure_peaks())
-        beside[turn] = measure_peaks(tries=1)
-        for step, measured in zip(steps, times, strict=True):
-            watch.seconds.clear()
-            began, count = time.perf_counter(), 0
-            while (seconds := time.perf_counter() - began) < 0.1:
+    watch, gauge = Stopwatch(decoder), Gauge()
+    found: list[list[tuple[float, ...]]] = [[] for _ in ROWS]
+    for _ in range(ROUNDS):  # so that the machine's drift falls on all sizes alike
+        for rows, step, measured in zip(ROWS, steps, found, strict=True):
+            for _ in range(4 if rows < 10 else 1):  # a short step varies more
+                now = gauge.now()
+                watch.seconds.clear()
+                began = time.perf_counter()
                 decoder.run(step)
-                count += 1
-            measured[turn] = seconds / count, watch.seconds[PRODUCTS] / count
-    flops, bandwidth = np.median(peaks, axis=0)
-    print(f"The machine: {flops / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.1f} GB/s.\n")
-    print("| Rows | Step, ms | Products, ms | GFLOP/s | GB/s | Share of the nearer limit | In the same round |")
+                measured.append((time.perf_counter() - began, watch.seconds[PRODUCTS], *now))
+    peaks = np.max([one[2:] for measured in found for one in measured], axis=0)
+    print(f"The machine at its best: {peaks[0] / 1e9:.0f} GFLOP/s and {peaks[1] / 1e9:.1f} GB/s.\n")
+    print("| Rows | Step, ms | Products, ms | GFLOP/s | GB/s | Share of the limit at its best | At the time |")
     print("|--:" * 7 + "|")
-    for rows, measured in zip(ROWS, times, strict=True):
-        (whole, products), least = np.median(measured, axis=0), max(rows * size / flops, size / bandwidth)
-        rates = f"{rows * size / products / 1e9:.0f} | {size / products / 1e9:.1f}"
-        paired = ([rows * size, size] / beside).max(axis=1) / measured[:, 1]
-        shares = f"{least / products:.0%} | {np.median(paired):.0%}"
-        print(f"| {rows} | {1000 * whole:.1f} | {1000 * products:.1f} | {rates} | {shares} |")
+    for rows, measured in zip(ROWS, found, strict=True):
+        whole, products, *limits = np.transpose(measured)
+        best, paired = (
+            np.median(np.maximum(rows * size / flops, size / bandwidth) / products)
+            for flops, bandwidth in (peaks, limits)
+        )
+        seconds = np.median(products)
+        rates = f"{rows * size / seconds / 1e9:.0f} | {size / seconds / 1e9:.1f}"
+        print(
+            f"| {rows} | {1000 * np.median(whole):.1f} | {1000 * seconds:.1f} | {rates} | {best:.0%} | {paired:.0%} |"
+        )
 
 
 if __name__ == "__main__":
