@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -25,7 +26,9 @@ from pipeline.model.tokenizer import Tokenizer, load_tokenizer
 
 
 class Contender:
-    def __init__(self, name: str, workload: Workload, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, name: str, workload: Workload, checkpoint: Checkpoint, tokenizer: Tokenizer, seeds: Sequence[int] = ()
+    ) -> None:
         choice, _, given = name.partition(" ")
         keys: dict[str, Any] = json.loads(given or "{}")
         own = {key.name: keys.pop(key.name) for key in fields(DRAFTERS[choice]) if key.name in keys}
@@ -34,8 +37,8 @@ class Contender:
         self.name, self.seconds = name, 0.0
         self.engine = load_engine(checkpoint, tokenizer, config, DRAFTERS[choice](**own))
         self.done: list[Completion] = []
-        for seed, prompt in enumerate(workload.prompts(tokenizer)):
-            self.engine.submit(Request(seed, prompt, seed, settings))
+        for key, prompt in enumerate(workload.prompts(tokenizer)):
+            self.engine.submit(Request(key, prompt, seeds[key] if seeds else key, settings))
 
     def step(self) -> None:
         began = time.perf_counter()

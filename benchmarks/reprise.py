@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,21 +26,27 @@ class Job(NamedTuple):
     watch: Watch
 
 
-def watch_job(folder: Path, keys: Sequence[str]) -> Job:
-    """Its MLflow store lies beside the run folder, apart from the user's own."""
+@contextmanager
+def running_job(folder: Path, keys: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Leaving waits for its end. Its MLflow store lies beside the run folder, apart from the user's own."""
     command = [sys.executable, "-m", "pipeline.run", f"output.dir={folder}", *keys]
     environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{folder.parent / 'mlflow.db'}"}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        launched = time.time()
         with subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=folder.parent) as process:
             try:
-                with Watch(process.pid) as watch:
-                    process.wait()
+                yield process
+                process.wait()
             finally:
                 process.terminate()
         if process.returncode:
             log.seek(0)
             raise Failed(f"`{' '.join(command)}` ended with {process.returncode}:\n{last_lines(log.read())}")
+
+
+def watch_job(folder: Path, keys: Sequence[str]) -> Job:
+    launched = time.time()
+    with running_job(folder, keys) as process, Watch(process.pid) as watch:
+        process.wait()
     run = open_run(folder, finished=True)
     assert run.summary
     return Job(run, run.summary, launched, max(stats.ended for stats in run.stats()), watch)
