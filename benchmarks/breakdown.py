@@ -8,7 +8,7 @@ from benchmarks.paired import Contender
 from benchmarks.stopwatch import Stopwatch
 from benchmarks.workloads import WORKLOADS
 from pipeline.model.checkpoint import resolve
-from pipeline.model.config import ModelConfig
+from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 
 

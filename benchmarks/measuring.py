@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from benchmarks.engines.protocol import Failed, Missing, Outputs, Runner, Task, Timed
-from benchmarks.limits import need
-from benchmarks.reprise import Reprise
+from benchmarks.engines.reprise_job import Reprise
+from benchmarks.engines.runner import Failed, Missing, Outputs, Runner, Task, Timed
 from benchmarks.results import Problem, Results, Run, Stability
+from benchmarks.roofline import need
 from benchmarks.schedule import Step
 from benchmarks.workloads import TEMPERATURE, WORKLOADS, Workload
 from pipeline.model.checkpoint import Checkpoint, resolve
-from pipeline.model.config import ModelConfig
+from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 
 _STABILITY = Workload(stride=5, samples=1, in_flight=16, max_tokens=64)

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.engines.reprise_job import running_job, workload_keys
 from benchmarks.measuring import open_model, task_of
 from benchmarks.paired import Contender
-from benchmarks.reprise import running_job, workload_keys
 from benchmarks.workloads import WORKLOADS
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.reader import open_run
-from pipeline.model.config import ModelConfig
+from pipeline.model.model_config import ModelConfig
 from reprise_kernels.host import usable_cores
 
 _TURN_S = 0.5

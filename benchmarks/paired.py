@@ -17,11 +17,12 @@ from typing import Any
 
 from benchmarks.workloads import MAX_TOKENS, TEMPERATURE, WORKLOADS, Workload
 from pipeline.engine.build import load_engine
-from pipeline.engine.config import DRAFTERS, EngineConfig
+from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.request import Completion, Request
-from pipeline.engine.settings import SamplingSettings
+from pipeline.engine.sampling.params import SamplingParams
+from pipeline.engine.speculation.drafter_config import DRAFTERS
 from pipeline.model.checkpoint import Checkpoint, resolve
-from pipeline.model.config import ModelConfig
+from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -32,7 +33,7 @@ class Contender:
         choice, _, given = name.partition(" ")
         keys: dict[str, Any] = json.loads(given or "{}")
         own = {key.name: keys.pop(key.name) for key in fields(DRAFTERS[choice]) if key.name in keys}
-        settings = SamplingSettings(temperature=TEMPERATURE, max_tokens=MAX_TOKENS).updated(keys)
+        settings = SamplingParams(temperature=TEMPERATURE, max_tokens=MAX_TOKENS).updated(keys)
         config = EngineConfig(max_sequences=workload.in_flight)
         self.name, self.seconds = name, 0.0
         self.engine = load_engine(checkpoint, tokenizer, config, DRAFTERS[choice](**own))

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from pipeline.model.decoder import Decoder
 from reprise_kernels.cpu.program import Count, Program, kernel
 from reprise_kernels.cpu.simd import F32, I64, call
-from reprise_kernels.interface import Picks, Step
+from reprise_kernels.interface import SamplerOutput, Step
 
 _MONOTONIC = time.CLOCK_MONOTONIC
 PRODUCTS = "Matrix products"
@@ -57,9 +57,9 @@ class Stopwatch:
         programs[forward] = self._program
         decoder.run = self._timed  # type: ignore[method-assign]
 
-    def _timed(self, step: Step) -> Picks:
-        picks = self._run(step)
+    def _timed(self, step: Step) -> SamplerOutput:
+        sampler_output = self._run(step)
         self.rows += len(step.tokens)
         for name, seconds in zip(self._names, (np.diff(self._stamps, axis=0) @ [1, 1e-9]).tolist(), strict=True):
             self.seconds[name] += seconds
-        return picks
+        return sampler_output

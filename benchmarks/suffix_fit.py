@@ -1,6 +1,6 @@
 """Fits the suffix drafter's weights to finished runs: `python -m benchmarks.suffix_fit DIR...`.
 
-It prints FACTORS for drafters/suffix/weights.py. Every output goes through the cache, but only those of odd rows are
+It prints FACTORS for drafters/suffix/vote_weights.py. Every output goes through the cache, but only odd rows are
 fitted, so that the even rows can test the result.
 """
 
@@ -15,11 +15,11 @@ import torch
 
 from drafters.compiled import entry, wide
 from drafters.protocol import Floats, Ints
-from drafters.replay import Recorded
+from drafters.simulator import Recorded
 from drafters.suffix import SuffixDrafter
 from drafters.suffix.cache import COMMON
+from drafters.suffix.vote_weights import FACTORS, WEIGHTS
 from drafters.suffix.votes import LISTED, Ballot, gather, load_contexts
-from drafters.suffix.weights import FACTORS, WEIGHTS
 from pipeline.replay import read
 
 Run = Sequence[tuple[Recorded, bool]]  # with whether it is fitted

@@ -15,7 +15,7 @@ import numpy as np
 
 from drafters.ngram import NgramDrafter
 from drafters.protocol import Drafter, Drafts, Ints
-from drafters.replay import Recorded, accepted_nodes, passes
+from drafters.simulator import Recorded, accepted_nodes, passes
 from drafters.suffix import SuffixDrafter
 from pipeline.data.store.stats import Tally
 from pipeline.replay import read

@@ -20,14 +20,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import chart, machine, tables
+from benchmarks import chart, machine, markdown
 from benchmarks.engines.choice import NAMES, Places, open_runner, spelt
 from benchmarks.measuring import measure, open_model
 from benchmarks.results import CHECKS, Case, Results
 from benchmarks.schedule import steps
 from benchmarks.workloads import WORKLOADS
 from pipeline.errors import UsageError
-from pipeline.model.config import ModelConfig
+from pipeline.model.model_config import ModelConfig
 from reprise_kernels.host import usable_cores
 
 _EVERYTHING = ("chat", "best-of-8", "single", "chat@HuggingFaceTB/SmolLM2-360M-Instruct", "prefill", *CHECKS)
@@ -105,7 +105,7 @@ def _run(args: argparse.Namespace, cases: list[Case], engines: list[str], result
                 break
             line = measure(step, runners, results)
             results.save(args.results)
-            _log(f"{(time.monotonic() - began) / 60:5.1f} min  {tables.title(step.case)}, {step.engine}: {line}")
+            _log(f"{(time.monotonic() - began) / 60:5.1f} min  {markdown.title(step.case)}, {step.engine}: {line}")
         if workloads:
             results.peaks.append(list(machine.measure_peaks()))
         results.save(args.results)
@@ -133,7 +133,7 @@ def main(argv: list[str] | None = None) -> int:
             _run(args, cases, engines, results)
     except KeyboardInterrupt:
         interrupted = True
-    print(tables.render(results), end="")
+    print(markdown.render(results), end="")
     _log(f"The results are in {args.results}.")
     if results.runs:
         drawing = args.chart or args.results.with_suffix(".svg")

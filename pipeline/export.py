@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from pipeline.command import guarded, leave, parser_for
-from pipeline.data.store.config import EXPORT_FORMATS
+from pipeline.data.store.output_config import EXPORT_FORMATS
 from pipeline.errors import UsageError
 
 _OF_THE_RUN = ("data", "stats", "attempts", "manifest.json", "summary.json")

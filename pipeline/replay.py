@@ -10,12 +10,12 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from pipeline.command import guarded, leave, parser_for
-from pipeline.engine.config import SuffixConfig
+from pipeline.engine.speculation.drafter_config import SuffixConfig
 from pipeline.errors import UsageError
 
 if TYPE_CHECKING:
     from drafters.protocol import Drafter
-    from drafters.replay import Recorded
+    from drafters.simulator import Recorded
 
 _COLUMNS = {
     "drafter": "Drafter",
@@ -69,11 +69,11 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
 
     import numpy as np
 
-    from drafters.replay import Recorded
-    from pipeline.cluster.conversation import settings_of
+    from drafters.simulator import Recorded
     from pipeline.data.chat import Renderer
     from pipeline.data.reading import Reading
-    from pipeline.data.store.tokenizer import tokenizer_of
+    from pipeline.data.store.run_tokenizer import tokenizer_of
+    from pipeline.generation.conversation import sampling_params_of
 
     manifest, warned = run.manifest, False
     renderer = Renderer(tokenizer_of(run, model), {})
@@ -82,7 +82,7 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
         if row["error"] is not None:
             continue
         sample = reading.sample(row["row"], row["input"])
-        settings = settings_of(sample, manifest.sampling)
+        settings = sampling_params_of(sample, manifest.sampling)
         if not warned and settings.constraint:
             warned = True
             print("Warning: a run also drafts the tokens that a grammar forces, and replay does not.", file=sys.stderr)
@@ -99,7 +99,7 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
 
 def _scores(completions: list[Recorded], max_drafts: list[int], max_tokens: int) -> Iterator[dict[str, Any]]:
     from drafters.ngram import NgramDrafter
-    from drafters.replay import passes
+    from drafters.simulator import passes
     from drafters.suffix import SuffixDrafter
     from pipeline.data.store.stats import Tally
 

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _report(options: argparse.Namespace) -> int:
     from pipeline.data.store.location import Location
     from pipeline.data.store.reader import open_run
-    from pipeline.data.store.tokenizer import tokenizer_of
+    from pipeline.data.store.run_tokenizer import tokenizer_of
     from pipeline.tracking.mlflow_report import log_report
     from pipeline.tracking.report import REPORT_FILE
     from pipeline.tracking.report.page import render

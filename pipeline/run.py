@@ -16,7 +16,7 @@ from pipeline.job.sweep import Variant, expand
 from pipeline.job.usage import usage
 
 if TYPE_CHECKING:
-    from pipeline.cluster.attempt import Outcome
+    from pipeline.cluster.attempt import AttemptResult
 
 _MULTIRUN = ("--multirun", "-m")
 
@@ -64,7 +64,7 @@ def _run(words: list[str]) -> int:
     return 3 if errors else 0
 
 
-def _closing_words(outcome: Outcome, exports: dict[str, str], folder: str) -> str:
+def _closing_words(outcome: AttemptResult, exports: dict[str, str], folder: str) -> str:
     summary = outcome.summary
     lines = [
         f"{'Finished' if outcome.fresh else 'Already finished'}: {summary['completions']:,} completions, "

@@ -48,7 +48,7 @@ def _verify(options: argparse.Namespace) -> int:
 
     run = open_run(vars(options).pop("folder"))
 
-    from pipeline.checking.verification import Options, verify
+    from pipeline.checking.verify_run import Options, verify
 
     return verify(run, Options(**vars(options)), say)
 

@@ -10,11 +10,11 @@ import pickle
 import time
 
 from pipeline.cluster.coordinator import Coordinator
-from pipeline.cluster.history import History
-from pipeline.cluster.ledger import Ledger
-from pipeline.cluster.messages import Identity, Loss, Orders, Report
-from pipeline.cluster.relay import Cursor, Packet, Post, Relay
-from pipeline.engine.request import Counters
+from pipeline.cluster.replication.relay import Cursor, Packet, Relay, SyncRequest
+from pipeline.cluster.shard_tracker import ShardTracker
+from pipeline.cluster.timeline import Timeline
+from pipeline.cluster.worker_messages import Assignment, WorkerInfo, WorkerLost, WorkerReport
+from pipeline.engine.request import EngineStats
 
 TOKENS_PER_S, SHARD, SHARD_S, SEQUENCES, SECONDS = 12_000, 1024, 17, 256, 40
 
@@ -26,19 +26,19 @@ class Crowd:
 
     def __init__(self, workers: int) -> None:
         self.second = 0
-        self.orders = {f"worker-{number}": Orders(0, ()) for number in range(workers)}
+        self.orders = {f"worker-{number}": Assignment(0, ()) for number in range(workers)}
 
-    def poll(self, unfinished: int) -> list[Report | Loss]:
+    def poll(self, unfinished: int) -> list[WorkerReport | WorkerLost]:
         self.second += 1
-        identity, counters = Identity("", "", None, "", "", 0), vars(Counters(steps=self.second))
-        reports: list[Report | Loss] = []
+        identity, counters = WorkerInfo("", "", None, "", "", 0), vars(EngineStats(steps=self.second))
+        reports: list[WorkerReport | WorkerLost] = []
         for number, (worker, (serial, tasks)) in enumerate(self.orders.items()):
             done = {task.number: None for task in tasks[:1] if (self.second + number) % SHARD_S == 0}
-            report = Report(worker, identity, serial, int(len(tasks) < 2), dict(done), counters=counters)
+            report = WorkerReport(worker, identity, serial, int(len(tasks) < 2), dict(done), counters=counters)
             reports.append(pickle.loads(pickle.dumps(report)))
         return reports
 
-    def send(self, worker: str, orders: Orders) -> None:
+    def send(self, worker: str, orders: Assignment) -> None:
         self.orders[worker] = orders
 
     def dismiss(self, worker: str, cause: str) -> None:
@@ -46,8 +46,8 @@ class Crowd:
 
 
 def driver_load(workers: int) -> float:
-    crowd, history = Crowd(workers), History(0, 10**9)
-    ledger = Ledger(range(10 * workers), lambda shard: range(shard * SHARD, (shard + 1) * SHARD))
+    crowd, history = Crowd(workers), Timeline(0, 10**9)
+    ledger = ShardTracker(range(10 * workers), lambda shard: range(shard * SHARD, (shard + 1) * SHARD))
     crew = Coordinator(crowd, ledger, SHARD, lambda _: None, lambda _: None, lambda: None, lambda: crowd.second)
     began = time.process_time()
     for _ in range(SECONDS):
@@ -68,7 +68,7 @@ def relay_load(workers: int) -> tuple[float, float, float, float]:
         for worker in range(workers):
             tokens = int(TOKENS_PER_S * pause)
             packet = Packet(worker, 0, tokens, now, bytes(4 * tokens + 17 * SEQUENCES))
-            delivery = relay.exchange(Post(worker, cursors.get(worker), packet))
+            delivery = relay.exchange(SyncRequest(worker, cursors.get(worker), packet))
             cursors[worker], pause = delivery.cursor, delivery.pause_s
             now += pause / workers
             calls += 1

@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks.reprise import run_job
+from benchmarks.engines.reprise_job import run_job
 
 _TASKS = (
     "Write a polite email to a customer whose {} arrived late, and offer a refund.",

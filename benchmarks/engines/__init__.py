@@ -1,1 +1,1 @@
-"""The engines that the benchmark measures, each behind `protocol.Runner`."""
+"""The engines that the benchmark measures, each behind `runner.Runner`."""

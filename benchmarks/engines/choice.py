@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.engines.llama_cpp import LlamaCpp
-from benchmarks.engines.protocol import Runner
+from benchmarks.engines.reprise_job import Reprise
+from benchmarks.engines.runner import Runner
 from benchmarks.engines.served import Served
-from benchmarks.reprise import Reprise
 from benchmarks.results import BARE, OURS
 
 NAMES = (OURS, BARE, "vLLM", "llama.cpp", "transformers")

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines.protocol import Failed, Missing, Outputs, Task, Timed, last_lines, warm_up
+from benchmarks.engines.runner import Failed, Missing, Outputs, Task, Timed, last_lines, warm_up
 from benchmarks.engines.watch import Watch
 
 _START_S = 300

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
-from benchmarks.engines.protocol import Outputs, Task, serve
+from benchmarks.engines.runner import Outputs, Task, serve
 from pipeline.data.seeds import completion_seed
 from pipeline.engine.build import load_engine
-from pipeline.engine.config import EngineConfig, SuffixConfig
+from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.request import Request
-from pipeline.engine.settings import SamplingSettings
+from pipeline.engine.sampling.params import SamplingParams
+from pipeline.engine.speculation.drafter_config import SuffixConfig
 from pipeline.model.checkpoint import resolve
-from pipeline.model.config import ModelConfig
+from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 
 
@@ -24,7 +25,7 @@ def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Ca
     engine = load_engine(checkpoint, load_tokenizer(checkpoint.folder), config, SuffixConfig())
 
     def generate(task: Task) -> Outputs:
-        settings = SamplingSettings(temperature=task.temperature, max_tokens=task.max_tokens)
+        settings = SamplingParams(temperature=task.temperature, max_tokens=task.max_tokens)
         for row, prompt in enumerate(task.prompts):
             for child in range(task.samples):
                 engine.submit(Request((row, child), prompt, completion_seed(0, str(row), None, child, 0), settings))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.engines.protocol import Outputs, Task, serve
+from benchmarks.engines.runner import Outputs, Task, serve
 
 _BEST = {"dtype": "float32", "batch": 40}
 

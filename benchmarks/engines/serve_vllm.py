@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines.protocol import Outputs, Task, serve
+from benchmarks.engines.runner import Outputs, Task, serve
 
 # vLLM reports its use to its makers, and finds its own address by aiming a socket at a public DNS server.
 _PRIVATE = {

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines.protocol import Failed, Missing, Task, Timed, last_lines
+from benchmarks.engines.runner import Failed, Missing, Task, Timed, last_lines
 from benchmarks.engines.watch import Watch
 
 _ROOT = Path(__file__).parents[2]

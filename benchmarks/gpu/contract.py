@@ -14,14 +14,15 @@ import torch
 
 from benchmarks.gpu.random_model import RandomModel
 from benchmarks.gpu.shapes import Scale
-from pipeline.cluster.messages import Plan
-from pipeline.cluster.shard import ShardRoutine
 from pipeline.data.sample import Sample
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.spool import Spool
-from pipeline.engine.config import DrafterConfig, EngineConfig, SuffixConfig
-from pipeline.engine.request import Counters
-from pipeline.model.config import ModelConfig
+from pipeline.engine.engine_config import EngineConfig
+from pipeline.engine.request import EngineStats
+from pipeline.engine.speculation.drafter_config import DrafterConfig, SuffixConfig
+from pipeline.generation.shard_routine import ShardRoutine
+from pipeline.generation.task import JobSpec
+from pipeline.model.model_config import ModelConfig
 from reprise_kernels.gpu.device import Gpu
 
 # Between two bfloat16 implementations. Against a wrong model the mean distance is about 1.
@@ -45,7 +46,7 @@ def _samples(model: RandomModel, scale: Scale) -> list[Sample]:
 
 def _run(
     model: RandomModel, gpu: Gpu, scale: Scale, engine: EngineConfig, drafter: DrafterConfig
-) -> tuple[list[bytes], Counters]:
+) -> tuple[list[bytes], EngineStats]:
     samples = _samples(model, scale)
     sampling = {"n": 2, "max_tokens": min(scale.output, 32), "ignore_eos": True, "logprobs": 1}
     with tempfile.TemporaryDirectory() as root, Spool(pa.string()) as spool:
@@ -54,7 +55,7 @@ def _run(
         spool.publish(folder, len(samples) // 2, range(2))
         loaded = model.engine(gpu, engine, drafter)
         routine = ShardRoutine(
-            Plan(folder, 0, sampling, ModelConfig(), engine, drafter), loaded, model.tokenizer, "gpu"
+            JobSpec(folder, 0, sampling, ModelConfig(), engine, drafter), loaded, model.tokenizer, "gpu"
         )
         try:
             errors = [stats.first_errors for stats in routine.run(range(2)) if stats.errors]

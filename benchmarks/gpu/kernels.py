@@ -181,6 +181,6 @@ class KernelBench:
             "top_p": ({"temperature": 1, "top_p": 0.9}, lambda: nucleus(x.sort(descending=True).values)),
             "top_k and top_p": ({"temperature": 1, "top_k": 50, "top_p": 0.9}, lambda: nucleus(x.topk(50).values)),
         }
-        for name, (draws, theirs) in cases.items():
-            step = plain_step([Piece([0] * rows, range(rows))], None, (), seeds=range(rows), **draws)
+        for name, (sampling, theirs) in cases.items():
+            step = plain_step([Piece([0] * rows, range(rows))], None, (), seeds=range(rows), **sampling)
             self._row(f"sampler, {name}", f"{rows} x {x.shape[1]}", step, ours, [theirs])

@@ -23,12 +23,12 @@ def _step(cached: int, parents: list[int], copies: int = 0) -> Step:
 
 
 def _penalised(step: Step, edits: int) -> Step:
-    draws = step.draws._replace(
+    sampling = step.sampling._replace(
         edit_starts=np.arange(SEQUENCES + 1, dtype=np.int32) * edits,
         edit_tokens=np.tile(np.arange(edits, dtype=np.int32), SEQUENCES),
         edit_values=np.ones((SEQUENCES * edits, 3), np.float32),
     )
-    return step._replace(draws=draws)
+    return step._replace(sampling=sampling)
 
 
 def _stage(step: Step, words: Ints) -> None:

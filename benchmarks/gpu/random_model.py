@@ -13,8 +13,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 
 from pipeline.engine.build import assemble
-from pipeline.engine.config import DrafterConfig, EngineConfig
 from pipeline.engine.engine import Engine
+from pipeline.engine.engine_config import EngineConfig
+from pipeline.engine.speculation.drafter_config import DrafterConfig
 from pipeline.model.architecture import read_architecture
 from pipeline.model.checkpoint import Checkpoint
 from reprise_kernels.devices import standing_in

@@ -10,9 +10,10 @@ import torch
 
 from benchmarks.gpu.random_model import RandomModel
 from benchmarks.gpu.shapes import Scale
-from pipeline.engine.config import DrafterConfig, EngineConfig
+from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.request import Request
-from pipeline.engine.settings import SamplingSettings
+from pipeline.engine.sampling.params import SamplingParams
+from pipeline.engine.speculation.drafter_config import DrafterConfig
 from pipeline.model.architecture import Architecture
 from reprise_kernels.gpu.device import Gpu
 
@@ -41,7 +42,7 @@ def _prompts(model: RandomModel, scale: Scale, batch: int) -> np.ndarray:
 
 def _ours(model: RandomModel, gpu: Gpu, scale: Scale) -> list[float]:
     engine, speeds = model.engine(gpu, EngineConfig("cuda"), DrafterConfig()), []
-    settings = SamplingSettings(max_tokens=scale.output, ignore_eos=True)
+    settings = SamplingParams(max_tokens=scale.output, ignore_eos=True)
     for batch in scale.batches:
         for seed, prompt in enumerate(_prompts(model, scale, batch).tolist()):
             engine.submit(Request(seed, prompt, seed, settings))

@@ -68,8 +68,8 @@ class MlpDrafter:
         for depth, stage in enumerate(network.stages[:width]):
             states, logits = network.advance(stage, states, tokens)
             shares, children = logits.softmax(-1).topk(beam)
-            chances, picks = (chances[..., None] * shares.nan_to_num(0.0)).flatten(1).topk(beam)
-            tokens, parents = children.flatten(1).gather(1, picks), picks // beam
+            chances, sampler_output = (chances[..., None] * shares.nan_to_num(0.0)).flatten(1).topk(beam)
+            tokens, parents = children.flatten(1).gather(1, sampler_output), sampler_output // beam
             found.append((tokens, parents + (depth - 1) * beam if depth else parents - 1, chances))
             states = states.take_along_dim(parents[..., None], 1)
             if floor and chances.max() <= floor:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn import functional
 
-from drafters.mlp.config import SpeculatorConfig
+from drafters.mlp.speculator_config import SpeculatorConfig
 from drafters.protocol import DrafterError
 
 _EPSILON = 1e-6

@@ -16,8 +16,8 @@ from drafters.suffix.cache import MAX_TOKENS, Cache
 from drafters.suffix.growth import Shape, grow
 from drafters.suffix.inbox import Inbox
 from drafters.suffix.updates import Outbox, Updates
+from drafters.suffix.vote_weights import WEIGHTS
 from drafters.suffix.votes import Ballot
-from drafters.suffix.weights import WEIGHTS
 
 
 class SuffixDrafter:

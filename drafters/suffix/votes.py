@@ -17,7 +17,7 @@ from drafters.history import DEPTH, MOST_MATCHES, find_matches
 from drafters.protocol import Floats, Ints
 from drafters.suffix.cache import COMMON, Store, offset_of, twin_level
 from drafters.suffix.index import ORDERS, Index, look_up, newest
-from drafters.suffix.weights import FIRST_CELL, SHAPES
+from drafters.suffix.vote_weights import FIRST_CELL, SHAPES
 
 LISTED = 12  # successors of a voter that are read
 _MOST_VOTERS = len(ORDERS) + MOST_MATCHES + 2

@@ -60,7 +60,7 @@ class Heads(NamedTuple):
     size: int
 
 
-class Draws(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to pick a token from each of a step's O output rows.
 
     In order: each edit `(bias, repetition, penalty)` makes its token's logit `x + bias`, divides that by
@@ -103,10 +103,10 @@ class Step(NamedTuple):
     blocks: Ints  # [S, W] entries past a sequence's last block are arbitrary
     outputs: Ints  # [O] rows, ascending
     copies: Ints  # [C, 2] (from, to) KV slots; see `copy_slots`
-    draws: Draws
+    sampling: SamplingMetadata
 
 
-class Picks(NamedTuple):
+class SamplerOutput(NamedTuple):
     """What was drawn for each output row. Log-probabilities are of the unedited logits at temperature 1.
 
     Entries that were not asked for are arbitrary. The arrays hold until the next step.
@@ -150,7 +150,7 @@ class Kernels(Protocol):
     def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
         """Allocate a 16-bit KV cache. A slot that was never written, or is stale, may hold anything, NaN too."""
 
-    def run(self, step: Step, forward: Callable[[], None]) -> Picks:
+    def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
         """Upload the step, run `forward` on it and download its picks.
 
         `forward` must make the same calls each time: a device may record them once and replay them.

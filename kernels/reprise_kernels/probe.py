@@ -48,7 +48,7 @@ def probe(kernels: Kernels, dtype: Dtype) -> str:
         kernels.sample(logits)
 
     piece = Piece(range(0, 7 * tokens, 7), range(blocks))
-    picks = kernels.run(
+    sampler_output = kernels.run(
         plain_step([piece], temperature=1.5, seeds=2**62 + 1, indices=range(tokens), logprobs=0), forward
     )
-    return hashlib.sha256(picks.tokens.tobytes() + picks.logprobs.tobytes()).hexdigest()[:16]
+    return hashlib.sha256(sampler_output.tokens.tobytes() + sampler_output.logprobs.tobytes()).hexdigest()[:16]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from reprise_kernels import noise
-from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, Activation, Draws
+from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, Activation, SamplingMetadata
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -63,15 +63,15 @@ def gumbel(seed: int, index: int, size: int) -> Tensor:
     return -torch.log(-torch.log1p(-torch.from_numpy(uniform).double().clamp(max=noise.BELOW_ONE)))
 
 
-def edited(logits: Tensor, draws: Draws, row: int) -> Tensor:
+def edited(logits: Tensor, sampling: SamplingMetadata, row: int) -> Tensor:
     """One row of logits after its edits and its mask."""
     x = logits.double().clone()
-    for edit in range(draws.edit_starts[row], draws.edit_starts[row + 1]):
-        token, (bias, repetition, penalty) = draws.edit_tokens[edit], draws.edit_values[edit].tolist()
+    for edit in range(sampling.edit_starts[row], sampling.edit_starts[row + 1]):
+        token, (bias, repetition, penalty) = sampling.edit_tokens[edit], sampling.edit_values[edit].tolist()
         value = x[token] + bias
         x[token] = (value / repetition if value > 0 else value * repetition) - penalty
-    if draws.mask_rows[row] >= 0:
-        allowed = np.unpackbits(draws.masks[draws.mask_rows[row]].view(np.uint8), bitorder="little")
+    if sampling.mask_rows[row] >= 0:
+        allowed = np.unpackbits(sampling.masks[sampling.mask_rows[row]].view(np.uint8), bitorder="little")
         x[torch.from_numpy(allowed[: len(x)] == 0)] = -torch.inf
     return x
 
@@ -89,14 +89,14 @@ def filtered(x: Tensor, temperature: float, top_k: int, top_p: float, min_p: flo
     return torch.empty_like(ranked).scatter(0, order, ranked)
 
 
-def pick(logits: Tensor, draws: Draws, row: int) -> int:
+def pick(logits: Tensor, sampling: SamplingMetadata, row: int) -> int:
     if not logits.isfinite().all():
         return NOT_FINITE
-    x = edited(logits, draws, row)
+    x = edited(logits, sampling, row)
     if x.max() == -torch.inf:
         return NOTHING_ALLOWED
-    if draws.temperature[row] > 0:
-        filters = int(draws.top_k[row]), float(draws.top_p[row]), float(draws.min_p[row])
-        x = filtered(x, float(draws.temperature[row]), *filters)
-        x += gumbel(int(draws.seeds[row]), int(draws.indices[row]), len(x))
+    if sampling.temperature[row] > 0:
+        filters = int(sampling.top_k[row]), float(sampling.top_p[row]), float(sampling.min_p[row])
+        x = filtered(x, float(sampling.temperature[row]), *filters)
+        x += gumbel(int(sampling.seeds[row]), int(sampling.indices[row]), len(x))
     return int(x.argmax())

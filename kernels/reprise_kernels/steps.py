@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reprise_kernels.interface import Draws, Step
+from reprise_kernels.interface import SamplingMetadata, Step
 
 
 class Piece(NamedTuple):
@@ -19,9 +19,9 @@ class Piece(NamedTuple):
     parents: Sequence[int] | None = None  # within the piece; None is a chain
 
 
-def plain_draws(rows: int, **given: Any) -> Draws:
+def plain_sampling(rows: int, **given: Any) -> SamplingMetadata:
     """Greedy draws, but for the fields that are given. A single number stands for every row."""
-    draws = Draws(
+    sampling = SamplingMetadata(
         seeds=np.zeros(rows, np.int64),
         indices=np.zeros(rows, np.int32),
         temperature=np.zeros(rows, np.float32),
@@ -36,17 +36,17 @@ def plain_draws(rows: int, **given: Any) -> Draws:
         masks=np.zeros((0, 0), np.int32),
     )
     arrays: dict[str, Any] = {
-        name: np.array(value if np.ndim(value) else [value] * rows, getattr(draws, name).dtype)
+        name: np.array(value if np.ndim(value) else [value] * rows, getattr(sampling, name).dtype)
         for name, value in given.items()
     }
-    return draws._replace(**arrays)
+    return sampling._replace(**arrays)
 
 
 def plain_step(
     pieces: Sequence[Piece],
     outputs: Sequence[int] | None = None,
     copies: Sequence[tuple[int, int]] = (),
-    **draws: Any,
+    **sampling: Any,
 ) -> Step:
     """A step of these pieces that samples from the given rows, or from all."""
     positions: list[int] = []
@@ -68,5 +68,5 @@ def plain_step(
         blocks=blocks,
         outputs=rows,
         copies=np.array(copies, np.int32).reshape(-1, 2),
-        draws=plain_draws(len(rows), **draws),
+        sampling=plain_sampling(len(rows), **sampling),
     )

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.checking.parting import name_of
-from pipeline.cluster.conversation import children_of
 from pipeline.data.input_hash import InputHash
 from pipeline.data.reading import Reading
 from pipeline.data.sample import Sample
@@ -21,8 +20,9 @@ from pipeline.data.store.digest import digest, record_sum
 from pipeline.data.store.manifest import FROM_PROTOCOL
 from pipeline.data.store.parts import Record, part_schema
 from pipeline.data.store.reader import Run
-from pipeline.engine.settings import SamplingSettings, SettingError
+from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import UsageError
+from pipeline.generation.conversation import children_of
 
 _ORDER = [(column, "ascending") for column in ("row", "child", "turn")]
 _MAY_BE_NULL = ("logprobs", "top_logprobs", "error")
@@ -69,8 +69,8 @@ class Audit:
         if json.loads((self._run.folder.root / "manifest.json").read()).get("fingerprint") != manifest.fingerprint:
             self._fault("manifest.json: the fingerprint is not that of its identity and numerics")
         try:
-            settings = SamplingSettings().updated(manifest.sampling).as_json()
-        except SettingError as error:
+            settings = SamplingParams().updated(manifest.sampling).as_json()
+        except SamplingParamsError as error:
             raise UsageError(f"The manifest in {self._run.folder} cannot be followed: {error}") from None
         in_use = {f"sampling.{key}": value for key, value in settings.items()}
         in_use |= {"seed": manifest.seed, "input.rows": manifest.rows}

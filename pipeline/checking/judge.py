@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.checking.parting import name_of, partings
+from pipeline.checking.teacher_forcing import Mismatch
 from pipeline.data.store.parts import Record
-from pipeline.engine.retrace import Miss
 
 _SCORES = ("logprobs", "top_logprobs")
 
@@ -22,11 +22,11 @@ class Judge:
         self._margins: Counter[float] = Counter()  # rounded, so that they take bounded memory
         self._drift: float | None = None  # the largest difference between two log-probabilities
 
-    def first_lost(self, misses: list[Miss]) -> Miss | None:
+    def first_lost(self, misses: list[Mismatch]) -> Mismatch | None:
         """The first token that rounding cannot explain. A tolerance of 0 lets no tie pass either."""
         return next((miss for miss in misses if not self._tolerance or miss.margin > self._tolerance), None)
 
-    def compare(self, stored: Record, expected: Record, misses: list[Miss]) -> None:
+    def compare(self, stored: Record, expected: Record, misses: list[Mismatch]) -> None:
         """`expected` is what the job would store if it drew the stored tokens; `misses` are where it would not."""
         self.completions += 1
         self.tokens += len(stored.token_ids)

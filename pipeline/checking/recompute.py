@@ -9,11 +9,11 @@ from typing import cast
 
 from pipeline.checking.audit import StoredRow
 from pipeline.checking.judge import Judge
-from pipeline.cluster.conversation import Conversation, Key
+from pipeline.checking.teacher_forcing import Mismatch, TeacherForcer
 from pipeline.data.chat import Renderer
 from pipeline.data.store.manifest import Manifest
 from pipeline.engine.request import Completion, Request
-from pipeline.engine.retrace import Miss, Retracer
+from pipeline.generation.conversation import Conversation, RequestKey
 
 _MOST_HELD = 4096  # rows that wait for an earlier one, so that faults are named in order
 
@@ -23,7 +23,7 @@ class _Row:
     stored: StoredRow
     chosen: Container[tuple[int, int]]
     conversation: Conversation
-    misses: dict[tuple[int, int], list[Miss]] = field(default_factory=dict)
+    misses: dict[tuple[int, int], list[Mismatch]] = field(default_factory=dict)
     running: int = 0  # requests
 
 
@@ -31,7 +31,7 @@ class Recomputation:
     """Prompts, seeds and settings come from the same `Conversation` as in a job. Only the tokens are the folder's."""
 
     def __init__(
-        self, manifest: Manifest, retracer: Retracer, renderer: Renderer, judge: Judge, stepped: Callable[[], None]
+        self, manifest: Manifest, retracer: TeacherForcer, renderer: Renderer, judge: Judge, stepped: Callable[[], None]
     ) -> None:
         self._manifest, self._retracer, self._renderer = manifest, retracer, renderer
         self._judge, self._stepped = judge, stepped
@@ -56,7 +56,7 @@ class Recomputation:
     def _ask(self, row: _Row, request: Request | None, *, urgent: bool) -> None:
         """A turn that is not chosen is taken as it is stored. A missing one is generated if a later turn needs it."""
         while request is not None:
-            key = cast(Key, request.key)
+            key = cast(RequestKey, request.key)
             if not any((key.child, turn) in row.chosen for turn in range(key.turn, row.stored.sample.answers)):
                 return
             record = row.stored.records.get((key.child, key.turn))
@@ -69,7 +69,7 @@ class Recomputation:
 
     def _step(self) -> None:
         for completion, misses in self._retracer.step():
-            key = cast(Key, completion.key)
+            key = cast(RequestKey, completion.key)
             row = self._rows[key.row]
             row.running -= 1
             row.misses[key.child, key.turn] = misses

@@ -1,1 +1,1 @@
-"""The shard routine, and the executors that run it."""
+"""The driver and its workers: handing out shards, and recovering from faults."""

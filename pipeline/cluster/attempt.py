@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from pipeline.cluster.config import ExecutorConfig
 from pipeline.cluster.coordinator import Coordinator
-from pipeline.cluster.history import History
-from pipeline.cluster.ledger import Ledger
-from pipeline.cluster.messages import Identity, Plan
+from pipeline.cluster.executor_config import ExecutorConfig
 from pipeline.cluster.pool import open_pool
-from pipeline.cluster.warm import gather_outputs
+from pipeline.cluster.replication.warm_start import gather_outputs
+from pipeline.cluster.shard_tracker import ShardTracker
+from pipeline.cluster.timeline import Timeline
+from pipeline.cluster.worker_messages import WorkerInfo
 from pipeline.data.store.claim import Claim
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import StorageError
@@ -24,8 +24,9 @@ from pipeline.data.store.parallel import bounded_map
 from pipeline.data.store.reader import Run
 from pipeline.data.store.spool import Spool
 from pipeline.data.store.stats import ShardStats, Totals
-from pipeline.engine.config import SuffixConfig
+from pipeline.engine.speculation.drafter_config import SuffixConfig
 from pipeline.errors import UsageError
+from pipeline.generation.task import JobSpec
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.signals import raise_if_stopped
 from pipeline.tracking.observer import Observer
@@ -40,7 +41,7 @@ _SAVE_HISTORY_S = 30.0
 class Job:
     """A job whose configuration and input have been checked."""
 
-    plan: Plan
+    plan: JobSpec
     manifest: Manifest  # the folder's own; or, for a new run, one that has no numerics yet and is not yet written
     spool: Spool
     checkpoint: dict[str, Any]  # the model's fingerprint, which every worker's copy must have
@@ -48,18 +49,18 @@ class Job:
     warm_from: Sequence[Run] = ()
 
 
-class Outcome(NamedTuple):
+class AttemptResult(NamedTuple):
     manifest: Manifest
     summary: dict[str, Any]
     fresh: bool  # False: the run had been finished before, and nothing was done
 
 
-def execute(job: Job, executor: ExecutorConfig, observer: Observer) -> Outcome:
+def execute(job: Job, executor: ExecutorConfig, observer: Observer) -> AttemptResult:
     """Run or resume a job. If this raises, every shard that was committed is kept for the next attempt."""
     folder, manifest = job.plan.folder, job.manifest
     summary = folder.read_summary() if manifest.numerics else None
     if summary is not None and not _survey(folder, manifest, quietly=True)[1]:
-        return Outcome(manifest, summary, fresh=False)
+        return AttemptResult(manifest, summary, fresh=False)
     with contextlib.ExitStack() as held:
         try:
             claim = held.enter_context(Claim(folder))
@@ -74,7 +75,7 @@ def execute(job: Job, executor: ExecutorConfig, observer: Observer) -> Outcome:
         except BaseException as failure:
             attempt.abandon(failure)
             raise
-        return Outcome(attempt.manifest, summary, fresh=True)
+        return AttemptResult(attempt.manifest, summary, fresh=True)
 
 
 class _Attempt:
@@ -84,8 +85,8 @@ class _Attempt:
         self._folder = job.plan.folder
         self._number = self._folder.next_attempt()
         self._totals, pending = _survey(self._folder, job.manifest)
-        self._ledger = Ledger(pending, job.manifest.rows_of, proven=len(pending) < job.manifest.shards)
-        self._history = History(self._totals.completions, job.manifest.completions)
+        self._ledger = ShardTracker(pending, job.manifest.rows_of, proven=len(pending) < job.manifest.shards)
+        self._history = Timeline(self._totals.completions, job.manifest.completions)
         self._announced = False
 
     def run(self, executor: ExecutorConfig) -> dict[str, Any]:
@@ -143,7 +144,7 @@ class _Attempt:
             self._announced = True
             self._observer.start(self.manifest.id, self.manifest.job, str(self._folder))
 
-    def _admit(self, worker: Identity) -> None:
+    def _admit(self, worker: WorkerInfo) -> None:
         manifest = self.manifest
         if worker.checkpoint not in (None, self._job.checkpoint):
             raise UsageError(f"The model's files on {worker.host} are not those that the driver read. Copy them anew.")

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pipeline.cluster.ledger import Ledger
-from pipeline.cluster.messages import Identity, Loss, Orders, Report
 from pipeline.cluster.pool import Pool
+from pipeline.cluster.shard_tracker import ShardTracker
+from pipeline.cluster.worker_messages import Assignment, WorkerInfo, WorkerLost, WorkerReport
 from pipeline.data.store.stats import ShardStats
 from pipeline.errors import JobError, UsageError
 
@@ -22,7 +22,7 @@ _OWN_PAUSE_S = 3.0  # a longer gap between two turns is the driver's own, and co
 
 @dataclass
 class _Member:
-    report: Report
+    report: WorkerReport
     moved: float  # when it last showed life or, while it has tasks, progress
     admitted: bool = False
     dismissed: bool = False
@@ -33,14 +33,14 @@ class _Member:
 @dataclass
 class Coordinator:
     pool: Pool
-    ledger: Ledger
+    ledger: ShardTracker
     shard_size: float  # completions in a usual shard
-    admit: Callable[[Identity], None]  # raises UsageError for a worker that must not take part
+    admit: Callable[[WorkerInfo], None]  # raises UsageError for a worker that must not take part
     committed: Callable[[ShardStats], None]
     deserted: Callable[[], None]  # the last worker is lost, and its suffix cache with it
     clock: Callable[[], float] = time.monotonic
     losses: int = 0
-    reports: dict[str, Report] = field(default_factory=dict)  # the latest of each worker that was ever admitted
+    reports: dict[str, WorkerReport] = field(default_factory=dict)  # the latest of each worker that was ever admitted
     _members: dict[str, _Member] = field(default_factory=dict)
     _failed_starts: int = 0
     _most_members: int = 0
@@ -54,7 +54,7 @@ class Coordinator:
     def turn(self) -> None:
         """Wait for news, for up to about a second, and act on it."""
         for event in self.pool.poll(len(self.ledger.unfinished)):
-            if isinstance(event, Loss):
+            if isinstance(event, WorkerLost):
                 self._lose(event)
             else:
                 self._hear(event)
@@ -71,7 +71,7 @@ class Coordinator:
                     ahead[task.shard] = max(ahead.get(task.shard, 0), member.report.completions.get(task.number, 0))
         return sum(ahead.values())
 
-    def _hear(self, report: Report) -> None:
+    def _hear(self, report: WorkerReport) -> None:
         worker, now = report.worker, self.clock()
         member = self._members.setdefault(worker, _Member(report, now))
         member.report = report
@@ -93,7 +93,7 @@ class Coordinator:
                 changed.add(worker)
         for name in changed & self._members.keys():
             self._members[name].serial += 1
-            self.pool.send(name, Orders(self._members[name].serial, self.ledger.tasks(name)))
+            self.pool.send(name, Assignment(self._members[name].serial, self.ledger.tasks(name)))
 
     def _examine(self, member: _Member) -> None:
         """Admit a worker that is ready, and dismiss one that has failed. A JobError of a worker's ends the job."""
@@ -111,7 +111,7 @@ class Coordinator:
                 raise
             self._dismiss(member, f"it was refused. {refusal}")
 
-    def _collect(self, report: Report, now: float) -> set[str]:
+    def _collect(self, report: WorkerReport, now: float) -> set[str]:
         """Book a worker's finished tasks, and name the workers whose orders that changes."""
         changed: set[str] = set()
         for number, stats in report.done.items():
@@ -121,7 +121,7 @@ class Coordinator:
                 self.committed(stats)
         return changed
 
-    def _welcome(self, member: _Member, identity: Identity) -> None:
+    def _welcome(self, member: _Member, identity: WorkerInfo) -> None:
         self.admit(identity)
         member.admitted = True
         self._failed_starts = 0
@@ -137,7 +137,7 @@ class Coordinator:
         member.dismissed = True
         self.pool.dismiss(member.report.worker, cause)
 
-    def _lose(self, loss: Loss) -> None:
+    def _lose(self, loss: WorkerLost) -> None:
         member = self._members.pop(loss.worker, None)
         self.losses += 1
         log.warning("%s is lost: %s", loss.worker, loss.cause)

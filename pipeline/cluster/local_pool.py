@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipeline.cluster.messages import Loss, Orders, Plan, Report
-from pipeline.cluster.worker import Seat, Worker
+from pipeline.cluster.worker import Placement, Worker
+from pipeline.cluster.worker_messages import Assignment, WorkerLost, WorkerReport
 from pipeline.errors import JobError
+from pipeline.generation.task import JobSpec
 
 
 class LocalPool:
     hang_s = float("inf")  # a thread cannot be killed
 
-    def __init__(self, plan: Plan) -> None:
-        self._worker = Worker(0, plan, Seat())
+    def __init__(self, plan: JobSpec) -> None:
+        self._worker = Worker(0, plan, Placement())
 
     def __enter__(self) -> LocalPool:
         self._worker.start()
@@ -22,10 +23,10 @@ class LocalPool:
     def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
         self._worker.stop(patience_s=2 if failure else 60)
 
-    def poll(self, unfinished: int) -> list[Report | Loss]:
+    def poll(self, unfinished: int) -> list[WorkerReport | WorkerLost]:
         return [self._worker.report()]
 
-    def send(self, worker: str, orders: Orders) -> None:
+    def send(self, worker: str, orders: Assignment) -> None:
         self._worker.order(orders)
 
     def dismiss(self, worker: str, cause: str) -> None:

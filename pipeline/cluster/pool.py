@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from pipeline.cluster.config import ExecutorConfig, RayConfig
-from pipeline.cluster.messages import Loss, Orders, Plan, Report
+from pipeline.cluster.executor_config import ExecutorConfig, RayConfig
+from pipeline.cluster.worker_messages import Assignment, WorkerLost, WorkerReport
+from pipeline.generation.task import JobSpec
 
 
 class Pool(Protocol):
     hang_s: float  # a worker that makes no progress for this long should be replaced
 
-    def poll(self, unfinished: int) -> list[Report | Loss]:
+    def poll(self, unfinished: int) -> list[WorkerReport | WorkerLost]:
         """Start the workers that are missing for this many shards, and wait up to about a second for news."""
 
-    def send(self, worker: str, orders: Orders) -> None:
+    def send(self, worker: str, orders: Assignment) -> None:
         """Never waits."""
 
     def dismiss(self, worker: str, cause: str) -> None:
@@ -24,13 +25,13 @@ class Pool(Protocol):
 
 
 @contextmanager
-def open_pool(config: ExecutorConfig, plan: Plan) -> Iterator[Pool]:
+def open_pool(config: ExecutorConfig, plan: JobSpec) -> Iterator[Pool]:
     """When the block ends, no worker is running any more."""
     if isinstance(config, RayConfig):
-        from pipeline.cluster.ray_session import ray_session
+        from pipeline.cluster.ray.session import ray_session
 
         with ray_session(config):
-            from pipeline.cluster.ray_pool import RayPool
+            from pipeline.cluster.ray.actor_pool import RayPool
 
             with RayPool(config, plan) as pool:
                 yield pool

@@ -13,24 +13,25 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.cluster.messages import Identity, Orders, Plan, Report
-from pipeline.cluster.shard import ShardRoutine
-from pipeline.cluster.warm import warm_up
-from pipeline.engine.config import SuffixConfig
+from pipeline.cluster.replication.warm_start import warm_up
+from pipeline.cluster.worker_messages import Assignment, WorkerInfo, WorkerReport
+from pipeline.engine.speculation.drafter_config import SuffixConfig
 from pipeline.errors import JobError, UsageError
+from pipeline.generation.shard_routine import ShardRoutine
+from pipeline.generation.task import JobSpec
 from pipeline.model.checkpoint import resolve
 from pipeline.model.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
-    from pipeline.cluster.relay import Link
-    from pipeline.cluster.replica import Replica
+    from pipeline.cluster.replication.relay import Link
+    from pipeline.cluster.replication.replica import Replica
     from pipeline.engine.engine import Engine
 
 REPORT_S = 1.0  # the longest between two reports
 _REFRESH_S = 0.1
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     """A worker's place on its node."""
 
     share: float = 1.0  # of the node's cores and memory
@@ -38,10 +39,10 @@ class Seat(NamedTuple):
 
 
 class Worker:
-    def __init__(self, number: int, plan: Plan, seat: Seat, link: Link | None = None) -> None:
+    def __init__(self, number: int, plan: JobSpec, seat: Placement, link: Link | None = None) -> None:
         self._number, self._plan, self._seat, self._link = number, plan, seat, link
-        self._orders = Orders(0, ())
-        self._report = Report(worker_name(number))
+        self._orders = Assignment(0, ())
+        self._report = WorkerReport(worker_name(number))
         self._refreshed = 0.0
         self._logs: deque[tuple[int, str]] = deque(maxlen=100)
         self._ordered = threading.Event()
@@ -54,13 +55,13 @@ class Worker:
     def start(self) -> None:
         self._thread.start()
 
-    def order(self, orders: Orders) -> None:
+    def order(self, orders: Assignment) -> None:
         with self._lock:
             if orders.serial > self._orders.serial:
                 self._orders = orders
         self._ordered.set()
 
-    def report(self) -> Report:
+    def report(self) -> WorkerReport:
         """Answer as soon as the driver has something to act on, and within REPORT_S in any case."""
         self._news.wait(REPORT_S)
         with self._lock:
@@ -103,7 +104,7 @@ class Worker:
         replica = self._prepare_drafter(engine)
         pa.array([0])  # the first call imports pandas, which at the first commit would stall the engine
         fingerprint = checkpoint.fingerprint() if self._seat.own_copy else None
-        identity = Identity(
+        identity = WorkerInfo(
             engine.numerics, engine.probe, fingerprint, engine.description, socket.gethostname(), os.getpid()
         )
         routine = ShardRoutine(plan, engine, tokenizer, self._report.worker)
@@ -130,21 +131,21 @@ class Worker:
         if not isinstance(config, SuffixConfig):
             return None
         from drafters.suffix import SuffixDrafter
-        from pipeline.cluster.replica import Replica
+        from pipeline.cluster.replication.replica import Replica
 
         assert isinstance(engine.drafter, SuffixDrafter)
         warm_up(engine.drafter, self._plan.folder)
         return Replica(self._number, engine.drafter, self._link, config.max_tokens) if self._link else None
 
     def _refresh(
-        self, identity: Identity, serial: int, routine: ShardRoutine, engine: Engine, replica: Replica | None
+        self, identity: WorkerInfo, serial: int, routine: ShardRoutine, engine: Engine, replica: Replica | None
     ) -> None:
         last, wants, now = self._report, routine.wants, time.monotonic()
         hungrier = wants > 0 and (last.wants == 0 or last.serial != serial)
         news = hungrier or not routine.done.keys() <= last.done.keys()
         if news or now > self._refreshed + _REFRESH_S:
             self._refreshed = now
-            report = Report(
+            report = WorkerReport(
                 last.worker,
                 identity,
                 serial,
@@ -157,7 +158,7 @@ class Worker:
             )
             self._publish(report, news=news)
 
-    def _publish(self, report: Report, *, news: bool) -> None:
+    def _publish(self, report: WorkerReport, *, news: bool) -> None:
         with self._lock:
             self._report = report
             if news:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.data.messages import read_messages
 from pipeline.data.row import unpacked
 from pipeline.data.sample import Message
+from pipeline.data.turns import read_messages
 from pipeline.errors import RowError
 
 CHAT_URL, TEXT_URL = "/v1/chat/completions", "/v1/completions"
@@ -51,7 +51,7 @@ def is_chat(request: Mapping[str, Any]) -> bool:
     return url.endswith("/chat/completions")
 
 
-def settings_of(body: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
+def sampling_params_of(body: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
     """The row's `sampling`. Its values are checked with those of any other row."""
     read = {"max_completion_tokens", "logprobs", "response_format"}
     read |= {"messages", "top_logprobs"} if chat else {"prompt"}

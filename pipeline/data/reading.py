@@ -10,11 +10,11 @@ from decimal import Decimal
 from typing import Any
 
 from pipeline.data import openai_request
-from pipeline.data.messages import read_messages, turns_of
 from pipeline.data.row import JSON, as_json, cell, folded, unpacked
 from pipeline.data.sample import Message, Sample
 from pipeline.data.seeds import own_seed
 from pipeline.data.template import compiled
+from pipeline.data.turns import read_messages, turns_of
 from pipeline.errors import RowError, UsageError
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "turns")  # rows of one file may each use another
@@ -77,7 +77,7 @@ class Reading:
 
     def _read_request(self, row: Mapping[str, Any], known: dict[str, Any]) -> None:
         chat, body = openai_request.is_chat(row), openai_request.body_of(row)
-        self._take_settings(openai_request.settings_of(body, chat=chat), known)
+        self._take_settings(openai_request.sampling_params_of(body, chat=chat), known)
         if chat:
             known["turns"] = self._with_system([openai_request.messages_of(body)])
         else:

@@ -6,24 +6,24 @@ from collections.abc import Callable
 
 from drafters.model import ModelDrafter
 from drafters.protocol import Drafter, DrafterError
-from pipeline.engine.config import (
+from pipeline.engine.engine import Engine
+from pipeline.engine.engine_config import EngineConfig
+from pipeline.engine.kv.block_manager import BlockManager
+from pipeline.engine.model_runner import ModelRunner
+from pipeline.engine.request import Request
+from pipeline.engine.sampling.compiled_params import ParamsCompiler
+from pipeline.engine.sampling.params import SamplingParams
+from pipeline.engine.sequences import Sequences
+from pipeline.engine.speculation.draft_model_runner import DraftModelRunner
+from pipeline.engine.speculation.drafter_config import (
     DrafterConfig,
     DraftingConfig,
     DraftModelConfig,
-    EngineConfig,
     NgramConfig,
     SuffixConfig,
 )
-from pipeline.engine.draft_runner import DraftRunner
-from pipeline.engine.drafter_choice import draft_checkpoint, make_drafter
-from pipeline.engine.engine import Engine
-from pipeline.engine.ledger import Ledger
-from pipeline.engine.request import Request
-from pipeline.engine.rules import RuleBook
-from pipeline.engine.runner import Runner
-from pipeline.engine.sequences import Sequences
-from pipeline.engine.settings import SamplingSettings
-from pipeline.engine.speculation import Speculation
+from pipeline.engine.speculation.drafter_factory import draft_checkpoint, make_drafter
+from pipeline.engine.speculation.spec_decoder import SpecDecoder
 from pipeline.errors import JobError, UsageError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.decoder import Decoder
@@ -64,7 +64,7 @@ def assemble(
         proof = _prove(checkpoint, device, threads)
         limits = _limits(engine, device, checkpoint.max_context)
         decoders = [_load(checkpoint, weights, device, limits, threads)]
-        rules = RuleBook(checkpoint, tokenizer)
+        rules = ParamsCompiler(checkpoint, tokenizer)
         if isinstance(drafter, DraftModelConfig):
             draft = draft_checkpoint(checkpoint, drafter)
             draft_limits = limits._replace(outputs=min(limits.sequences, limits.tokens), context=draft.max_context)
@@ -72,7 +72,7 @@ def assemble(
         guesser = make(checkpoint, drafter, limits.sequences, device)
         runner, *others = _runners(decoders, engine, share if device == "cpu" else 1.0)
         if others:
-            guesser = ModelDrafter(DraftRunner(others[0], RuleBook(draft, tokenizer)))
+            guesser = ModelDrafter(DraftModelRunner(others[0], ParamsCompiler(draft, tokenizer)))
         model_free = isinstance(drafter, SuffixConfig | NgramConfig)
         spare = make_drafter(checkpoint, drafter if model_free else NgramConfig(), 1, device) if guesser else None
         for each in (runner, *others):
@@ -80,11 +80,12 @@ def assemble(
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
     drafting = drafter if isinstance(drafter, DraftingConfig) else DraftingConfig()
-    speculation = Speculation(runner, guesser, drafting.max_draft, adaptive=drafting.adaptive)
-    kernels, ledger = runner.decoder.kernels, runner.ledger
+    speculation = SpecDecoder(runner, guesser, drafting.max_draft, adaptive=drafting.adaptive)
+    kernels, block_manager = runner.decoder.kernels, runner.block_manager
     description = (
         f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.dtype} weights; "
-        f"KV cache of {ledger.pool.size * ledger.block_size:,} tokens; up to {limits.sequences} sequences"
+        f"KV cache of {block_manager.pool.size * block_manager.block_size:,} tokens; "
+        f"up to {limits.sequences} sequences"
     )
     return Engine(runner, speculation, rules, tokenizer, proof, description)
 
@@ -118,7 +119,7 @@ def _load(checkpoint: Checkpoint, weights: Weights, device: str, limits: Limits,
     return Decoder(checkpoint.architecture, weights, checkpoint.dtype, kernels)
 
 
-def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> list[Runner]:
+def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> list[ModelRunner]:
     """Divide the KV memory so that the target and any draft model hold the same number of tokens."""
     kernels, size = decoders[0].kernels, decoders[0].kernels.block_size
     block_bytes = size * sum(decoder.model.kv_bytes for decoder in decoders)
@@ -137,13 +138,13 @@ def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> lis
     for decoder in decoders:
         decoder.allocate_cache(blocks)
         sequences = Sequences(limits.sequences, decoder.model.max_context, decoder.model.vocabulary)
-        runners.append(Runner(decoder, Ledger(sequences, blocks, size, prefix_cache=engine.prefix_cache)))
+        runners.append(ModelRunner(decoder, BlockManager(sequences, blocks, size, prefix_cache=engine.prefix_cache)))
     return runners
 
 
-def _warm_up(runner: Runner, rules: RuleBook, tokenizer: Tokenizer, spare: Drafter | None) -> None:
+def _warm_up(runner: ModelRunner, rules: ParamsCompiler, tokenizer: Tokenizer, spare: Drafter | None) -> None:
     """Load or compile what a step needs, so that neither a run's clock nor the cost of a step counts it."""
-    engine = Engine(runner, Speculation(runner, spare, 1, adaptive=True), rules, tokenizer, "", "")
-    engine.submit(Request(None, [0], 0, SamplingSettings(max_tokens=3, min_tokens=3)))
+    engine = Engine(runner, SpecDecoder(runner, spare, 1, adaptive=True), rules, tokenizer, "", "")
+    engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
     while not engine.idle:
         engine.step()

@@ -6,14 +6,14 @@ from collections.abc import Collection, Hashable
 from time import perf_counter
 
 from drafters.protocol import Drafter
-from pipeline.engine.request import Completion, Counters, Request, checked_prompt
-from pipeline.engine.rules import RuleBook
-from pipeline.engine.runner import Outcome, Runner
-from pipeline.engine.scheduler import Plan, Scheduler, Ticket
-from pipeline.engine.settings import SettingError
-from pipeline.engine.speculation import Speculation
-from pipeline.engine.transcripts import Transcripts
-from pipeline.engine.verification import Kept, commit, verify
+from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput
+from pipeline.engine.output_processor import OutputProcessor
+from pipeline.engine.request import Completion, EngineStats, Request, checked_prompt
+from pipeline.engine.sampling.compiled_params import ParamsCompiler
+from pipeline.engine.sampling.params import SamplingParamsError
+from pipeline.engine.scheduler import RequestState, Scheduler, SchedulerOutput
+from pipeline.engine.speculation.spec_decoder import SpecDecoder
+from pipeline.engine.speculation.verification import AcceptedTokens, commit, verify
 from pipeline.errors import RowError
 from pipeline.model.tokenizer import Tokenizer
 
@@ -23,20 +23,20 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
-        speculation: Speculation,
-        rules: RuleBook,
+        runner: ModelRunner,
+        speculation: SpecDecoder,
+        rules: ParamsCompiler,
         tokenizer: Tokenizer,
         probe: str,
         description: str,
     ) -> None:
         kernels = runner.decoder.kernels
         self.numerics, self.probe, self.description = kernels.numerics, probe, description
-        self.counters = Counters()
-        self.decoder, self.ledger = runner.decoder, runner.ledger
+        self.counters = EngineStats()
+        self.decoder, self.block_manager = runner.decoder, runner.block_manager
         self._runner, self._speculation, self._rules, self._sequences = runner, speculation, rules, runner.sequences
-        self._scheduler = Scheduler(runner.ledger, kernels.limits.tokens, self._start, self.counters)
-        self._transcripts = Transcripts(runner.sequences, tokenizer, self.counters)
+        self._scheduler = Scheduler(runner.block_manager, kernels.limits.tokens, self._start, self.counters)
+        self._transcripts = OutputProcessor(runner.sequences, tokenizer, self.counters)
         self._refused: list[Completion] = []
 
     @property
@@ -54,18 +54,18 @@ class Engine:
 
     @property
     def kv_use(self) -> float:
-        return 1 - self.ledger.pool.free / self.ledger.pool.size
+        return 1 - self.block_manager.pool.free / self.block_manager.pool.size
 
     def submit(self, request: Request, *, urgent: bool = False) -> None:
         """Queue a request, at the front if it is urgent. One that cannot run comes back as an error."""
         try:
             rules = self._rules.compile(request.settings)
             prompt = checked_prompt(request.prompt, self._sequences.context, self._sequences.vocabulary)
-        except (SettingError, RowError) as error:
+        except (SamplingParamsError, RowError) as error:
             failure = error if isinstance(error, RowError) else RowError("bad_setting", str(error))
             self._refused.append(Completion(request.key, "error", error=str(failure)))
             return
-        ticket, waiting = Ticket(request, rules, prompt), self._scheduler.waiting
+        ticket, waiting = RequestState(request, rules, prompt), self._scheduler.waiting
         waiting.appendleft(ticket) if urgent else waiting.append(ticket)
 
     def cancel(self, keys: Collection[Hashable]) -> None:
@@ -85,15 +85,15 @@ class Engine:
         kept = verify(self._sequences, plan, drafts, outcome)
         self._transcripts.cut_at_stops(plan, kept)
         self._transcripts.record(plan, drafts, outcome, kept)
-        commit(self.ledger, plan, kept)
+        commit(self.block_manager, plan, kept)
         self._speculation.learn(plan, drafts, kept, perf_counter() - began)
         return finished + self._retire(plan, outcome, kept)
 
-    def _start(self, ticket: Ticket) -> None:
+    def _start(self, ticket: RequestState) -> None:
         self._transcripts.open(ticket.slot, ticket.request)
         self._speculation.start(ticket)
 
-    def _retire(self, plan: Plan, outcome: Outcome, kept: Kept) -> list[Completion]:
+    def _retire(self, plan: SchedulerOutput, outcome: ModelRunnerOutput, kept: AcceptedTokens) -> list[Completion]:
         finished = []
         for i in kept.status.nonzero()[0].tolist():
             slot = int(plan.slots[i])

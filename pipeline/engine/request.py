@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.engine.settings import SamplingSettings
+from pipeline.engine.sampling.params import SamplingParams
 from pipeline.errors import RowError
 
 
@@ -18,11 +18,11 @@ class Request:
     key: Hashable  # the caller's name for it, handed back with the completion
     prompt: Sequence[int]
     seed: int  # the completion seed, from 0 to 2**63 - 1
-    settings: SamplingSettings
+    settings: SamplingParams
 
 
 @dataclass(frozen=True)
-class Effort:
+class SpecDecodeStats:
     """What a completion took. Unlike its content, this varies with the drafter and the schedule."""
 
     passes: int = 0  # through the model, that gave at least one token
@@ -43,11 +43,11 @@ class Completion:
     logprobs: list[float] | None = None
     top_logprobs: list[list[tuple[int, float]]] | None = None
     error: str | None = None
-    effort: Effort = Effort()
+    spec_stats: SpecDecodeStats = SpecDecodeStats()
 
 
 @dataclass
-class Counters:
+class EngineStats:
     """An engine's running totals, for progress and metrics."""
 
     steps: int = 0

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.engine.ledger import Ledger, Prefix
-from pipeline.engine.request import Counters, Request
-from pipeline.engine.rules import Rules
+from pipeline.engine.kv.block_manager import BlockManager, CachedPrefix
+from pipeline.engine.request import EngineStats, Request
+from pipeline.engine.sampling.compiled_params import CompiledParams
 from pipeline.errors import JobError
 from reprise_kernels.compiling import compiled
 
 
-class Plan(NamedTuple):
+class SchedulerOutput(NamedTuple):
     """The known tokens of a step, before any drafts."""
 
     slots: np.ndarray
@@ -25,14 +25,14 @@ class Plan(NamedTuple):
 
 
 @dataclass(eq=False)
-class Ticket:
+class RequestState:
     """A request's place in the scheduler. Once it has a slot it keeps it, also while it is preempted."""
 
     request: Request
-    rules: Rules
+    rules: CompiledParams
     prompt: np.ndarray
     slot: int = -1
-    waits_for: Ticket | None = None
+    waits_for: RequestState | None = None
 
 
 @compiled
@@ -47,24 +47,28 @@ def share_out(wanted: np.ndarray, budget: int) -> np.ndarray:
 
 class Scheduler:
     def __init__(
-        self, ledger: Ledger, step_tokens: int, on_start: Callable[[Ticket], None], counters: Counters
+        self,
+        block_manager: BlockManager,
+        step_tokens: int,
+        on_start: Callable[[RequestState], None],
+        counters: EngineStats,
     ) -> None:
-        self.ledger, self.sequences = ledger, ledger.sequences
-        self.waiting: deque[Ticket] = deque()
-        self.tickets: dict[int, Ticket] = {}  # by slot
+        self.block_manager, self.sequences = block_manager, block_manager.sequences
+        self.waiting: deque[RequestState] = deque()
+        self.tickets: dict[int, RequestState] = {}  # by slot
         self._step_tokens, self._on_start, self._counters = step_tokens, on_start, counters
         self._running = np.empty(0, np.int32)  # oldest first, so only the last ones can be in their prefill
-        self._paused: deque[Ticket] = deque()
-        self._free_slots = list(range(len(ledger.held) - 1, -1, -1))
+        self._paused: deque[RequestState] = deque()
+        self._free_slots = list(range(len(block_manager.held) - 1, -1, -1))
 
-    def schedule(self) -> Plan:
+    def schedule(self) -> SchedulerOutput:
         self._make_room()
         if self._paused or (self.waiting and self._free_slots):
             self._admit(self._step_tokens - int(self._pending().sum()))
         pending = self._pending()
         counts = share_out(pending, self._step_tokens)
         taken = np.count_nonzero(counts)
-        return Plan(self._running[:taken], counts[:taken], (counts == pending)[:taken])
+        return SchedulerOutput(self._running[:taken], counts[:taken], (counts == pending)[:taken])
 
     def finish(self, slot: int) -> None:
         ticket = self.tickets.pop(slot)
@@ -72,7 +76,7 @@ class Scheduler:
         if ticket in self._paused:
             self._paused.remove(ticket)
         self._running = self._running[self._running != slot]
-        self.ledger.release(slot)
+        self.block_manager.release(slot)
         self.sequences.close(slot)
         self._free_slots.append(slot)
 
@@ -82,26 +86,26 @@ class Scheduler:
         return [slot for slot, ticket in self.tickets.items() if ticket.request.key in keys]
 
     def _pending(self) -> np.ndarray:
-        return (self.sequences.length - self.ledger.computed)[self._running]
+        return (self.sequences.length - self.block_manager.computed)[self._running]
 
     def _make_room(self) -> None:
         """Preempt the youngest sequences until the others have blocks for their known tokens."""
         while True:
             lengths = self.sequences.length[self._running]
-            if (self.ledger.grow(self._running, lengths) >= lengths).all():
+            if (self.block_manager.grow(self._running, lengths) >= lengths).all():
                 return
             slot, self._running = int(self._running[-1]), self._running[:-1]
-            self.ledger.release(slot)
+            self.block_manager.release(slot)
             self._paused.appendleft(self.tickets[slot])
             self._counters.preemptions += 1
 
     def _admit(self, budget: int) -> None:
-        deferred: list[Ticket] = []
+        deferred: list[RequestState] = []
         while budget > 0 and (self._paused or (self.waiting and len(deferred) < len(self._free_slots))):
             queue = self._paused or self.waiting
             ticket = queue[0]
             text = ticket.prompt if ticket.slot < 0 else self.sequences.known(ticket.slot)
-            prefix = self.ledger.find(text)
+            prefix = self.block_manager.find(text)
             if ticket.slot < 0 and self._should_wait(ticket, prefix):
                 deferred.append(queue.popleft())
                 continue
@@ -113,13 +117,13 @@ class Scheduler:
                 self.tickets[ticket.slot] = ticket
                 self.sequences.open(ticket.slot, text, ticket.request.seed, ticket.rules)
                 self._on_start(ticket)
-            self.ledger.open(ticket.slot, prefix)
+            self.block_manager.open(ticket.slot, prefix)
             self._running = np.concatenate([self._running, [ticket.slot]], dtype=np.int32)
             self._counters.prefill_tokens += len(text) - prefix.length
             budget -= len(text) - prefix.length
         self.waiting.extendleft(reversed(deferred))
 
-    def _should_wait(self, ticket: Ticket, prefix: Prefix) -> bool:
+    def _should_wait(self, ticket: RequestState, prefix: CachedPrefix) -> bool:
         """Whether to let another sequence's prefill do the work first.
 
         That sequence may end at once and take its partial block along. Then nobody waits again for so little,
@@ -130,17 +134,18 @@ class Scheduler:
             return False
         source = self.tickets[prefix.source]
         sibling = prefix.coming == len(ticket.prompt) - 1 and ticket.waits_for in (None, source)
-        if sibling or (gain >= self.ledger.block_size and self.ledger.prefix_cache):
+        if sibling or (gain >= self.block_manager.block_size and self.block_manager.prefix_cache):
             ticket.waits_for = source
             return True
         return False
 
-    def _fits(self, prefix: Prefix, length: int) -> bool:
+    def _fits(self, prefix: CachedPrefix, length: int) -> bool:
         """A spare block for each running sequence keeps a newcomer from being preempted at once."""
-        pool = self.ledger.pool
-        if self.ledger.blocks_for(length) > pool.size:
+        pool = self.block_manager.pool
+        if self.block_manager.blocks_for(length) > pool.size:
             raise JobError(
                 f"A sequence of {length} tokens does not fit in the KV cache, which holds "
-                f"{pool.size * self.ledger.block_size}. Raise engine.kv_cache_gb, and run the job again to resume it."
+                f"{pool.size * self.block_manager.block_size}. "
+                "Raise engine.kv_cache_gb, and run the job again to resume it."
             )
-        return self.ledger.cost(prefix, length) + len(self._running) <= pool.free
+        return self.block_manager.cost(prefix, length) + len(self._running) <= pool.free

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.engine.grammar import GrammarCursor
-from pipeline.engine.rules import Rules
+from pipeline.engine.sampling.compiled_params import CompiledParams
+from pipeline.engine.sampling.grammar import GrammarCursor
 
 _SKEW = 80  # rows a power of two apart would all compete for the same few cache sets
 _COLDEST = 1e-30  # keeps a positive temperature, and its inverse, normal in float32
@@ -31,7 +31,7 @@ class Sequences:
         self.edits: dict[int, tuple[object, ...]] = {}
         self.grammars: dict[int, GrammarCursor] = {}
 
-    def open(self, slot: int, prompt: Sequence[int] | np.ndarray, seed: int, rules: Rules) -> None:
+    def open(self, slot: int, prompt: Sequence[int] | np.ndarray, seed: int, rules: CompiledParams) -> None:
         settings = rules.settings
         self.tokens[slot, : len(prompt)] = prompt
         self.length[slot] = self.prompt_length[slot] = len(prompt)

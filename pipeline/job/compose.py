@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from pipeline.data.store.credentials import redact
 from pipeline.errors import UsageError
-from pipeline.job.config import CHOICES, PLAIN_GROUPS, JobConfig
+from pipeline.job.job_config import CHOICES, PLAIN_GROUPS, JobConfig
 from pipeline.job.job_file import JobFile
 from pipeline.job.values import DEFAULT, KeyType, any_value, checked, from_text
 

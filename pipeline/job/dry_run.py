@@ -7,14 +7,14 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.cluster.conversation import children_of, settings_of
 from pipeline.data.sample import Sample
 from pipeline.data.store.folder import RunFolder
 from pipeline.engine.request import checked_prompt
-from pipeline.engine.rules import RuleBook
-from pipeline.engine.settings import SettingError
+from pipeline.engine.sampling.compiled_params import ParamsCompiler
+from pipeline.engine.sampling.params import SamplingParamsError
 from pipeline.errors import RowError
-from pipeline.job.config import JobConfig
+from pipeline.generation.conversation import children_of, sampling_params_of
+from pipeline.job.job_config import JobConfig
 from pipeline.job.prepare import Model, prepare
 
 _PROMPTS_SHOWN = 3
@@ -45,7 +45,7 @@ class _Survey:
 
     def __init__(self, sampling: Mapping[str, Any]) -> None:
         self._sampling = sampling
-        self._rules: RuleBook | None = None
+        self._rules: ParamsCompiler | None = None
         self.prompts: list[str] = []
         self.errors: list[str] = []
         self.failed = self.prompt_tokens = self.longest = self.output_tokens = 0
@@ -54,7 +54,7 @@ class _Survey:
         try:
             if not (error := sample.error):
                 self._count(sample, model)
-        except SettingError as problem:
+        except SamplingParamsError as problem:
             error = f"bad_setting: {problem}"
         except RowError as problem:
             error = str(problem)
@@ -65,8 +65,8 @@ class _Survey:
 
     def _count(self, sample: Sample, model: Model) -> None:
         checkpoint, tokenizer, renderer = model
-        self._rules = self._rules or RuleBook(checkpoint, tokenizer)
-        settings = settings_of(sample, self._sampling)
+        self._rules = self._rules or ParamsCompiler(checkpoint, tokenizer)
+        settings = sampling_params_of(sample, self._sampling)
         self._rules.check(settings)
         text, tokens = renderer.chat(sample.turns[0]) if sample.text is None else renderer.raw(sample.text)
         checked_prompt(tokens, checkpoint.max_context, checkpoint.architecture.vocabulary)

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.data.exports.write import export_to_file
-from pipeline.data.store.config import EXPORT_FORMATS
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import Location
+from pipeline.data.store.output_config import EXPORT_FORMATS
 from pipeline.data.store.reader import open_run
 from pipeline.tracking.observer import Observer
 from pipeline.tracking.report import REPORT_FILE

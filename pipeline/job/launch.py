@@ -7,19 +7,19 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-from pipeline.cluster.attempt import Outcome, execute
+from pipeline.cluster.attempt import AttemptResult, execute
 from pipeline.data.store.folder import RunFolder
-from pipeline.job.config import JobConfig
 from pipeline.job.exporting import Exports
+from pipeline.job.job_config import JobConfig
 from pipeline.job.prepare import prepare
-from pipeline.tracking.config import MlflowConfig
 from pipeline.tracking.mlflow_run import MlflowRun
 from pipeline.tracking.observer import Observer, Observers
 from pipeline.tracking.progress import ProgressDisplay
 from pipeline.tracking.report.page import render_briefly
+from pipeline.tracking.tracking_config import MlflowConfig
 
 
-def run_job(config: JobConfig) -> tuple[Outcome, dict[str, str]]:
+def run_job(config: JobConfig) -> tuple[AttemptResult, dict[str, str]]:
     """Run or resume a job. Returns its outcome, and each export's file with what it holds.
 
     Raises UsageError or JobError; rows with errors are counted in the summary.

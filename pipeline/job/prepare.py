@@ -16,26 +16,26 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 from pipeline.cluster.attempt import Job
-from pipeline.cluster.config import RayConfig
-from pipeline.cluster.messages import Plan
+from pipeline.cluster.executor_config import RayConfig
 from pipeline.data.chat import Renderer
 from pipeline.data.exports.write import check_sample
 from pipeline.data.sample import Sample
 from pipeline.data.seeds import draw_seed
 from pipeline.data.sources.source import open_source
-from pipeline.data.store.config import default_shard_rows
 from pipeline.data.store.credentials import redact
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import StorageError
 from pipeline.data.store.manifest import FROM_PROTOCOL, Manifest, decisive_differences
+from pipeline.data.store.output_config import default_shard_rows
 from pipeline.data.store.reader import Run, open_run
 from pipeline.data.store.spool import Spool
-from pipeline.engine.config import SuffixConfig
-from pipeline.engine.drafter_choice import check_drafter
-from pipeline.engine.rules import RuleBook
-from pipeline.engine.settings import CONSTRAINTS, SettingError
+from pipeline.engine.sampling.compiled_params import ParamsCompiler
+from pipeline.engine.sampling.params import CONSTRAINTS, SamplingParamsError
+from pipeline.engine.speculation.drafter_config import SuffixConfig
+from pipeline.engine.speculation.drafter_factory import check_drafter
 from pipeline.errors import UsageError
-from pipeline.job.config import JobConfig
+from pipeline.generation.task import JobSpec
+from pipeline.job.job_config import JobConfig
 from pipeline.job.job_file import PATH_KEYS
 from pipeline.job.reuse import EarlierRuns
 from pipeline.job.scan import Scan, scan
@@ -112,7 +112,7 @@ def prepare(
         )
         if stored:
             _refuse_another_job(folder, stored, manifest)
-        plan = Plan(folder, seed, sampling, model, config.engine, _absolute(config.drafter))
+        plan = JobSpec(folder, seed, sampling, model, config.engine, _absolute(config.drafter))
         yield Job(plan, stored or manifest, spool, fingerprint(), tokenizer, warm_from)
 
 
@@ -158,10 +158,10 @@ def _check_against_model(config: JobConfig, model: Model, found: Scan) -> None:
     if found.chats:
         renderer.check_template()
     try:
-        RuleBook(checkpoint, tokenizer).check(config.sampling.settings())
+        ParamsCompiler(checkpoint, tokenizer).check(config.sampling.settings())
         if config.engine.device == "cuda" and not (isinstance(config.executor, RayConfig) and config.executor.address):
             resolve_device("cuda")
-    except (SettingError, DeviceError) as error:
+    except (SamplingParamsError, DeviceError) as error:
         raise UsageError(str(error)) from None
     check_drafter(checkpoint, config.drafter)
 
@@ -180,7 +180,7 @@ def _identity(config: JobConfig, model: dict[str, Any], found: Scan, rows: int, 
         **{f"sampling.{key}": value for key, value in settings.items()},
     }
     if found.constrained or any(key in given for key in CONSTRAINTS):
-        from pipeline.engine.grammar import library_version
+        from pipeline.engine.sampling.grammar import library_version
 
         identity["grammar_library"] = library_version()
     return dict(json.loads(json.dumps(identity)))

@@ -17,16 +17,16 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from pipeline.cluster.conversation import following, numerics_key, settings_of
 from pipeline.data.chat import Renderer
 from pipeline.data.reading import Reading
 from pipeline.data.sample import Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.manifest import differences
 from pipeline.data.store.reader import Run
-from pipeline.engine.grammar import library_version
-from pipeline.engine.settings import SamplingSettings, SettingError
+from pipeline.engine.sampling.grammar import library_version
+from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import JobError, RowError
+from pipeline.generation.conversation import following, numerics_key, sampling_params_of
 
 log = logging.getLogger(__name__)
 
@@ -62,11 +62,11 @@ class EarlierRuns:
     def attach(self, sample: Sample) -> Sample:
         """The sample, with the earlier completions that it can use."""
         try:
-            settings = settings_of(sample, self._sampling)
+            settings = sampling_params_of(sample, self._sampling)
             if sample.error is not None:
                 return sample
             first = self._renderer.chat_text(sample.turns[0]) if sample.text is None else sample.text
-        except (SettingError, RowError):
+        except (SamplingParamsError, RowError):
             return sample
         reusable = {}
         for numerics in self._numerics:
@@ -105,7 +105,7 @@ def _entries(run: Run, numerics: str) -> Iterator[tuple[bytes, str]]:
     for _, group in groupby(run.completions(shards=_sound_shards(run)), key=lambda stored: stored["row"]):
         if completions := [stored for stored in group if stored["error"] is None]:
             sample = reading.sample(completions[0]["row"], completions[0]["input"])
-            context = _context(numerics, sample, settings_of(sample, manifest.sampling), grammar)
+            context = _context(numerics, sample, sampling_params_of(sample, manifest.sampling), grammar)
             for stored in completions:
                 content = json.dumps({name: stored[name] for name in _COPIED})
                 yield _key(context, stored["seed"], stored["prompt"]), content
@@ -119,7 +119,7 @@ def _sound_shards(run: Run) -> Iterator[int]:
             log.warning("%s does not match its checksum, and is not reused.", run.folder.part(stats.shard))
 
 
-def _context(numerics: str, sample: Sample, settings: SamplingSettings, grammar: str | None) -> str:
+def _context(numerics: str, sample: Sample, settings: SamplingParams, grammar: str | None) -> str:
     """What the completions of a row share. A raw prompt may get a start token that the same text from a chat lacks."""
     constrained = settings.constraint is not None
     return json.dumps([numerics, sample.text is None, replace(settings, n=1).as_json(), constrained and grammar])

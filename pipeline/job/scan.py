@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.cluster.conversation import children_of
 from pipeline.data.input_hash import InputHash
 from pipeline.data.row import cell
 from pipeline.data.sample import Sample
 from pipeline.data.sources.batch import Row
 from pipeline.data.sources.source import Source
 from pipeline.data.store.spool import Spool
-from pipeline.engine.settings import CONSTRAINTS
+from pipeline.engine.sampling.params import CONSTRAINTS
 from pipeline.errors import UsageError
+from pipeline.generation.conversation import children_of
 
 _MODELS_NAMED = 5
 

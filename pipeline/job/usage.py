@@ -9,7 +9,7 @@ from dataclasses import MISSING, Field, fields, is_dataclass
 from typing import Any
 
 from pipeline.job.compose import GROUPS, choices_of
-from pipeline.job.config import CHOICES, PLAIN_GROUPS, JobConfig
+from pipeline.job.job_config import CHOICES, PLAIN_GROUPS, JobConfig
 
 _INTRODUCTION = """\
 Runs a job, or resumes the one in output.dir.

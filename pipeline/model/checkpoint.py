@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture, read_architecture
-from pipeline.model.config import ModelConfig
 from pipeline.model.files import fetch_weights, locate, read_json, sha256, weight_files
+from pipeline.model.model_config import ModelConfig
 from pipeline.model.weights import check_tensors, list_tensors
 from reprise_kernels.interface import Dtype
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.model.architecture import Architecture
 from pipeline.model.rotary import rotary_table
 from pipeline.model.weights import EMBEDDING, HEAD, Weights, expected_shapes
-from reprise_kernels.interface import Buffer, Cache, Dtype, Kernels, Matrix, Picks, Rows, Step, Table
+from reprise_kernels.interface import Buffer, Cache, Dtype, Kernels, Matrix, Rows, SamplerOutput, Step, Table
 
 
 class _Layer(NamedTuple):
@@ -107,7 +107,7 @@ class Decoder:
     def allocate_cache(self, blocks: int) -> None:
         self._cache = self.kernels.cache(len(self._layers), blocks, self.model.heads)
 
-    def run(self, step: Step) -> Picks:
+    def run(self, step: Step) -> SamplerOutput:
         return self.kernels.run(step, self._forward)
 
     def hidden_states(self) -> Tensor:

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data.store.credentials import redact
-from pipeline.tracking.config import MlflowConfig
 from pipeline.tracking.metrics import Point, Sampler, final_points
 from pipeline.tracking.observer import Observer, Progress
 from pipeline.tracking.report import REPORT_FILE
+from pipeline.tracking.tracking_config import MlflowConfig
 
 log = logging.getLogger(__name__)
 

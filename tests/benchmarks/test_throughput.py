@@ -9,10 +9,10 @@ import pytest
 
 from benchmarks import machine, measuring, throughput, workloads
 from benchmarks.results import Results
-from tests.benchmarks.test_limits import MODEL
+from tests.benchmarks.test_roofline import MODEL
 
 COUNTING = """
-from benchmarks.engines.protocol import serve
+from benchmarks.engines.runner import serve
 
 def load(first, options):
     return "1.0", lambda task: lambda: [[7] * options.get("length", 3) for _ in task.prompts]

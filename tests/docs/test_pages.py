@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.job.compose import GROUPS, key_types
-from pipeline.job.config import CHOICES, PLAIN_GROUPS
+from pipeline.job.job_config import CHOICES, PLAIN_GROUPS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

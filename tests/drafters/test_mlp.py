@@ -7,10 +7,10 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from drafters.mlp.config import check
 from drafters.mlp.drafter import MlpDrafter
+from drafters.mlp.speculator_config import check
 from drafters.protocol import DrafterError
-from pipeline.engine.config import MlpConfig
+from pipeline.engine.speculation.drafter_config import MlpConfig
 from tests.drafters.driving import assert_well_formed, feed, ints
 from tests.support.engines import content, generate, make_engine, plainly, request
 from tests.support.tiny import SHAPE, VOCABULARY

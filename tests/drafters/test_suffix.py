@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from drafters.replay import Recorded, accepted_nodes, passes
+from drafters.simulator import Recorded, accepted_nodes, passes
 from drafters.suffix import SuffixDrafter
 from drafters.suffix.cache import WIDTH
 from drafters.suffix.index import ORDERS
@@ -244,7 +244,6 @@ def test_a_limit_out_of_range_is_refused_by_name(option):
 
 
 def test_the_model_free_drafters_and_the_speculators_check_import_no_torch():
-    code = (
-        "import sys, drafters.mlp.config; from drafters import suffix, ngram, replay; sys.exit('torch' in sys.modules)"
-    )
+    imports = "import sys, drafters.mlp.speculator_config; from drafters import suffix, ngram, simulator"
+    code = f"{imports}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

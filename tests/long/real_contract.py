@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.model.config import ModelConfig
+from pipeline.model.model_config import ModelConfig
 from tests.support.jobs import Jobs, Result, questions
 
 ROWS = [row | {"sampling": {"temperature": 0.7 * (i % 2)}} for i, row in enumerate(questions(8, turns=2))]

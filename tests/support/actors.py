@@ -5,7 +5,7 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.cluster.ray_actors import WorkerActor
+from pipeline.cluster.ray.actors import WorkerActor
 
 NOTES = "notes"  # a folder beside the run folder
 POISON_SEED = 666

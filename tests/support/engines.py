@@ -7,12 +7,13 @@ import numpy as np
 
 from drafters.protocol import Drafts
 from pipeline.engine.build import assemble, load_engine
-from pipeline.engine.config import DrafterConfig, DraftingConfig, EngineConfig
-from pipeline.engine.request import Effort, Request
-from pipeline.engine.settings import SamplingSettings
+from pipeline.engine.engine_config import EngineConfig
+from pipeline.engine.request import Request, SpecDecodeStats
+from pipeline.engine.sampling.params import SamplingParams
+from pipeline.engine.speculation.drafter_config import DrafterConfig, DraftingConfig
 from pipeline.model.checkpoint import resolve
-from pipeline.model.config import ModelConfig
 from pipeline.model.files import weight_files
+from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.model.weights import reader
 
@@ -36,9 +37,7 @@ def make_engine(name, drafter=None, *, kv_blocks=None, max_context=None, max_dra
 
 
 def request(prompt, seed=0, key=None, **settings):
-    return Request(
-        seed if key is None else key, prompt, seed, SamplingSettings().updated({"max_tokens": 24} | settings)
-    )
+    return Request(seed if key is None else key, prompt, seed, SamplingParams().updated({"max_tokens": 24} | settings))
 
 
 def generate(engine, requests):
@@ -48,7 +47,7 @@ def generate(engine, requests):
     done = []
     while not engine.idle:
         done += engine.step()
-        engine.ledger.check()
+        engine.block_manager.check()
     assert engine.kv_use == 0
     by_key = {completion.key: completion for completion in done}
     assert len(by_key) == len(done) == len(requests)
@@ -56,7 +55,7 @@ def generate(engine, requests):
 
 
 def content(completions):
-    return [replace(completion, effort=Effort()) for completion in completions]
+    return [replace(completion, spec_stats=SpecDecodeStats()) for completion in completions]
 
 
 def plainly(name, requests, **engine):

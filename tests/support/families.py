@@ -3,9 +3,9 @@
 import torch
 
 from pipeline.model.checkpoint import resolve
-from pipeline.model.config import ModelConfig
 from pipeline.model.decoder import Decoder
 from pipeline.model.files import weight_files
+from pipeline.model.model_config import ModelConfig
 from pipeline.model.weights import reader
 from reprise_kernels.devices import open_kernels
 from reprise_kernels.interface import Limits

@@ -20,11 +20,11 @@ def same_bits(a, b):
     return torch.equal(a.cpu().view(torch.int32), b.cpu().view(torch.int32))
 
 
-def sample(kernels, logits, **draws):
+def sample(kernels, logits, **sampling):
     buffer = kernels.buffer(Rows.OUTPUTS, logits.shape[1], float32=True)
     kernels.write(buffer, logits)
-    step = plain_step([Piece([0] * len(logits), range(16))], **draws)
-    return kernels.run(step, lambda: kernels.sample(buffer)), step.draws
+    step = plain_step([Piece([0] * len(logits), range(16))], **sampling)
+    return kernels.run(step, lambda: kernels.sample(buffer)), step.sampling
 
 
 class Layer:
@@ -195,7 +195,7 @@ class KernelSuite:
         edits = [random.permutation(vocabulary)[: random.choice([0, 0, 4, 40])] for _ in range(rows)]
         count = sum(map(len, edits))
         columns = [0, 3, -1, -np.inf], [1, 2, 0.5], [0, 0.5, -1]
-        picks, draws = sample(
+        sampler_output, sampling = sample(
             kernels,
             logits,
             seeds=random.integers(0, 2**63, rows),
@@ -211,18 +211,29 @@ class KernelSuite:
             mask_rows=random.choice([-1, -1, 0, 1], rows),
             masks=random.integers(-(2**31), 2**31, (2, -(-vocabulary // 32))),
         )
-        assert picks.tokens.tolist() == [reference.pick(logits[row], draws, row) for row in range(rows)]
+        assert sampler_output.tokens.tolist() == [reference.pick(logits[row], sampling, row) for row in range(rows)]
         logprobs = logits.double().log_softmax(1)
-        for row in np.flatnonzero((draws.logprobs >= 0) & (picks.tokens >= 0)):
-            assert picks.logprobs[row] == pytest.approx(logprobs[row, picks.tokens[row]].item(), abs=1e-5)
+        for row in np.flatnonzero((sampling.logprobs >= 0) & (sampler_output.tokens >= 0)):
+            assert sampler_output.logprobs[row] == pytest.approx(
+                logprobs[row, sampler_output.tokens[row]].item(), abs=1e-5
+            )
             best = logprobs[row].sort(descending=True, stable=True)
-            wanted = min(draws.logprobs[row], vocabulary)
-            assert picks.top_tokens[row, :wanted].tolist() == best.indices[:wanted].tolist()
-            assert picks.top_logprobs[row, :wanted] == pytest.approx(best.values[:wanted].numpy(), abs=1e-5)
+            wanted = min(sampling.logprobs[row], vocabulary)
+            assert sampler_output.top_tokens[row, :wanted].tolist() == best.indices[:wanted].tolist()
+            assert sampler_output.top_logprobs[row, :wanted] == pytest.approx(best.values[:wanted].numpy(), abs=1e-5)
 
     def test_a_row_without_a_token_to_pick_says_why(self, kernels):
         logits = noise(0, 6, 70)
         logits[1, 69], logits[2, 0], logits[3, 33] = torch.nan, torch.inf, -torch.inf
         masks = [[0, 0, 0], [0, 0, 1 << 5]]
-        picks, _ = sample(kernels, logits, temperature=[0, 1, 0, 1, 1, 1], mask_rows=[0, -1, -1, -1, 0, 1], masks=masks)
-        assert picks.tokens.tolist() == [NOTHING_ALLOWED, NOT_FINITE, NOT_FINITE, NOT_FINITE, NOTHING_ALLOWED, 69]
+        sampler_output, _ = sample(
+            kernels, logits, temperature=[0, 1, 0, 1, 1, 1], mask_rows=[0, -1, -1, -1, 0, 1], masks=masks
+        )
+        assert sampler_output.tokens.tolist() == [
+            NOTHING_ALLOWED,
+            NOT_FINITE,
+            NOT_FINITE,
+            NOT_FINITE,
+            NOTHING_ALLOWED,
+            69,
+        ]

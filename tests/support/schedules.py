@@ -68,7 +68,7 @@ def check_random_schedule(model, seed, *, count=24, max_tokens=40, max_prompt=60
         for _ in range(min(random.choice([0, 0, 1, 8]), len(queue))):
             engine.submit(queue.pop(), urgent=random.random() < 0.2)
         found |= {completion.key: completion for completion in content(engine.step())}
-        engine.ledger.check()
+        engine.block_manager.check()
     for one, completion in zip(requests, expected, strict=True):
         assert found[one.key] == completion, one
     assert engine.drafter is not None

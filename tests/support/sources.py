@@ -1,6 +1,6 @@
 """Read an input as a job would, with no model."""
 
-from pipeline.data.config import FileConfig
+from pipeline.data.dataset_config import FileConfig
 from pipeline.data.sources.source import open_source
 
 

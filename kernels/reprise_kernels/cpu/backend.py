@@ -18,7 +18,7 @@ from reprise_kernels.cpu.program import Count, Program, Team
 from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack, round_up, zeros
 from reprise_kernels.cpu.tile import HEIGHT
-from reprise_kernels.interface import MAX_ALTERNATIVES, Activation, Heads, Limits, Picks, Rows, Step
+from reprise_kernels.interface import MAX_ALTERNATIVES, Activation, Heads, Limits, Rows, SamplerOutput, Step
 
 _GRAIN = 3  # rows in a task of the light kernels
 _ROW_BLOCK_BYTES = 320 << 10  # of activations, to stay in the second-level cache while weights stream past
@@ -59,7 +59,9 @@ class CpuKernels:
         self._slots = np.zeros(limits.tokens, np.int64)
         self._chunks = np.zeros((limits.tokens, 3), np.int32)
         one, several = (limits.outputs,), (limits.outputs, MAX_ALTERNATIVES)
-        self._picks = Picks(np.zeros(one, "i4"), np.zeros(one, "f4"), np.zeros(several, "i4"), np.zeros(several, "f4"))
+        self._picks = SamplerOutput(
+            np.zeros(one, "i4"), np.zeros(one, "f4"), np.zeros(several, "i4"), np.zeros(several, "f4")
+        )
 
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Packed:
         rows = round_up(sum(len(part) for part in parts), matmul.TASK_PANELS * LANES)
@@ -91,7 +93,7 @@ class CpuKernels:
         padded = round_up(heads.size, LANES)
         return Pages(zeros((layers, blocks, heads.kv, 2 * padded * kv.BLOCK), np.uint16), heads, padded)
 
-    def run(self, step: Step, forward: Callable[[], None]) -> Picks:
+    def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
         if len(step.tokens) > self.limits.tokens or len(step.outputs) > self.limits.outputs:
             raise ValueError(f"{len(step.tokens)} tokens and {len(step.outputs)} outputs are beyond {self.limits}")
         if forward not in self._programs:
@@ -101,10 +103,10 @@ class CpuKernels:
         step, drawn = step._replace(blocks=np.ascontiguousarray(step.blocks)), len(step.outputs)
         chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._slots, self._chunks)
         self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies)
-        given = [np.ascontiguousarray(array) for array in (*step[:-1], *step.draws)]
+        given = [np.ascontiguousarray(array) for array in (*step[:-1], *step.sampling)]
         arrays: tuple[Any, ...] = (self._counts, self._chunks, self._slots, *given, *self._picks)
         self._team.run(self._programs[forward], arrays, step.blocks.shape[1])
-        return Picks._make([array[:drawn] for array in self._picks])
+        return SamplerOutput._make([array[:drawn] for array in self._picks])
 
     def read(self, buffer: Activations) -> Tensor:
         return torch.from_numpy(buffer.data[: self._counts[buffer.rows], : buffer.width].copy())

@@ -40,7 +40,7 @@ class Count(IntEnum):
 
 
 class View(NamedTuple):
-    """A `Step` and its `Picks`, as kernels see them."""
+    """A `Step` and its `SamplerOutput`, as kernels see them."""
 
     counts: I64  # by `Count`
     chunks: I32  # [chunks, 3] for an attention task: a sequence, the first of its rows, and their number

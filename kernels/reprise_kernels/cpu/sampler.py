@@ -1,4 +1,4 @@
-"""The sampler: a task makes one draw, as `Draws` describes it.
+"""The sampler: a task makes one draw, as `SamplingMetadata` describes it.
 
 A mass is summed by lane, token % 16, over ascending tokens, and then by `total`. Nothing is sorted: top-k keeps a
 heap, and top-p tests the winner. If a token wins among more than the allowed ones and is allowed, it wins among the

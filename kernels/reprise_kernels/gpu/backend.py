@@ -9,13 +9,12 @@ import torch
 import triton
 from torch import Tensor
 
-from reprise_kernels.gpu import cache as kv
-from reprise_kernels.gpu import matmul, rowwise, sampler, storage
+from reprise_kernels.gpu import kv, matmul, rowwise, sampler, storage
 from reprise_kernels.gpu.attention import Attention
 from reprise_kernels.gpu.device import GIB, Gpu
 from reprise_kernels.gpu.storage import Buffer, Cache, Matrix
 from reprise_kernels.gpu.transfer import Division, Transfer
-from reprise_kernels.interface import Activation, Dtype, Heads, Limits, Picks, Rows, Step
+from reprise_kernels.interface import Activation, Dtype, Heads, Limits, Rows, SamplerOutput, Step
 
 VERSION = 1  # of the numerics: raise it with any change that can move a bit
 SMALLEST_BUCKET = 16
@@ -80,7 +79,7 @@ class GpuKernels:
             self._graphs.clear()
         return storage.new_cache(self.gpu, self._dtype, layers, blocks, heads)
 
-    def run(self, step: Step, forward: Forward) -> Picks:
+    def run(self, step: Step, forward: Forward) -> SamplerOutput:
         limits, transfer = self.limits, self._transfer
         tokens, outputs = self._counts = len(step.tokens), len(step.outputs)
         if tokens > limits.tokens or outputs > limits.outputs:
@@ -166,4 +165,4 @@ class GpuKernels:
 
     def sample(self, logits: Buffer) -> None:
         if rows := self._bucket[Rows.OUTPUTS]:
-            sampler.sample(self.gpu, self._transfer.words, rows, logits, self._transfer.picks)
+            sampler.sample(self.gpu, self._transfer.words, rows, logits, self._transfer.sampler_output)

@@ -89,8 +89,8 @@ def take_kernel(
     SPAN: tl.constexpr,
 ) -> None:
     row, column, live, cells = _cells(r.header(step, r.OUTPUTS), WIDTH, HEIGHT, SPAN)
-    draws = step + r.header(step, r.DRAWS_AT)
-    source = tl.load(draws + r.ROW + row * r.DRAW_WORDS, mask=live, other=0).to(tl.int64)
+    sampling = step + r.header(step, r.DRAWS_AT)
+    source = tl.load(sampling + r.ROW + row * r.DRAW_WORDS, mask=live, other=0).to(tl.int64)
     tl.store(out + row * STRIDE + column, tl.load(x + source * STRIDE + column, mask=cells), mask=cells)
 
 

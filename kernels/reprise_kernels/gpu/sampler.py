@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reprise_kernels.gpu import records as r
 from reprise_kernels.gpu.device import Gpu
-from reprise_kernels.gpu.noise import gumbel
+from reprise_kernels.gpu.gumbel import gumbel
 from reprise_kernels.gpu.storage import Buffer, power_of_two
 from reprise_kernels.interface import MAX_ALTERNATIVES, NOT_FINITE, NOTHING_ALLOWED
 
@@ -226,7 +226,7 @@ def _mask(row: tl.tensor, words: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constex
 def sample_kernel(
     step: tl.tensor,
     logits: tl.tensor,
-    picks: tl.tensor,
+    sampler_output: tl.tensor,
     STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
@@ -236,7 +236,7 @@ def sample_kernel(
     output = tl.program_id(0)
     if output >= r.header(step, r.OUTPUTS):
         return
-    row, out = logits + output.to(tl.int64) * STRIDE, picks + output * (r.ALTERNATIVES + 2 * _ALTERNATIVES)
+    row, out = logits + output.to(tl.int64) * STRIDE, sampler_output + output * (r.ALTERNATIVES + 2 * _ALTERNATIVES)
     draw = step + r.header(step, r.DRAWS_AT) + output * r.DRAW_WORDS
     lanes, finite = _survey(row, SIZE, SPAN)
     if finite == 0:
@@ -274,7 +274,7 @@ def sample_kernel(
         tl.store(out + r.PICK_LOGPROB, logprob.to(tl.int32, bitcast=True))
 
 
-def sample(gpu: Gpu, step: Tensor, rows: int, logits: Buffer, picks: Tensor) -> None:
+def sample(gpu: Gpu, step: Tensor, rows: int, logits: Buffer, sampler_output: Tensor) -> None:
     if logits.width > _LAST_ID.value:
         raise ValueError(f"A vocabulary of {logits.width:,} tokens is more than a rank can hold.")
     span = min(max(power_of_two(logits.width), 256), 4096)
@@ -282,7 +282,7 @@ def sample(gpu: Gpu, step: Tensor, rows: int, logits: Buffer, picks: Tensor) -> 
     gpu.launch(
         sample_kernel,
         (rows,),
-        *(step, logits.values, picks),
+        *(step, logits.values, sampler_output),
         STRIDE=logits.stride,
         SIZE=logits.width,
         SPAN=span,

@@ -11,7 +11,7 @@ from torch import Tensor
 from reprise_kernels.gpu import records as r
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.plan import group_copies, plan_attention
-from reprise_kernels.interface import MAX_ALTERNATIVES, Ints, Limits, Picks, Rows, Step
+from reprise_kernels.interface import MAX_ALTERNATIVES, Ints, Limits, Rows, SamplerOutput, Step
 
 PICK_WORDS = r.ALTERNATIVES.value + 2 * MAX_ALTERNATIVES
 WORDS_PER_TOKEN = 512  # the first size of the upload's buffer, which grows when a step needs more
@@ -27,15 +27,15 @@ class Division(NamedTuple):
 
 def pack(step: Step, division: Division) -> list[Ints]:
     """The header and the sections of `records.py`, in order."""
-    draws = step.draws
+    sampling = step.sampling
     rows, tasks, merges, tables = plan_attention(
         step.tokens, step.positions, step.parents, step.starts, step.cached, step.blocks, *division
     )
     copies = group_copies(step.copies)
     header = np.empty(r.HEADER.value, np.int32)
     outputs = np.empty((len(step.outputs), r.DRAW_WORDS.value), np.int32)
-    edits = draws.edit_values.view(np.int32)
-    sections = [header, rows, outputs, tasks, merges, tables, copies, draws.edit_tokens, edits, draws.masks]
+    edits = sampling.edit_values.view(np.int32)
+    sections = [header, rows, outputs, tasks, merges, tables, copies, sampling.edit_tokens, edits, sampling.masks]
     starts = [0]
     for section in sections:
         starts.append(starts[-1] + section.size)
@@ -44,20 +44,22 @@ def pack(step: Step, division: Division) -> list[Ints]:
 
     fields, floats = outputs.T, outputs.view(np.float32).T
     fields[r.ROW.value] = step.outputs
-    fields[r.SEED_LOW.value] = draws.seeds
-    fields[r.SEED_HIGH.value] = draws.seeds >> 32
-    fields[r.INDEX.value] = draws.indices
-    floats[r.TEMPERATURE.value] = draws.temperature
-    fields[r.TOP_K.value] = draws.top_k
-    floats[r.TOP_P.value] = draws.top_p
-    floats[r.MIN_P.value] = draws.min_p
-    fields[r.LOGPROBS.value] = draws.logprobs
-    fields[r.EDITS.value] = draws.edit_starts[1:] - draws.edit_starts[:-1]
-    fields[r.EDITED_AT.value] = edited_at + draws.edit_starts[:-1]
-    fields[r.EDITS_AT.value] = edits_at + draws.edit_starts[:-1] * r.EDIT_WORDS.value
+    fields[r.SEED_LOW.value] = sampling.seeds
+    fields[r.SEED_HIGH.value] = sampling.seeds >> 32
+    fields[r.INDEX.value] = sampling.indices
+    floats[r.TEMPERATURE.value] = sampling.temperature
+    fields[r.TOP_K.value] = sampling.top_k
+    floats[r.TOP_P.value] = sampling.top_p
+    floats[r.MIN_P.value] = sampling.min_p
+    fields[r.LOGPROBS.value] = sampling.logprobs
+    fields[r.EDITS.value] = sampling.edit_starts[1:] - sampling.edit_starts[:-1]
+    fields[r.EDITED_AT.value] = edited_at + sampling.edit_starts[:-1]
+    fields[r.EDITS_AT.value] = edits_at + sampling.edit_starts[:-1] * r.EDIT_WORDS.value
     fields[r.MASK_AT.value] = 0
-    if len(draws.masks):
-        fields[r.MASK_AT.value] = np.where(draws.mask_rows < 0, 0, masks_at + draws.mask_rows * draws.masks.shape[1])
+    if len(sampling.masks):
+        fields[r.MASK_AT.value] = np.where(
+            sampling.mask_rows < 0, 0, masks_at + sampling.mask_rows * sampling.masks.shape[1]
+        )
     return sections
 
 
@@ -68,7 +70,7 @@ class Transfer:
         self._gpu = gpu
         self._reserve(WORDS_PER_TOKEN * limits.tokens)
         self._host_picks = gpu.pinned((limits.outputs, PICK_WORDS))
-        self.picks = gpu.empty((limits.outputs, PICK_WORDS), torch.int32)
+        self.sampler_output = gpu.empty((limits.outputs, PICK_WORDS), torch.int32)
 
     def _reserve(self, words: int) -> None:
         with self._gpu.allocating("a step's description", 4 * words, "Lower engine.kv_cache_gb."):
@@ -93,13 +95,13 @@ class Transfer:
         np.concatenate(sections, axis=None, out=staged.numpy())
         self.words[:size].copy_(staged, non_blocking=True)
 
-    def download(self, outputs: int) -> Picks:
+    def download(self, outputs: int) -> SamplerOutput:
         """Wait for the step. Without outputs too, since the next upload reuses the pinned words."""
         staged = self._host_picks[:outputs]
-        staged.copy_(self.picks[:outputs], non_blocking=True)
+        staged.copy_(self.sampler_output[:outputs], non_blocking=True)
         self._gpu.wait()
         words = staged.numpy()
         floats, middle = words.view(np.float32), r.ALTERNATIVES.value + MAX_ALTERNATIVES
         alternatives = words[:, r.ALTERNATIVES.value : middle]
         tokens = words[:, r.PICK.value].copy()  # contiguous: for another layout numba would compile in mid-run
-        return Picks(tokens, floats[:, r.PICK_LOGPROB.value], alternatives, floats[:, middle:])
+        return SamplerOutput(tokens, floats[:, r.PICK_LOGPROB.value], alternatives, floats[:, middle:])

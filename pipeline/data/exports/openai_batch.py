@@ -12,7 +12,7 @@ from pipeline.data.exports.answers import TIMESTAMP, Answers, answers_of, model_
 from pipeline.data.reading import Reading
 from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import Run
-from pipeline.data.store.tokenizer import tokenizer_of
+from pipeline.data.store.run_tokenizer import tokenizer_of
 from pipeline.errors import UsageError
 
 _LEAST_LOGPROB = -9999.0  # the API's word for minus infinity, which JSON lacks

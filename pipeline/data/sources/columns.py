@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pipeline.data.config import ColumnsConfig, DatasetConfig
+from pipeline.data.dataset_config import ColumnsConfig, DatasetConfig
 from pipeline.data.reading import OTHER_PROMPT_COLUMNS, PROMPT_COLUMNS, Reading
 from pipeline.data.row import cell, spelling
 from pipeline.data.template import compiled

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.data.config import HubConfig
+from pipeline.data.dataset_config import HubConfig
 from pipeline.data.sources.batch import BATCH_ROWS, Batch
 from pipeline.data.sources.tables import row_type, typed_batches
 from pipeline.data.store.credentials import redact

@@ -10,7 +10,7 @@ from itertools import chain, islice
 
 import pyarrow as pa
 
-from pipeline.data.config import ColumnsConfig, DatasetConfig, FileConfig, HubConfig, MtBenchConfig
+from pipeline.data.dataset_config import ColumnsConfig, DatasetConfig, FileConfig, HubConfig, MtBenchConfig
 from pipeline.data.reading import Reading
 from pipeline.data.sources import mt_bench
 from pipeline.data.sources.batch import Batch, Row, in_batches

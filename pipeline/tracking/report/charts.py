@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.tracking.report.throughput import Throughput
+from pipeline.tracking.report.worker_rates import Throughput
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 16, 10, 24
 _MOST_LINES = 6  # workers with a colour each; the table has a small line for the others

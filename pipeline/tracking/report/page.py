@@ -19,7 +19,7 @@ from pipeline.model.tokenizer import Tokenizer
 from pipeline.tracking.report import charts
 from pipeline.tracking.report.outcomes import Outcomes
 from pipeline.tracking.report.samples import samples, spread
-from pipeline.tracking.report.throughput import Throughput
+from pipeline.tracking.report.worker_rates import Throughput
 
 _MOST_WORKERS = 200
 _READ_BRIEFLY = 20_000

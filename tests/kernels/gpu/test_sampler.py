@@ -24,9 +24,9 @@ def test_top_k_keeps_the_kth_token_and_not_the_next(kernels, kind, k):
     order = logits.sort(descending=True, stable=True).indices[: k + 1].numpy()
     # At this temperature the noise alone decides, so find seeds under which each of the two would win.
     seeds = [lucky_seed(order, len(order) - 2), lucky_seed(order, len(order) - 1)]
-    picks, draws = sample(kernels, logits.expand(2, -1), seeds=seeds, temperature=1e30, top_k=k)
-    assert picks.tokens[0] == order[-2]
-    assert picks.tokens[1] == reference.pick(logits, draws, 1) != order[-1]
+    sampler_output, sampling = sample(kernels, logits.expand(2, -1), seeds=seeds, temperature=1e30, top_k=k)
+    assert sampler_output.tokens[0] == order[-2]
+    assert sampler_output.tokens[1] == reference.pick(logits, sampling, 1) != order[-1]
 
 
 def lucky_seed(tokens, winner):
@@ -40,7 +40,7 @@ def lucky_seed(tokens, winner):
 @pytest.mark.parametrize("kind", ["plain", "crowded", "tied"])
 def test_filters_edits_masks_and_alternatives_together_match_the_reference(kernels, kind):
     random, logits, edits = np.random.default_rng(1), spread_logits(kind) * 2, 1300
-    picks, draws = sample(
+    sampler_output, sampling = sample(
         kernels,
         logits.expand(4, -1),
         seeds=[5, 6, 7, 8],
@@ -55,13 +55,13 @@ def test_filters_edits_masks_and_alternatives_together_match_the_reference(kerne
         mask_rows=[-1, -1, 0, 0],
         masks=random.integers(-(2**31), 2**31, (1, -(-SIZE // 32))),
     )
-    assert picks.tokens.tolist() == [reference.pick(logits, draws, row) for row in range(4)]
+    assert sampler_output.tokens.tolist() == [reference.pick(logits, sampling, row) for row in range(4)]
     logprobs = logits.double().log_softmax(0)
-    assert picks.logprobs == pytest.approx(logprobs[picks.tokens.tolist()].numpy(), abs=1e-5)
-    assert picks.top_tokens[0].tolist() == logprobs.sort(descending=True, stable=True).indices[:20].tolist()
+    assert sampler_output.logprobs == pytest.approx(logprobs[sampler_output.tokens.tolist()].numpy(), abs=1e-5)
+    assert sampler_output.top_tokens[0].tolist() == logprobs.sort(descending=True, stable=True).indices[:20].tolist()
 
 
 def test_an_edit_that_overflows_still_gives_a_token(kernels):
     edits = {"edit_starts": [0, 2], "edit_tokens": [3, 9], "edit_values": [[100, 1e-38, 0]] * 2}
-    picks, _ = sample(kernels, torch.zeros(1, 20), temperature=1, top_p=0.4, **edits)
-    assert picks.tokens.tolist() == [3]
+    sampler_output, _ = sample(kernels, torch.zeros(1, 20), temperature=1, top_p=0.4, **edits)
+    assert sampler_output.tokens.tolist() == [3]

@@ -69,6 +69,6 @@ def test_a_failing_engine_stops_a_local_job_and_stores_no_error(jobs, monkeypatc
     def receive(*_):
         raise error
 
-    monkeypatch.setattr("pipeline.cluster.shard.ShardRoutine._receive", receive)
+    monkeypatch.setattr("pipeline.generation.shard_routine.ShardRoutine._receive", receive)
     assert not jobs.run(*JOB, expect=1).stats
     assert message in capsys.readouterr().err

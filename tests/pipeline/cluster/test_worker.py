@@ -3,8 +3,8 @@
 import contextlib
 import threading
 
-from pipeline.cluster.shard import ShardRoutine
-from pipeline.cluster.worker import Seat, Worker, worker_name
+from pipeline.cluster.worker import Placement, Worker, worker_name
+from pipeline.generation.shard_routine import ShardRoutine
 from tests.support.jobs import questions
 
 
@@ -12,7 +12,7 @@ class Threads:
     hang_s = float("inf")
 
     def __init__(self, plan):
-        self.workers = {worker_name(number): Worker(number, plan, Seat(0.5)) for number in range(2)}
+        self.workers = {worker_name(number): Worker(number, plan, Placement(0.5)) for number in range(2)}
 
     def poll(self, unfinished):
         return [worker.report() for worker in self.workers.values()]
@@ -47,7 +47,7 @@ def test_a_backup_copy_finishes_a_stragglers_shard_and_the_straggler_drops_it(jo
     monkeypatch.setattr(ShardRoutine, "advance", advance)
     monkeypatch.setattr("pipeline.cluster.attempt.open_pool", open_pool)
     monkeypatch.setattr("pipeline.cluster.worker.REPORT_S", 0.05)
-    monkeypatch.setattr("pipeline.cluster.ledger._BACKUP_AFTER_S", 0)
+    monkeypatch.setattr("pipeline.cluster.shard_tracker._BACKUP_AFTER_S", 0)
     run = jobs.run(*job)
     assert run.parts == expected
     assert {stats["worker"] for stats in run.stats} == {"worker-1"}

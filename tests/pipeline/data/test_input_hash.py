@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.data.config import FileConfig
+from pipeline.data.dataset_config import FileConfig
 from pipeline.data.input_hash import InputHash
 from pipeline.data.sample import Sample
 from pipeline.data.sources.source import open_source

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.engine.config import DraftModelConfig, NgramConfig, SuffixConfig
+from pipeline.engine.speculation.drafter_config import DraftModelConfig, NgramConfig, SuffixConfig
 from tests.support.engines import content, generate, make_engine, plainly, request
 from tests.support.schedules import check_random_schedule
 from tests.support.tiny import save_tiny

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipeline.engine.config import DraftModelConfig
-from pipeline.engine.drafter_choice import check_drafter
+from pipeline.engine.speculation.drafter_config import DraftModelConfig
+from pipeline.engine.speculation.drafter_factory import check_drafter
 from pipeline.errors import JobError, UsageError
 from reprise_kernels import probe
 from reprise_kernels.cpu.backend import CpuKernels

@@ -62,6 +62,6 @@ def test_cancelling_frees_running_preempted_and_waiting_requests(tiny_model):
     done = []
     while not engine.idle:
         done += engine.step()
-        engine.ledger.check()
+        engine.block_manager.check()
     assert content(done) == plainly(tiny_model, [requests[1], requests[4]])
     assert (engine.kv_use, engine.room) == (0, 4)

@@ -5,7 +5,7 @@ import pytest
 from pipeline.errors import UsageError
 from pipeline.job import compose
 from pipeline.job.compose import choices_of, compose_job
-from pipeline.job.config import CHOICES, JobConfig, SamplingConfig
+from pipeline.job.job_config import CHOICES, JobConfig, SamplingConfig
 from pipeline.job.sweep import expand
 
 

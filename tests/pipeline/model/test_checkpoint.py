@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.errors import UsageError
 from pipeline.model.checkpoint import resolve
-from pipeline.model.config import ModelConfig
+from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 from tests.support.engines import generate, make_engine, request
 from tests.support.tiny import save_tiny

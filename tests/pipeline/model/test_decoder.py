@@ -8,7 +8,7 @@ from scipy import stats
 from transformers import AutoModelForCausalLM
 
 from pipeline.data.chat import Renderer
-from pipeline.model.config import ModelConfig
+from pipeline.model.model_config import ModelConfig
 from tests.support.engines import generate, make_engine, opened, request
 from tests.support.families import FAMILIES, logits_of, save_family
 

@@ -9,8 +9,8 @@ import pytest
 import transformers
 
 from pipeline.data.chat import Renderer
-from pipeline.model.config import ModelConfig
 from pipeline.model.files import locate
+from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import Tokenizer, load_tokenizer
 from tests.support.jobs import ROOT
 

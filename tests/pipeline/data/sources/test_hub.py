@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.data.config import HubConfig
+from pipeline.data.dataset_config import HubConfig
 from pipeline.errors import UsageError
 from tests.support.sources import Read
 

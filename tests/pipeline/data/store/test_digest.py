@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from pipeline.data.store.config import default_shard_rows
 from pipeline.data.store.digest import digest, record_sum
+from pipeline.data.store.output_config import default_shard_rows
 from pipeline.data.store.parts import Record
 
 RECORD = Record(0, "a", 0, 0, 5, "p", 1, "t", [7], [-0.5], [[{"token_id": 7, "logprob": -0.5}]], "stop", None)

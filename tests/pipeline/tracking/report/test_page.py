@@ -11,7 +11,7 @@ from pipeline.data.store.reader import open_run
 from pipeline.report import main
 from pipeline.tracking.report import charts, page
 from pipeline.tracking.report.samples import _spans
-from pipeline.tracking.report.throughput import Throughput
+from pipeline.tracking.report.worker_rates import Throughput
 from tests.support.browser import chromium, needs_chromium
 from tests.support.engines import opened
 from tests.support.forging import edit_json, forge

@@ -1,0 +1,102 @@
+"""Runs Reprise as a user would: through `python -m pipeline.run`, on its defaults."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.engines.runner import Failed, Task, Timed, last_lines
+from benchmarks.engines.watch import Watch
+from pipeline.data.store.reader import Run, open_run
+
+
+class Job(NamedTuple):
+    run: Run
+    summary: dict[str, Any]
+    launched: float  # Unix time of the command
+    ended: float  # and of the last token
+    watch: Watch
+
+
+@contextmanager
+def running_job(folder: Path, keys: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Leaving waits for its end. Its MLflow store lies beside the run folder, apart from the user's own."""
+    command = [sys.executable, "-m", "pipeline.run", f"output.dir={folder}", *keys]
+    environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{folder.parent / 'mlflow.db'}"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=folder.parent) as process:
+            try:
+                yield process
+                process.wait()
+            finally:
+                process.terminate()
+        if process.returncode:
+            log.seek(0)
+            raise Failed(f"`{' '.join(command)}` ended with {process.returncode}:\n{last_lines(log.read())}")
+
+
+def watch_job(folder: Path, keys: Sequence[str]) -> Job:
+    launched = time.time()
+    with running_job(folder, keys) as process, Watch(process.pid) as watch:
+        process.wait()
+    run = open_run(folder, finished=True)
+    assert run.summary
+    return Job(run, run.summary, launched, max(stats.ended for stats in run.stats()), watch)
+
+
+def run_job(folder: Path, keys: Sequence[str]) -> dict[str, Any]:
+    return watch_job(folder, keys).summary
+
+
+def workload_keys(task: Task, rows: Path) -> list[str]:
+    """The keys of the job that does a task. Its chats are written to `rows`."""
+    rows.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in task.chats))
+    keys = {
+        "dataset": "file",
+        "dataset.path": rows,
+        "model.name": task.model,
+        "sampling.n": task.samples,
+        "sampling.temperature": task.temperature,
+        "sampling.max_tokens": task.max_tokens,
+        "engine.max_sequences": task.in_flight,
+    }
+    return [f"{key}={value}" for key, value in keys.items()]
+
+
+class Reprise:
+    def __init__(self, scratch: Path, keys: Sequence[str]) -> None:
+        """In `keys`, FIRST stands for the folder of the first job under `scratch`."""
+        self._scratch, self._keys = scratch, keys
+
+    def job(self, keys: Sequence[str]) -> Job:
+        folder = self._scratch / f"job-{len(list(self._scratch.glob('job-*')))}"
+        return watch_job(folder, [*keys, *(key.replace("FIRST", str(self._scratch / "job-0")) for key in self._keys)])
+
+    def run(self, task: Task) -> Timed:
+        keys = workload_keys(task, self._scratch / "rows.jsonl")
+        # Left to choose, the scheduler would hardly draft in a batch, and the comparison would show nothing.
+        drafter = [] if task.drafts is None else ["drafter.adaptive=false" if task.drafts else "drafter=none"]
+        job = self.job([*keys, *drafter])
+        outputs = [row["token_ids"] for row in job.run.completions(["token_ids"])]
+        seconds = job.summary["seconds"]
+        setting = " ".join([_commit(), *drafter, *self._keys])
+        return Timed(outputs, seconds, job.watch.peak, setting, job.watch.aside(job.ended - seconds, job.ended))
+
+    def close(self) -> None:
+        """No job outlives its task."""
+
+
+def _commit() -> str:
+    try:
+        command = ["git", "describe", "--always", "--dirty"]
+        return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent).stdout.strip()
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,71 @@
+"""A CPU step's time by its rows, and the peak memory of loading: `python -m benchmarks.step_time [MODEL]`."""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+
+import numpy as np
+import psutil
+
+from benchmarks.machine import Gauge
+from benchmarks.stopwatch import PRODUCTS, Stopwatch
+from pipeline.model.checkpoint import resolve
+from pipeline.model.decoder import Decoder
+from pipeline.model.files import weight_files
+from pipeline.model.model_config import ModelConfig
+from pipeline.model.weights import reader
+from reprise_kernels.devices import open_kernels
+from reprise_kernels.host import usable_cores
+from reprise_kernels.interface import Limits
+from reprise_kernels.steps import Piece, plain_step
+
+ROWS = (1, 2, 4, 6, 12, 32, 80, 256, 512)
+ROUNDS = 15
+
+
+def main() -> None:
+    checkpoint = resolve(ModelConfig(sys.argv[1]) if sys.argv[1:] else ModelConfig())
+    model, most = checkpoint.architecture, max(ROWS)
+    kernels = open_kernels("cpu", checkpoint.dtype, Limits(most, most, most, 16), usable_cores())
+    before = psutil.Process().memory_info().rss
+    decoder = Decoder(model, reader(weight_files(checkpoint.folder)), checkpoint.dtype, kernels)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    size = model.weight_bytes
+    print(f"{checkpoint.name}: {size / 1e6:.0f} MB of weights. {kernels.name}.")
+    print(
+        f"Loading added {(peak - before) / size:.2f} times that at its peak, to {before / 1e6:.0f} MB of libraries.\n"
+    )
+    decoder.allocate_cache(most)
+    steps = [plain_step([Piece([100 + i], [i]) for i in range(n)], temperature=0.7, seeds=range(n)) for n in ROWS]
+    decoder.run(steps[-1])
+    watch, gauge = Stopwatch(decoder), Gauge()
+    found: list[list[tuple[float, ...]]] = [[] for _ in ROWS]
+    for _ in range(ROUNDS):  # so that the machine's drift falls on all sizes alike
+        for rows, step, measured in zip(ROWS, steps, found, strict=True):
+            for _ in range(4 if rows < 10 else 1):  # a short step varies more
+                now = gauge.now()
+                watch.seconds.clear()
+                began = time.perf_counter()
+                decoder.run(step)
+                measured.append((time.perf_counter() - began, watch.seconds[PRODUCTS], *now))
+    peaks = np.max([one[2:] for measured in found for one in measured], axis=0)
+    print(f"The machine at its best: {peaks[0] / 1e9:.0f} GFLOP/s and {peaks[1] / 1e9:.1f} GB/s.\n")
+    print("| Rows | Step, ms | Products, ms | GFLOP/s | GB/s | Share of the limit at its best | At the time |")
+    print("|--:" * 7 + "|")
+    for rows, measured in zip(ROWS, found, strict=True):
+        whole, products, *limits = np.transpose(measured)
+        best, paired = (
+            np.median(np.maximum(rows * size / flops, size / bandwidth) / products)
+            for flops, bandwidth in (peaks, limits)
+        )
+        seconds = np.median(products)
+        rates = f"{rows * size / seconds / 1e9:.0f} | {size / seconds / 1e9:.1f}"
+        print(
+            f"| {rows} | {1000 * np.median(whole):.1f} | {1000 * seconds:.1f} | {rates} | {best:.0%} | {paired:.0%} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`executor=ray`: the Ray session, and workers as actors."""

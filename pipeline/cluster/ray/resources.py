@@ -1,0 +1,64 @@
+"""How many workers a Ray cluster should have, and what each asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pipeline.cluster.executor_config import RayConfig
+from pipeline.engine.engine_config import EngineConfig
+
+
+class Node(NamedTuple):
+    id: str
+    cpus: float
+    gpus: float
+
+
+class ResourceRequest(NamedTuple):
+    """The resources of one worker."""
+
+    cpus: float = 0
+    gpus: int = 0
+    node: str | None = None  # None: any
+
+    def __str__(self) -> str:
+        return "a GPU" if self.gpus else f"{self.cpus:g} free CPU{'' if self.cpus == 1 else 's'} on one node"
+
+
+def plan_workers(config: RayConfig, engine: EngineConfig, nodes: Sequence[Node], shards: int) -> list[ResourceRequest]:
+    """The workers to have. There is always one to wait for, and never more than there are shards."""
+    gpus = int(sum(node.gpus for node in nodes))
+    if engine.device == "cuda" or (engine.device == "auto" and gpus):
+        return [ResourceRequest(gpus=1)] * min(config.workers or max(gpus, 1), shards)
+    nodes = [node for node in nodes if node.cpus]
+    if not nodes:
+        return [ResourceRequest(cpus=engine.threads or 1)]
+    if config.workers is None:
+        return [
+            ResourceRequest(cpus=min(engine.threads or node.cpus, node.cpus), node=node.id) for node in nodes[:shards]
+        ]
+    workers = min(config.workers, shards)
+    if config.address is None:  # no node will ever be added, so all must fit, if need be on a part of a core each
+        cpus = nodes[0].cpus / workers
+        return [ResourceRequest(cpus=int(cpus) or int(cpus * 1000) / 1000 or 0.0001)] * workers
+    fitting = range(1, int(max(node.cpus for node in nodes)) + 1)
+    most = max((cpus for cpus in fitting if sum(node.cpus // cpus for node in nodes) >= workers), default=1)
+    return [ResourceRequest(cpus=engine.threads or most)] * workers
+
+
+class NodeBackoff:
+    """Nodes on which workers fail to start sit out for a time that doubles. The first failure is free."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, tuple[int, float]] = {}  # in a row, and until when the node sits out
+
+    def failed_start(self, node: str, now: float) -> None:
+        failures = self._failures.get(node, (0, 0.0))[0] + 1
+        self._failures[node] = failures, now + min(2 ** min(failures, 10) - 2, 600)
+
+    def clear(self, node: str) -> None:
+        self._failures.pop(node, None)
+
+    def nodes(self, now: float) -> frozenset[str]:
+        return frozenset(node for node, (_, until) in self._failures.items() if until > now)

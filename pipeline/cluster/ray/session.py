@@ -1,0 +1,169 @@
+"""Start an embedded Ray or join a running one, and leave nothing of ours behind."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from pipeline.cluster.executor_config import RayConfig
+from pipeline.data.store.credentials import redact
+from pipeline.errors import JobError, UsageError
+from pipeline.signals import handlers_kept
+
+log = logging.getLogger(__name__)
+
+_EMBEDDED: dict[str, Any] = {
+    "include_dashboard": False,
+    "object_store_memory": 128 << 20,  # only the suffix cache's larger messages pass through it
+    "_system_config": {
+        "worker_niceness": 0,  # at Ray's 15, any other program would starve the workers
+        # Whatever else runs stalls every kernel thread at its next barrier, and no dashboard is there to read these.
+        "enable_metrics_collection": False,
+        "task_events_report_interval_ms": 0,
+        "event_stats": False,
+        "prestart_worker_first_driver": False,
+        "raylet_report_resources_period_milliseconds": 1000,
+        "memory_monitor_refresh_ms": 1000,
+    },
+}
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+# No option of ray.init leaves these processes out. The API server runs even with no dashboard and no usage statistics,
+# and asks the clouds' metadata addresses where it is. The autoscaler and the log monitor only take time to start.
+_NOT_STARTED = ("start_api_server", "start_monitor", "start_log_monitor")
+# A raylet must have a dashboard agent, and waits seconds to hear of its ports. With no metrics and no jobs to serve,
+# one that has no ports and only waits for the raylet's end will do.
+_IDLE_AGENT = (
+    '--dashboard_agent_command=sh -c "read -r _"',
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+    "--dashboard_agent_listen_port=-1",
+)
+_PIPE_TO_AGENTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}  # which is what it reads
+
+
+@contextlib.contextmanager
+def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
+    """A Ray that the caller has connected to already is used as it is, and left running.
+
+    `resources`, such as `num_gpus`, replace those that an embedded Ray detects.
+    """
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if config.address is None:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # listen on loopback only; read on import
+        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # under `uv run` it would copy the working folder
+        if os.environ.get("RAY_ADDRESS"):
+            log.warning("RAY_ADDRESS is set, but the job starts a Ray of its own. To join, set executor.address=auto.")
+    import ray
+
+    earlier = set(psutil.Process().children())
+    try:
+        with handlers_kept():
+            _embed(ray, resources) if config.address is None else _join(ray, config.address)
+        with _killed_with_us([process for process in _started_since(earlier) if _mentions(process, "agent")]):
+            yield
+    finally:
+        family = _started_since(earlier)  # Ray's own shutdown misses those of a start that was cut short
+        ray.shutdown()
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def _embed(ray: Any, resources: dict[str, Any]) -> None:
+    try:
+        from ray._private import services
+        from ray._private.node import Node
+
+        start = services.start_ray_process
+
+        def start_with_an_idle_agent(command: list[str], kind: str, **options: Any) -> Any:
+            if kind == "raylet":
+                command = [*command, *_IDLE_AGENT]
+                options["env_updates"] = (options.get("env_updates") or {}) | _PIPE_TO_AGENTS
+            return start(command, kind, **options)
+
+        with (  # each patch fails if Ray renames its target
+            mock.patch.multiple(Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)),
+            mock.patch.object(services, "start_ray_process", start_with_an_idle_agent),
+        ):
+            ray.init("local", job_config=_job_config(), **_EMBEDDED, **resources, **_QUIET)
+    except Exception as error:
+        raise JobError(
+            f"Ray {ray.__version__} did not start: {str(error).rstrip('.')}. Install the version in constraints.txt, "
+            "or run without it, with executor=local."
+        ) from None
+
+
+def _join(ray: Any, address: str) -> None:
+    if "://" in address:
+        raise UsageError(
+            f"executor.address is {redact(address)}, but must be the head node's HOST:PORT, or auto. "
+            "From outside the cluster, use `ray job submit` with executor.address=auto."
+        )
+    try:
+        host, _, port = address.rpartition(":")
+        if port.isdigit():  # Ray itself would try for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(address, job_config=_job_config(), **_QUIET)
+    except (OSError, OverflowError, ValueError, ray.exceptions.RayError) as error:
+        raise JobError(
+            f"Cannot join the Ray cluster at executor.address={address}: {str(error).rstrip('.')}. "
+            "Check that it is running, or leave the key out for an embedded Ray."
+        ) from None
+
+
+def _job_config() -> Any:
+    """Ray puts the working folder first on the workers' path, where a user's own pipeline.py would replace ours."""
+    from ray.job_config import JobConfig
+
+    class WithTheDriversPath(JobConfig):
+        def _serialize(self) -> Any:
+            ours = set(map(os.path.abspath, sys.path))
+            self._py_driver_sys_path: list[str] = [folder for folder in self._py_driver_sys_path if folder in ours]
+            return super()._serialize()
+
+    return WithTheDriversPath()
+
+
+@contextlib.contextmanager
+def _killed_with_us(processes: list[psutil.Process]) -> Iterator[None]:
+    """Ray's agents outlive a killed driver by a minute. A shell that reads from us sees our end, and ends them."""
+    if not processes:
+        yield
+        return
+    command = ["sh", "-c", 'read -r _ || kill -KILL "$@"', "sh", *(str(process.pid) for process in processes)]
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        yield
+    finally:
+        watcher.communicate(b"\n")
+
+
+def _started_since(earlier: set[psutil.Process]) -> list[psutil.Process]:
+    """Ray's processes among our new children, and all that they have started."""
+    family = []
+    for child in set(psutil.Process().children()) - earlier:
+        if _mentions(child, f"{os.sep}ray{os.sep}"):
+            with contextlib.suppress(psutil.Error):
+                family += [child, *child.children(recursive=True)]
+    return family
+
+
+def _mentions(process: psutil.Process, word: str) -> bool:
+    """Whether the word is in the process's title, program or script."""
+    try:
+        return any(word in part.lower() for part in process.cmdline()[:3] if not part.startswith("--"))
+    except psutil.Error:
+        return False

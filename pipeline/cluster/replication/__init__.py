@@ -1,0 +1,1 @@
+"""Sharing outputs between drafters: from other workers, and from earlier runs."""

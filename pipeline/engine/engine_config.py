@@ -1,0 +1,32 @@
+"""The `engine` keys. None of them can change a completion, apart from the kind of device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pipeline.errors import UsageError
+
+MAX_DRAFT = 64
+
+
+def require(holds: bool, key: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise UsageError(f"{key} must be {wanted}, not {value!r}.")
+
+
+@dataclass
+class EngineConfig:
+    device: str = "auto"  # auto, cpu or cuda
+    threads: int | None = None  # for each CPU worker; unset: its share of the cores
+    max_sequences: int | None = None  # in flight; unset: 128 on a CPU, 256 on a GPU
+    max_step_tokens: int | None = None  # in one pass; unset: 512 on a CPU, 8,192 on a GPU
+    kv_cache_gb: float | None = None  # for each worker, in GiB; unset: from free memory
+    prefix_cache: bool = True  # reuse the keys and values of earlier turns and of common prefixes
+
+    def __post_init__(self) -> None:
+        require(self.device in ("auto", "cpu", "cuda"), "engine.device", self.device, "auto, cpu or cuda")
+        for key, most in (("threads", 1024), ("max_sequences", 16_384), ("max_step_tokens", 131_072)):
+            value = getattr(self, key)
+            require(value is None or 1 <= value <= most, f"engine.{key}", value, f"from 1 to {most}")
+        size = self.kv_cache_gb
+        require(size is None or 0 < size < float("inf"), "engine.kv_cache_gb", size, "above 0")

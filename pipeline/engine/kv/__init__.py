@@ -1,0 +1,1 @@
+"""The paged KV cache: its blocks, who uses them, and the prefix cache."""

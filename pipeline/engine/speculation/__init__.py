@@ -1,0 +1,1 @@
+"""Speculative decoding: asking the drafter, budgeting its drafts, and verifying them."""

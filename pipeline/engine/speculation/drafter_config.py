@@ -1,0 +1,66 @@
+"""The `drafter` keys. None of them can change a completion."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pipeline.engine.engine_config import MAX_DRAFT, require
+
+
+@dataclass
+class DrafterConfig:
+    """`drafter=none`, and the base of the others."""
+
+
+@dataclass
+class DraftingConfig(DrafterConfig):
+    max_draft: int = 16  # tokens for one sequence in one step
+    adaptive: bool = True  # draft only what is expected to pay; false: all that the drafter can
+
+    def __post_init__(self) -> None:
+        require(1 <= self.max_draft <= MAX_DRAFT, "drafter.max_draft", self.max_draft, f"from 1 to {MAX_DRAFT}")
+
+
+@dataclass
+class SuffixConfig(DraftingConfig):
+    tree: bool = True  # propose a tree of continuations; false: one path
+    max_tokens: int = 2_000_000  # cached outputs; the oldest go first
+    replicate: bool = True  # share outputs between workers
+    warm_from: list[str] = field(default_factory=list)  # earlier run folders to draft from
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.max_tokens <= 10**8, "drafter.max_tokens", self.max_tokens, "from 0 to 100,000,000")
+
+
+@dataclass
+class NgramConfig(DraftingConfig):
+    pass
+
+
+@dataclass
+class CheckpointDrafterConfig(DraftingConfig):
+    name: str = ""  # a hub id or a folder
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(bool(self.name), "drafter.name", self.name, "a hub id or a folder")
+
+
+@dataclass
+class DraftModelConfig(CheckpointDrafterConfig):
+    pass
+
+
+@dataclass
+class MlpConfig(CheckpointDrafterConfig):
+    pass
+
+
+DRAFTERS: dict[str, type[DrafterConfig]] = {
+    "suffix": SuffixConfig,
+    "ngram": NgramConfig,
+    "model": DraftModelConfig,
+    "mlp": MlpConfig,
+    "none": DrafterConfig,
+}

@@ -1,0 +1,86 @@
+"""The ledger, against simulated workers."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from pipeline.cluster.shard_tracker import ShardTracker
+from pipeline.errors import JobError
+
+
+def ledger_of(shards, size=4):
+    return ShardTracker(range(shards), lambda shard: range(shard * size, (shard + 1) * size))
+
+
+def simulate(seed, shards, size, kills, accidents=0.0, lost_nodes=0.0):
+    """`kills(rows)` says whether a worker dies of running these rows together. Returns what was committed."""
+    chance, ledger = random.Random(seed), ledger_of(shards, size)
+    workers, commits, deaths = [f"w{i}" for i in range(chance.randint(1, 4))], {}, Counter()
+    for now in range(200_000):
+        if not ledger.unfinished:
+            return commits, deaths
+        worker = chance.choice(workers)
+        ledger.grant(worker, chance.randint(1, 3), len(workers), now)
+        tasks = ledger.tasks(worker)
+        assert len(tasks) <= 1 or not any(task.alone for task in tasks)
+        rows = {row for t in tasks for row in t.trial or range(t.shard * size, (t.shard + 1) * size)}
+        rows -= {row for task in tasks for row in task.crashed}
+        cause = "node" if chance.random() < lost_nodes else "row" if kills(rows) else None
+        if cause or (chance.random() < accidents and not any(task.alone for task in tasks)):
+            deaths[cause] += 1
+            ledger.release(worker, blame=cause != "node")
+            workers[workers.index(worker)] = f"w{now + 4}"
+        elif tasks and chance.random() < 0.7:
+            task = chance.choice(tasks)
+            if ledger.complete(worker, task.number, now)[0]:
+                assert task.shard not in commits
+                commits[task.shard] = task.crashed
+    raise AssertionError("the job does not end")
+
+
+@pytest.mark.parametrize("size", [1, 4, 1000])
+def test_exactly_the_rows_that_kill_are_crashed_whatever_else_goes_wrong(size):
+    for seed in range(20):
+        poison = set(random.Random(seed).sample(range(12 * size), seed % 3))
+        commits, deaths = simulate(seed, 12, size, poison.intersection, accidents=0.1, lost_nodes=0.1)
+        assert sorted(commits) == list(range(12))
+        assert set().union(*commits.values()) == poison
+        assert deaths["row"] <= 8 * len(poison)
+
+
+def test_lost_nodes_never_count_against_a_row():
+    commits, deaths = simulate(0, 6, 1, lambda rows: False, lost_nodes=0.97)
+    assert deaths["node"] > 50
+    assert not any(commits.values())
+
+
+def test_rows_that_kill_only_together_stop_the_job():
+    with pytest.raises(JobError, match="rows 4 to 7 together"):
+        simulate(0, 3, 4, lambda rows: {5, 6} <= rows)
+
+
+def test_when_every_row_kills_the_job_stops_and_stores_no_error():
+    with pytest.raises(JobError, match="no row is at fault"):
+        simulate(0, 50, 4, bool)
+
+
+def test_the_first_worker_leaves_the_others_their_share():
+    ledger = ledger_of(5)
+    ledger.grant("a", 99, 2, now=0)
+    ledger.grant("b", 99, 2, now=0)
+    assert [[task.shard for task in ledger.tasks(worker)] for worker in "ab"] == [[0, 1, 2], [3, 4]]
+
+
+def test_an_idle_worker_backs_up_a_straggler_and_the_first_copy_to_finish_counts():
+    ledger = ledger_of(2)
+    ledger.grant("slow", 1, 3, now=0)
+    ledger.grant("quick", 1, 3, now=0)
+    ledger.complete("quick", ledger.tasks("quick")[0].number, now=10)
+    assert not ledger.grant("quick", 1, 3, now=11)
+    assert ledger.grant("quick", 1, 3, now=16)
+    assert not ledger.grant("third", 1, 3, now=16)
+    (original,), (copy,) = ledger.tasks("slow"), ledger.tasks("quick")
+    assert ledger.complete("quick", copy.number, now=20) == (True, ["slow", "quick"])
+    assert ledger.complete("slow", original.number, now=21) == (False, [])
+    assert not ledger.unfinished
