@@ -20,12 +20,13 @@ def need(model: Architecture, prompts: Sequence[Sequence[int]], lengths: Sequenc
     A prefix that prompts share is computed once. Where no token is sampled, the last layer gives only keys and values.
     """
     heads, layers = model.heads, len(model.layers)
+    windows = [layer.mixer.state.window for layer in model.layers]
     keys_and_values = 2 * heads.kv * heads.size * model.width
     layer = keys_and_values + (2 * heads.query * heads.size + 3 * model.mlp_width) * model.width
     head = model.vocabulary * model.width
 
     def through(count: int, positions: range) -> int:
-        seen = sum(min(at + 1, kind.window or at + 1) for kind in model.layers[:count] for at in positions)
+        seen = sum(min(at + 1, window or at + 1) for window in windows[:count] for at in positions)
         return len(positions) * count * layer + 2 * heads.query * heads.size * seen
 
     def sampled(positions: range) -> int:

@@ -1,4 +1,4 @@
-"""The tensors in a checkpoint's safetensors files: which there must be, and reading them one at a time."""
+"""The tensors in a checkpoint's safetensors files: checking them, and reading them one at a time."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from safetensors import SafetensorError, safe_open
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture
+from pipeline.model.layers.parameters import Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Shape = tuple[int, ...]
 Weights = Callable[[str, Shape], "Tensor"]  # a tensor on the host, by its name and expected shape
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
@@ -25,33 +24,6 @@ class Stored(NamedTuple):
     file: Path
     shape: Shape
     dtype: str
-
-
-def expected_shapes(model: Architecture) -> dict[str, Shape]:
-    width, heads = model.width, model.heads
-    query, kv = heads.query * heads.size, heads.kv * heads.size
-    qkv = {"qkv_proj": query + 2 * kv} if model.fused else {"q_proj": query, "k_proj": kv, "v_proj": kv}
-    mlp = (
-        {"gate_up_proj": 2 * model.mlp_width}
-        if model.fused
-        else dict.fromkeys(("gate_proj", "up_proj"), model.mlp_width)
-    )
-    norms = ["input", "post_attention"] + ["pre_feedforward", "post_feedforward"] * (model.norms == "gemma")
-    layer: dict[str, Shape] = {
-        **{f"self_attn.{name}.weight": (rows, width) for name, rows in qkv.items()},
-        **{f"self_attn.{name}.bias": (rows,) for name, rows in qkv.items() if "qkv" in model.biases},
-        **{f"self_attn.{name}_norm.weight": (heads.size,) for name in "qk" if model.head_norms},
-        "self_attn.o_proj.weight": (width, query),
-        **({"self_attn.o_proj.bias": (width,)} if "o" in model.biases else {}),
-        **{f"mlp.{name}.weight": (rows, width) for name, rows in mlp.items()},
-        "mlp.down_proj.weight": (width, model.mlp_width),
-        **{f"{name}_layernorm.weight": (width,) for name in norms},
-    }
-    return {
-        **dict.fromkeys([EMBEDDING] if model.tied else [EMBEDDING, HEAD], (model.vocabulary, width)),
-        **{f"model.layers.{i}.{name}": shape for i in range(len(model.layers)) for name, shape in layer.items()},
-        "model.norm.weight": (width,),
-    }
 
 
 def list_tensors(files: Iterable[Path]) -> dict[str, Stored]:
@@ -69,7 +41,7 @@ def list_tensors(files: Iterable[Path]) -> dict[str, Stored]:
 
 def check_tensors(tensors: Mapping[str, Stored], model: Architecture, folder: Path) -> str:
     """Refuse a tensor that is missing, misshapen, quantised or would go unused. Returns the embedding's dtype."""
-    expected = expected_shapes(model)
+    expected = model.shapes()
     for name, shape in expected.items():
         if name not in tensors:
             raise UsageError(f"The weights in {folder} lack {name}, which config.json calls for.")
@@ -78,9 +50,12 @@ def check_tensors(tensors: Mapping[str, Stored], model: Architecture, folder: Pa
         if tensors[name].shape != shape:
             raise UsageError(f"{name} in {folder} has the shape {tensors[name].shape}, but config.json gives {shape}.")
     for name in tensors:
-        if name not in expected and name != HEAD and not name.endswith("rotary_emb.inv_freq"):
+        # Some checkpoints store a tied head or the rotary frequencies, and transformers needs neither.
+        redundant = name in model.head.shapes() or name.endswith("rotary_emb.inv_freq")
+        if name not in expected and not redundant:
             raise UsageError(f"The weights in {folder} include {name}, which this architecture does not implement.")
-    return _DTYPES[tensors[EMBEDDING].dtype]
+    (embedding,) = model.embedding.shapes()
+    return _DTYPES[tensors[embedding].dtype]
 
 
 def reader(files: Iterable[Path]) -> Weights:

@@ -51,6 +51,17 @@ FAMILIES = {
         },
     ),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "granite": (
+        "granite",
+        {
+            "embedding_multiplier": 1.5,
+            "attention_multiplier": 0.15,
+            "residual_multiplier": 0.22,
+            "logits_scaling": 6,
+            "rms_norm_eps": 0.05,  # large enough to show in the logits
+            "attention_bias": True,
+        },
+    ),
 }
 
 
@@ -59,7 +70,7 @@ def save_family(folder, name):
     return save_tiny(folder, family, **config)
 
 
-def logits_of(folder, tokens, device="cpu", **config):
+def after_prefill(folder, tokens, device="cpu", **config):
     checkpoint = resolve(ModelConfig(str(folder), **config))
     limits = Limits(len(tokens), len(tokens), 1, checkpoint.max_context)
     kernels = open_kernels(device, checkpoint.dtype, limits, 2)
@@ -67,4 +78,8 @@ def logits_of(folder, tokens, device="cpu", **config):
     blocks = -(-len(tokens) // kernels.block_size)
     decoder.allocate_cache(blocks)
     decoder.run(plain_step([Piece(tokens, range(blocks))]))
-    return decoder.logits().cpu()
+    return decoder
+
+
+def logits_of(folder, tokens, device="cpu", **config):
+    return after_prefill(folder, tokens, device, **config).logits().cpu()

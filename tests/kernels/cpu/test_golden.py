@@ -14,6 +14,7 @@ GOLDEN = {
     "noise": "82a356ff6a37886c",
     "halves": "82613c663695f212",
     "gemma3": "6007d36782efde2d",
+    "granite": "2df2400879ed8dcf",
     "llama2": "d25df3f1020b7ffb",
     "llama3": "f21273f45548a6e2",
     "mistral": "5662cd378d62b968",

@@ -36,6 +36,8 @@ def edit(file, **changes):
         ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types lists 'linear_attention'"),
         ({"hidden_size": None}, "hidden_size must be a positive integer"),
+        ({"model_type": "granite", "residual_multiplier": 0}, "residual_multiplier must be a positive number, not 0"),
+        ({"model_type": "granite", "logits_scaling": "8"}, "logits_scaling must be a positive number, not '8'"),
         ({"num_key_value_heads": 4}, "no multiple of num_key_value_heads"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
         ({"num_hidden_layers": 1}, "include model.layers.1"),

@@ -5,12 +5,13 @@ import json
 import pytest
 import torch
 from scipy import stats
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from pipeline.data.chat import Renderer
+from pipeline.model.families import MODEL_TYPES
 from pipeline.model.model_config import ModelConfig
 from tests.support.engines import generate, make_engine, opened, request
-from tests.support.families import FAMILIES, logits_of, save_family
+from tests.support.families import FAMILIES, after_prefill, logits_of, save_family
 
 
 def expected_logits(folder, tokens):
@@ -27,6 +28,17 @@ def assert_matches(folder, tokens, **config):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_match_transformers(tmp_path, name):
     assert_matches(save_family(tmp_path, name), list(range(5, 285, 4)))
+
+
+def test_every_model_type_has_a_tiny_checkpoint():
+    assert {model_type for model_type, _ in FAMILIES.values()} == set(MODEL_TYPES)
+
+
+def test_hidden_states_match_transformers_though_the_logits_are_scaled(tmp_path):
+    folder, tokens = save_family(tmp_path, "granite"), list(range(5, 45))
+    with torch.no_grad():
+        expected = AutoModel.from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).last_hidden_state[0]
+    assert (after_prefill(folder, tokens).hidden_states() - expected).abs().max() < 4e-3 * expected.abs().max()
 
 
 def test_longrope_takes_its_short_factors_from_max_context_alone(tmp_path):

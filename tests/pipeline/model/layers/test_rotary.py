@@ -1,6 +1,6 @@
 import numpy as np
 
-from pipeline.model.rotary import read_rotary, rotary_table
+from pipeline.model.layers.rotary import read_rotary, rotary_table
 
 
 def test_the_table_is_exact_to_float32_at_far_positions():

@@ -1,0 +1,79 @@
+"""A decoder layer: a mixer, a feed-forward, and the norms around them. Its tensors' names are relative to the layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
+from reprise_kernels.interface import Buffer, Cache, Heads, Rows
+
+if TYPE_CHECKING:
+    from pipeline.model.loader import Loader
+
+# A part's kernel calls, once its weights are on a device.
+RunMixer = Callable[[Buffer, Cache, Buffer], None]  # (x, cache, out)
+RunFeedForward = Callable[[Buffer, Buffer], None]  # (x, out)
+
+
+class KVState(NamedTuple):
+    """What attention keeps of a sequence: a key and a value for each token, in 16 bits."""
+
+    heads: Heads
+    window: int  # only so many of the latest tokens are read; 0 is all
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * 2 * self.heads.kv * self.heads.size
+
+
+class Mixer(Protocol):
+    """The part of a layer in which a token reads earlier ones."""
+
+    @property
+    def state(self) -> KVState:
+        """What it keeps of each sequence between steps."""
+
+    @property
+    def output(self) -> Linear:
+        """Its last product. The decoder runs this one, since in the last layer only the sampled rows need it."""
+
+    def shapes(self) -> Shapes:
+        """All its tensors, those of `output` included."""
+
+    def load(self, loader: Loader, cache_layer: int) -> RunMixer:
+        """Put its weights on the device. The result runs on every token of a step, and writes `output`'s input."""
+
+
+class FeedForward(Protocol):
+    """The part of a layer that treats each token alone."""
+
+    @property
+    def width(self) -> int:
+        """Of its inner activations."""
+
+    def shapes(self) -> Shapes:
+        """All its tensors."""
+
+    def load(self, loader: Loader, rows: Rows) -> RunFeedForward:
+        """Put its weights on the device. The result runs on buffers that have these rows."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """x += post_mixer_norm(mixer(mixer_norm(x))), and then the same with the feed-forward."""
+
+    mixer_norm: RMSNorm
+    mixer: Mixer
+    feed_forward_norm: RMSNorm
+    feed_forward: FeedForward
+    post_mixer_norm: RMSNorm | None = None
+    post_feed_forward_norm: RMSNorm | None = None
+
+    def shapes(self) -> Shapes:
+        shapes = self.mixer.shapes() | self.feed_forward.shapes()
+        for norm in (self.mixer_norm, self.post_mixer_norm, self.feed_forward_norm, self.post_feed_forward_norm):
+            if norm:
+                shapes |= norm.shapes()
+        return shapes

@@ -1,0 +1,55 @@
+"""Puts a checkpoint's tensors on a device, one kernel's worth at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
+from pipeline.model.layers.rotary import Rotary, rotary_table
+from pipeline.model.weights import Weights
+from reprise_kernels.interface import Buffer, Kernels, Matrix, Rows, Table
+
+
+@dataclass(frozen=True)
+class Loader:
+    kernels: Kernels
+    weights: Weights
+    dtype: torch.dtype  # of the matrices
+    max_context: int
+    prefix: str = ""  # of the tensors' names
+    # A copy with another prefix shares these two, and so all layers do.
+    _rotaries: dict[Rotary, Table] = field(default_factory=dict)
+    _buffers: dict[tuple[str, Rows, int], Buffer] = field(default_factory=dict)
+
+    def matrix(self, linear: Linear) -> Matrix:
+        parts = self._read(linear.shapes(), ".weight", self.dtype)
+        biases = self._read(linear.shapes(), ".bias", torch.float32)
+        return self.kernels.matrix(parts, torch.cat(biases) if biases else None)
+
+    def gated_matrix(self, gate_up: Linear) -> Matrix:
+        """From two parts, or from one whose first half is the gate."""
+        parts = self._read(gate_up.shapes(), ".weight", self.dtype)
+        gate, up = parts if len(parts) == 2 else parts[0].chunk(2)
+        return self.kernels.gated_matrix(gate, up)
+
+    def norm(self, norm: RMSNorm, divisor: float = 1.0) -> Table:
+        (weight,) = self._read(norm.shapes(), ".weight", torch.float32)
+        return self.kernels.table((weight + norm.offset) / divisor)
+
+    def rotary(self, rotary: Rotary) -> Table:
+        if rotary not in self._rotaries:
+            self._rotaries[rotary] = self.kernels.table(torch.from_numpy(rotary_table(rotary, self.max_context)))
+        return self._rotaries[rotary]
+
+    def buffer(self, name: str, rows: Rows, width: int) -> Buffer:
+        """Room for activations. Layers run in turn, so all that ask for the same one get the same memory."""
+        if (name, rows, width) not in self._buffers:
+            self._buffers[name, rows, width] = self.kernels.buffer(rows, width)
+        return self._buffers[name, rows, width]
+
+    def _read(self, shapes: Shapes, suffix: str, dtype: torch.dtype) -> list[Tensor]:
+        names = [name for name in shapes if name.endswith(suffix)]
+        return [self.weights(self.prefix + name, shapes[name]).to(dtype) for name in names]
