@@ -14,7 +14,7 @@ from numba.core.caching import UserProvidedCacheLocator
 
 from tests.support.jobs import ROOT, Jobs, Result, questions
 
-SOURCES = {name: ROOT / name for name in ("conf", "drafters", "pipeline")}
+SOURCES = {name: ROOT / name for name in ("conf", "drafters", "pipeline", "reprise")}
 SOURCES["reprise_kernels"] = ROOT / "kernels/reprise_kernels"
 
 

@@ -12,6 +12,7 @@ COPY conf conf
 COPY drafters drafters
 COPY kernels kernels
 COPY pipeline pipeline
+COPY reprise reprise
 RUN pip install --no-cache-dir --constraint constraints.txt .
 COPY jobs jobs
 

@@ -10,12 +10,12 @@ from typing import Any
 from pipeline.data.sample import Sample
 from pipeline.data.store.folder import RunFolder
 from pipeline.engine.request import checked_prompt
-from pipeline.engine.sampling.compiled_params import ParamsCompiler
 from pipeline.engine.sampling.params import SamplingParamsError
 from pipeline.errors import RowError
 from pipeline.generation.conversation import children_of, sampling_params_of
 from pipeline.job.job_config import JobConfig
-from pipeline.job.prepare import Model, prepare
+from pipeline.job.job_model import JobModel
+from pipeline.job.prepare import prepare
 
 _PROMPTS_SHOWN = 3
 _ERRORS_SHOWN = 10
@@ -24,33 +24,32 @@ _CHARS_SHOWN = 2000
 
 def dry_run(config: JobConfig) -> tuple[str, int]:
     """The report, and how many rows would hold an error. `output.dir` must be set."""
-    survey = _Survey(config.sampling.given())
-    with prepare(config, RunFolder.at(config.output.dir or ""), survey.see) as job:
+    stats = _PromptStats(config.sampling.given())
+    with prepare(config, RunFolder.at(config.output.dir or ""), stats.add) as job:
         manifest = job.manifest
     lines = [
-        *survey.prompts,
+        *stats.prompts,
         f"Rows: {manifest.rows:,}",
         f"Completions: {manifest.completions:,}",
-        f"Prompt tokens: {survey.prompt_tokens:,} in the rows' first turns; the longest has {survey.longest:,}",
-        f"Output tokens: at most {survey.output_tokens:,}",
+        f"Prompt tokens: {stats.prompt_tokens:,} in the rows' first turns; the longest has {stats.longest:,}",
+        f"Output tokens: at most {stats.output_tokens:,}",
         f"Shards: {manifest.shards:,} of up to {manifest.shard_rows:,} rows",
     ]
-    if survey.failed:
-        lines += [f"Errors: {survey.failed:,} of the rows. The first:", *survey.errors]
-    return "\n".join([*lines, "Dry run: nothing was generated or written."]), survey.failed
+    if stats.failed:
+        lines += [f"Errors: {stats.failed:,} of the rows. The first:", *stats.errors]
+    return "\n".join([*lines, "Dry run: nothing was generated or written."]), stats.failed
 
 
-class _Survey:
-    """Of each row's first turn. A later turn's prompt holds an answer, which is not there yet."""
+class _PromptStats:
+    """Counts each row's first turn only: a later turn's prompt holds an answer that is not generated yet."""
 
     def __init__(self, sampling: Mapping[str, Any]) -> None:
         self._sampling = sampling
-        self._rules: ParamsCompiler | None = None
         self.prompts: list[str] = []
         self.errors: list[str] = []
         self.failed = self.prompt_tokens = self.longest = self.output_tokens = 0
 
-    def see(self, sample: Sample, model: Model) -> None:
+    def add(self, sample: Sample, model: JobModel) -> None:
         try:
             if not (error := sample.error):
                 self._count(sample, model)
@@ -63,17 +62,16 @@ class _Survey:
             if len(self.errors) < _ERRORS_SHOWN:
                 self.errors.append(f"  id {sample.id!r}: {_printable(error):.200}")
 
-    def _count(self, sample: Sample, model: Model) -> None:
-        checkpoint, tokenizer, renderer = model
-        self._rules = self._rules or ParamsCompiler(checkpoint, tokenizer)
-        settings = sampling_params_of(sample, self._sampling)
-        self._rules.check(settings)
+    def _count(self, sample: Sample, model: JobModel) -> None:
+        checkpoint, renderer = model.checkpoint, model.renderer
+        params = sampling_params_of(sample, self._sampling)
+        model.params_compiler.check(params)
         text, tokens = renderer.chat(sample.turns[0]) if sample.text is None else renderer.raw(sample.text)
         checked_prompt(tokens, checkpoint.max_context, checkpoint.architecture.vocabulary)
         room = checkpoint.max_context - len(tokens)
         self.prompt_tokens += len(tokens)
         self.longest = max(self.longest, len(tokens))
-        self.output_tokens += children_of(sample, self._sampling) * sample.answers * min(settings.max_tokens, room)
+        self.output_tokens += children_of(sample, self._sampling) * sample.answers * min(params.max_tokens, room)
         if len(self.prompts) < _PROMPTS_SHOWN:
             if len(text) > _CHARS_SHOWN:
                 text = f"{text[: _CHARS_SHOWN // 2]} [...] {text[-_CHARS_SHOWN // 2 :]}"

@@ -15,7 +15,7 @@ from pipeline.tracking.report import REPORT_FILE
 
 
 class Exports(Observer):
-    """An export that exists is of the parts as they are, since every attempt begins by removing the old ones.
+    """Writes the exports when a run finishes. Every attempt first deletes the old ones, so none is ever stale.
 
     Unlike other observers it may raise: a job whose export is missing has failed, and running it again writes it.
     """
@@ -27,7 +27,7 @@ class Exports(Observer):
     def start(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
         for format in EXPORT_FORMATS:
             self._file(format).delete()
-        (self._folder.root / REPORT_FILE).delete()  # it is of the parts as they were, too
+        (self._folder.root / REPORT_FILE).delete()  # it would be stale too
 
     def finish(self, fingerprint: str, summary: Mapping[str, Any]) -> None:
         self.write_missing()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.cluster.executor_config import EXECUTORS, ExecutorConfig, RayConfig
 from pipeline.data.dataset_config import DATASETS, DatasetConfig, MtBenchConfig
+from pipeline.data.store.credentials import redact
 from pipeline.data.store.output_config import OutputConfig
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
@@ -15,6 +17,9 @@ from pipeline.engine.speculation.drafter_config import DRAFTERS, DrafterConfig, 
 from pipeline.errors import UsageError
 from pipeline.model.model_config import ModelConfig
 from pipeline.tracking.tracking_config import TRACKERS, MlflowConfig, TrackingConfig
+
+PATH_KEYS = ("dataset.path", "dataset.name", "output.dir", "output.reuse", "drafter.warm_from")
+_URL_KEYS = (*PATH_KEYS, "job", "tracking.uri", "executor.address")  # which may hold credentials
 
 
 @dataclass
@@ -42,9 +47,9 @@ class SamplingConfig:
     choices: list[str] | None = None  # the output is one of these
 
     def __post_init__(self) -> None:
-        self.settings()
+        self.params()
 
-    def settings(self) -> SamplingParams:
+    def params(self) -> SamplingParams:
         """The keys that were given, over the defaults."""
         try:
             return SamplingParams().updated(vars(self))
@@ -53,7 +58,7 @@ class SamplingConfig:
 
     def given(self) -> dict[str, Any]:
         """The keys that were given, in their canonical JSON form."""
-        return {key: value for key, value in self.settings().as_json().items() if getattr(self, key) is not None}
+        return {key: value for key, value in self.params().as_json().items() if getattr(self, key) is not None}
 
 
 # The groups whose choices have different keys. Any file under conf/model is a choice of `model`.
@@ -100,4 +105,12 @@ class JobConfig:
                 keys |= {f"{name}.{key}": item for key, item in vars(value).items()}
             else:
                 keys[name] = value
+        return keys
+
+    def redacted(self) -> dict[str, Any]:
+        """The same keys as JSON values, without the credentials in URLs."""
+        keys: dict[str, Any] = json.loads(json.dumps(self.flat()))
+        for key in keys.keys() & _URL_KEYS:
+            if value := keys[key]:
+                keys[key] = list(map(redact, value)) if isinstance(value, list) else redact(value)
         return keys

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from pipeline.errors import UsageError
+from pipeline.job.job_config import PATH_KEYS
 from pipeline.job.values import DEFAULT, KeyType, any_value, checked, from_text
 
-PATH_KEYS = ("dataset.path", "dataset.name", "output.dir", "output.reuse", "drafter.warm_from")
 _DATE = "{date}"
 _MAX_BYTES = 16 << 20
 _FLAGS = {"yes": "true", "on": "true", "no": "false", "off": "false"}

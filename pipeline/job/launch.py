@@ -20,7 +20,7 @@ from pipeline.tracking.tracking_config import MlflowConfig
 
 
 def run_job(config: JobConfig) -> tuple[AttemptResult, dict[str, str]]:
-    """Run or resume a job. Returns its outcome, and each export's file with what it holds.
+    """Run or resume a job. Returns its result, and each export's file with what it holds.
 
     Raises UsageError or JobError; rows with errors are counted in the summary.
     """
@@ -32,11 +32,11 @@ def run_job(config: JobConfig) -> tuple[AttemptResult, dict[str, str]]:
         if isinstance(config.tracking, MlflowConfig):
             report = partial(render_briefly, folder, job.tokenizer)
             observers.append(MlflowRun(config.tracking, job.manifest.identity, report))
-        outcome = execute(job, config.executor, Observers(*observers))
+        result = execute(job, config.executor, Observers(*observers))
     exports.write_missing()
-    return outcome, exports.written
+    return result, exports.written
 
 
 def dated_folder() -> str:
-    """A new folder's name. Its last part keeps apart two jobs that start in the same second."""
+    """A new folder's name. Its last part tells apart two jobs that start in the same second."""
     return str(Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"))

@@ -1,7 +1,7 @@
 """`output.reuse`: find the completions of earlier runs that this job would make again.
 
 By the contract they are those with the same model, prompt, settings, seed and numerics. The last is known only to a
-worker, so a sample carries its finds by numerics, and `Conversation` takes those that are its engine's.
+worker, so a sample carries its matches for each numerics, and `Conversation` takes those of its own engine.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import json
 import logging
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -26,30 +26,47 @@ from pipeline.data.store.reader import Run
 from pipeline.engine.sampling.grammar import library_version
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import JobError, RowError
-from pipeline.generation.conversation import following, numerics_key, sampling_params_of
+from pipeline.generation.conversation import children_of, following, numerics_key, sampling_params_of
+from pipeline.job.job_model import JobModel
 
 log = logging.getLogger(__name__)
 
 _COPIED = ("text", "token_ids", "logprobs", "top_logprobs", "finish_reason")
-_SHOWN_BY_THE_PROMPT = ("model.chat_template", "model.template_args")
+_COVERED_BY_THE_PROMPT = ("model.chat_template", "model.template_args")  # the rendered prompts are compared
 
 
-class EarlierRuns:
-    """An index on disk, so that memory does not grow with the runs."""
+@contextmanager
+def reusing(
+    runs: Sequence[Run], model: JobModel, seed: int, sampling: Mapping[str, Any]
+) -> Iterator[Callable[[Sample], Sample]]:
+    """Gives a function that attaches to a sample the completions that these runs have for it."""
+    if not runs:
+        yield lambda sample: sample
+        return
+    with closing(ReuseIndex(model.renderer, seed, sampling)) as index:
+        for run in runs:
+            index.add(run, model.fingerprint)
+        yield index.attach
+    log.info("Earlier runs have %s of the %s completions.", f"{index.found:,}", f"{index.wanted:,}")
+
+
+class ReuseIndex:
+    """The completions of earlier runs, on disk so that memory does not grow with the runs."""
 
     def __init__(self, renderer: Renderer, seed: int, sampling: Mapping[str, Any]) -> None:
-        self.found = 0  # completions, for the samples so far
+        self.wanted = 0  # completions of the samples so far
+        self.found = 0  # those of them that can be copied
         self._renderer, self._seed, self._sampling = renderer, seed, sampling
         self._grammar = library_version()
         self._numerics: dict[str, None] = {}
-        self._index = sqlite3.connect("")  # nameless: it goes with the process
+        self._index = sqlite3.connect("")  # a temporary file, which SQLite deletes itself
         self._index.execute("CREATE TABLE completions (key BLOB PRIMARY KEY, content TEXT)")
 
-    def add(self, run: Run, model: Mapping[str, Any]) -> None:
+    def add(self, run: Run, fingerprint: Mapping[str, Any]) -> None:
         """Index a run's completions, if its model has this fingerprint. It need not be finished."""
-        ours = {f"model.{key}": value for key, value in model.items()}
+        ours = {f"model.{key}": value for key, value in fingerprint.items()}
         changed = [
-            key for key in differences(run.manifest.identity, ours) if key in ours and key not in _SHOWN_BY_THE_PROMPT
+            key for key in differences(run.manifest.identity, ours) if key in ours and key not in _COVERED_BY_THE_PROMPT
         ]
         if changed:
             log.warning("Nothing is reused from %s, which differs in %s.", run.folder, ", ".join(changed))
@@ -61,8 +78,9 @@ class EarlierRuns:
 
     def attach(self, sample: Sample) -> Sample:
         """The sample, with the earlier completions that it can use."""
+        self.wanted += children_of(sample, self._sampling) * sample.answers
         try:
-            settings = sampling_params_of(sample, self._sampling)
+            params = sampling_params_of(sample, self._sampling)
             if sample.error is not None:
                 return sample
             first = self._renderer.chat_text(sample.turns[0]) if sample.text is None else sample.text
@@ -70,17 +88,17 @@ class EarlierRuns:
             return sample
         reusable = {}
         for numerics in self._numerics:
-            context = _context(numerics, sample, settings, self._grammar)
-            finds = [find for child in range(settings.n) for find in self._finds(context, sample, child, first)]
-            if finds:
-                reusable[numerics] = finds
+            context = _context(numerics, sample, params, self._grammar)
+            matches = [turn for child in range(params.n) for turn in self._matches(context, sample, child, first)]
+            if matches:
+                reusable[numerics] = matches
         self.found += max(map(len, reusable.values()), default=0)
         return replace(sample, reusable=reusable)
 
     def close(self) -> None:
         self._index.close()
 
-    def _finds(self, context: str, sample: Sample, child: int, prompt: str) -> Iterator[dict[str, Any]]:
+    def _matches(self, context: str, sample: Sample, child: int, prompt: str) -> Iterator[dict[str, Any]]:
         """A child's turns, up to the first that is new: the prompts after that are not known yet."""
         messages = sample.turns[0] if sample.turns else []
         for turn in range(sample.answers):
@@ -119,10 +137,11 @@ def _sound_shards(run: Run) -> Iterator[int]:
             log.warning("%s does not match its checksum, and is not reused.", run.folder.part(stats.shard))
 
 
-def _context(numerics: str, sample: Sample, settings: SamplingParams, grammar: str | None) -> str:
-    """What the completions of a row share. A raw prompt may get a start token that the same text from a chat lacks."""
-    constrained = settings.constraint is not None
-    return json.dumps([numerics, sample.text is None, replace(settings, n=1).as_json(), constrained and grammar])
+def _context(numerics: str, sample: Sample, params: SamplingParams, grammar: str | None) -> str:
+    """The part of the key that all completions of a row share."""
+    raw = sample.text is not None  # a raw prompt may get a start token that the same text from a chat lacks
+    constrained = params.constraint is not None
+    return json.dumps([numerics, raw, replace(params, n=1).as_json(), constrained and grammar])
 
 
 def _key(context: str, seed: int, prompt: str) -> bytes:

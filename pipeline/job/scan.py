@@ -21,7 +21,10 @@ _MODELS_NAMED = 5
 
 @dataclass
 class Scan:
+    """What the pass found."""
+
     sha256: str = ""  # of the samples and their source rows
+    rows: int = 0
     completions: int = 0
     protocol_keys: set[str] = field(default_factory=set)  # that the dataset's protocol sets for some row
     constrained: bool = False  # some row has a constraint of its own
@@ -29,6 +32,7 @@ class Scan:
     models: dict[str, None] = field(default_factory=dict)  # the first few that the requests of a batch file name
 
     def count(self, sample: Sample, sampling: Mapping[str, Any]) -> None:
+        self.rows += 1
         self.completions += children_of(sample, sampling) * sample.answers
         self.protocol_keys.update(sample.protocol)
         self.constrained |= any(sample.sampling.get(key) is not None for key in CONSTRAINTS)
@@ -36,22 +40,22 @@ class Scan:
 
 
 def scan(source: Source, sampling: Mapping[str, Any], spool: Spool, visit: Callable[[Sample], Sample]) -> Scan:
-    """`visit` sees each sample, and gives the one to spool. What it adds is no part of the hash."""
-    found, hasher = Scan(), InputHash(source.input_type)
+    """`visit` is called with each sample, and returns the one to spool. What it adds is not hashed."""
+    scanned, hasher = Scan(), InputHash(source.input_type)
     seen: dict[str, int] = {}  # each id's row
     for rows, inputs in source.batches:
         samples = []
         for number, row in enumerate(rows, spool.rows):
             sample = _sample(source, number, row, seen)
             hasher.add(sample, row.stored)
-            found.count(sample, sampling)
+            scanned.count(sample, sampling)
             model = source.reading.rows == "openai" and cell(row.values, "body.model")
-            if model and len(found.models) < _MODELS_NAMED:
-                found.models[str(model)[:80]] = None
+            if model and len(scanned.models) < _MODELS_NAMED:
+                scanned.models[str(model)[:80]] = None
             samples.append(visit(sample))
         spool.append(samples, inputs)
-    found.sha256 = hasher.hexdigest()
-    return found
+    scanned.sha256 = hasher.hexdigest()
+    return scanned
 
 
 def _sample(source: Source, number: int, row: Row, seen: dict[str, int]) -> Sample:

@@ -10,7 +10,7 @@ from pipeline.job.job_config import CHOICES, PLAIN_GROUPS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FOLDERS = "benchmarks|conf|docs|drafters|jobs|kernels|pipeline|tests"
+FOLDERS = "benchmarks|conf|docs|drafters|jobs|kernels|pipeline|reprise|tests"
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

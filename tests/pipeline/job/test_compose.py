@@ -28,7 +28,7 @@ def test_every_choice_has_a_file_and_every_file_composes():
 
 
 def test_the_job_has_every_sampling_key_of_the_engine():
-    assert list(vars(SamplingConfig())) == list(vars(SamplingConfig().settings()))
+    assert list(vars(SamplingConfig())) == list(vars(SamplingConfig().params()))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ TYPES = {int: "integer", float: "number", bool: "boolean", str: "text", list: "l
 
 def described(key, kind, key_type):
     name = key.rpartition(".")[2]
-    default = SamplingConfig().settings().as_json()[name] if kind is SamplingConfig else getattr(kind, name, None)
+    default = SamplingConfig().params().as_json()[name] if kind is SamplingConfig else getattr(kind, name, None)
     shown = "" if default in (None, "", [], {}) else default if isinstance(default, str) else json.dumps(default)
     return TYPES[key_type.kind], shown
 
