@@ -13,7 +13,7 @@ import numba
 import numpy as np
 
 from reprise_kernels.cpu.simd import LANES, data_of, floats, fma, load, total
-from reprise_kernels.host import usable_cores
+from reprise_kernels.system import usable_cores
 
 _ROUNDS = 20_000_000
 _BUFFER_BYTES = 1 << 30  # far beyond any cache

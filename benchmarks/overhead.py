@@ -22,7 +22,7 @@ from benchmarks.workloads import WORKLOADS
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.reader import open_run
 from pipeline.model.model_config import ModelConfig
-from reprise_kernels.host import usable_cores
+from reprise_kernels.system import usable_cores
 
 _TURN_S = 0.5
 _START_UP_S = 9.0  # about a job's, so that both generate in the same minute

@@ -17,9 +17,9 @@ from pipeline.model.files import weight_files
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.weights import reader
 from reprise_kernels.devices import open_kernels
-from reprise_kernels.host import usable_cores
 from reprise_kernels.interface import Limits
 from reprise_kernels.steps import Piece, plain_step
+from reprise_kernels.system import usable_cores
 
 ROWS = (1, 2, 4, 6, 12, 32, 80, 256, 512)
 ROUNDS = 15

@@ -23,10 +23,8 @@ from pipeline.replay import read
 _ALL = {"max_spec_factor": 1000.0, "min_token_prob": 0.0}
 
 
-class Arctic:
+class Arctic(Drafter):
     """Arctic's cache at vLLM's default depth, for one sequence at a time."""
-
-    wants_hidden = False
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._cache = importlib.import_module("arctic_inference.suffix_decoding").SuffixDecodingCache(24)

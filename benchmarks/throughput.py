@@ -28,7 +28,7 @@ from benchmarks.schedule import steps
 from benchmarks.workloads import WORKLOADS
 from pipeline.errors import UsageError
 from pipeline.model.model_config import ModelConfig
-from reprise_kernels.host import usable_cores
+from reprise_kernels.system import usable_cores
 
 _EVERYTHING = ("chat", "best-of-8", "single", "chat@HuggingFaceTB/SmolLM2-360M-Instruct", "prefill", *CHECKS)
 _PLACES = {

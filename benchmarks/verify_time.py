@@ -14,7 +14,7 @@ from benchmarks.engines.reprise_job import watch_job, workload_keys
 from benchmarks.measuring import task_of
 from benchmarks.workloads import WORKLOADS
 from pipeline.model.model_config import ModelConfig
-from reprise_kernels.host import usable_cores
+from reprise_kernels.system import usable_cores
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from drafters.protocol import Drafts, Floats, Ints
+from drafters.protocol import Drafter, Drafts, Floats, Ints
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,9 +37,7 @@ class Sampler(Protocol):
     def is_end(self, slot: int, token: int) -> bool: ...
 
 
-class ModelDrafter:
-    wants_hidden = False
-
+class ModelDrafter(Drafter):
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._lengths: dict[int, int] = {}  # of the real tokens, for the sequences that fit the draft model's context

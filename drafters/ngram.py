@@ -9,7 +9,7 @@ import numpy as np
 from drafters.calls import as_ints, as_limits
 from drafters.compiled import entry, ints_at, wide
 from drafters.history import DEPTH, MOST_MATCHES, Histories, Records, find_matches
-from drafters.protocol import Drafts, Ints
+from drafters.protocol import Drafter, Drafts, Ints
 
 # How often a match of each length is followed by the same token again, as counted on chat at temperature 0.7.
 _MEASURED = {1: 0.17, 2: 0.43, 3: 0.5, 4: 0.66, 6: 0.69, 10: 0.83, 18: 0.92, DEPTH: 0.97}
@@ -35,9 +35,7 @@ def _copy(records: Records, slots: Ints, limits: Ints, floor: float, matches: In
             drafts.counts[row] = i + 1
 
 
-class NgramDrafter:
-    wants_hidden = False
-
+class NgramDrafter(Drafter):
     def __init__(self, slots: int) -> None:
         self._histories = Histories(slots)
         self._matches = np.zeros((MOST_MATCHES, 2), np.int32)

@@ -38,13 +38,48 @@ class Drafts(NamedTuple):
         )
 
 
+class CacheUpdates(Protocol):
+    """Tokens on their way from one worker's `OutputCache` to another's. They must pickle."""
+
+    @property
+    def token_count(self) -> int: ...
+
+    @property
+    def empty(self) -> bool:
+        """Whether there is nothing to send. The end of an output is worth sending, and has no tokens."""
+
+
+class OutputCache(Protocol):
+    """A drafter's store of outputs, which earlier runs and other workers can add to."""
+
+    def add(self, tokens: Ints) -> None:
+        """Cache a whole finished output, such as one of an earlier run. It is not published."""
+
+    def start_publishing(self) -> None:
+        """From now on, keep this drafter's own outputs until they are drained."""
+
+    def drain(self) -> CacheUpdates:
+        """The tokens that this drafter's sequences gained since the last call, and which of them ended."""
+
+    def snapshot(self, max_tokens: int) -> CacheUpdates:
+        """The newest cached tokens, from every source and at most `max_tokens`, for a new worker to ingest."""
+
+    def ingest(self, source: int, updates: Any, *, gap: bool = False) -> None:
+        """Cache another worker's `drain` or `snapshot`. `gap`: earlier updates from that worker were dropped."""
+
+
 class Drafter(Protocol):
     """Hears of each sequence's start, new tokens and end, and guesses what follows.
 
     A sequence is known by its slot, a number below the engine's `max_sequences` that is reused after `finish`.
     """
 
-    wants_hidden: bool
+    wants_hidden: bool = False
+
+    @property
+    def output_cache(self) -> OutputCache | None:
+        """For a drafter that drafts from other outputs."""
+        return None
 
     def start(self, slot: int, prompt: Ints, seed: int, settings: Any) -> None:
         """A sequence begins. `settings` are its sampling settings, for a drafter that samples as the target does."""

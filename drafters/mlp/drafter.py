@@ -11,12 +11,12 @@ from torch import Tensor
 
 from drafters.calls import as_limits
 from drafters.mlp.network import Speculator
-from drafters.protocol import Drafts, Ints
+from drafters.protocol import Drafter, Drafts, Ints
 
 BEAM = 4  # tokens kept at each depth
 
 
-class MlpDrafter:
+class MlpDrafter(Drafter):
     wants_hidden = True
 
     def __init__(self, folder: Path, slots: int, device: str) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from drafters.calls import MAX_LIMIT, as_ints, as_limits, as_tokens
 from drafters.history import DEPTH, Histories
-from drafters.protocol import Drafts, Ints
+from drafters.protocol import Drafter, Drafts, Ints, OutputCache
 from drafters.suffix import integrity
 from drafters.suffix.cache import MAX_TOKENS, Cache
 from drafters.suffix.growth import Shape, grow
@@ -20,14 +20,12 @@ from drafters.suffix.vote_weights import WEIGHTS
 from drafters.suffix.votes import Ballot
 
 
-class SuffixDrafter:
+class SuffixDrafter(Drafter, OutputCache):
     """Drafts from a sequence's own prompt and output, and from a cache of the latest `max_tokens` output tokens.
 
     It matches suffixes of up to `max_depth` tokens. A draft has at most `length_factor` tokens for each token of the
     longest match, and none with a chance under `min_chance`. One thread at a time may call it.
     """
-
-    wants_hidden = False
 
     def __init__(
         self,
@@ -55,6 +53,10 @@ class SuffixDrafter:
         self._ballot = Ballot.of(WEIGHTS, MAX_LIMIT)
         self._shape = Shape(bool(tree), float(length_factor), float(min_chance))
 
+    @property
+    def output_cache(self) -> OutputCache:
+        return self
+
     def start(self, slot: int, prompt: Ints, seed: int, settings: Any) -> None:
         self.histories.start(slot, prompt)
         self.cache.open(slot)
@@ -79,7 +81,6 @@ class SuffixDrafter:
         return drafts
 
     def add(self, tokens: ArrayLike) -> None:
-        """Cache a whole finished output, such as one of an earlier run. It is not published."""
         output = as_tokens("An output", tokens)
         self.cache.open(self._whole[0])
         self.cache.append(self._whole, np.array([0, len(output)], np.int32), output, own=False)
@@ -97,19 +98,15 @@ class SuffixDrafter:
         integrity.check(self.cache)
 
     def start_publishing(self) -> None:
-        """From now on, keep this drafter's own outputs until they are drained."""
         self._outbox.publishing = True
 
     def drain(self) -> Updates:
-        """The tokens that this drafter's sequences gained since the last call, and which of them ended."""
         return self._outbox.drain()
 
     def ingest(self, source: int, updates: Updates, *, gap: bool = False) -> None:
-        """Cache what another drafter drained, or its snapshot. `gap`: earlier updates from it were dropped."""
         self._inbox.ingest(source, updates, gap)
 
     def snapshot(self, max_tokens: int) -> Updates:
-        """The newest cached tokens, from every source and at most `max_tokens`, for a newcomer to ingest."""
         if max_tokens < 0:
             raise ValueError(f"max_tokens must be 0 or more, not {max_tokens}.")
         return self.cache.snapshot(min(max_tokens, MAX_TOKENS))

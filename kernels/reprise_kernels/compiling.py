@@ -12,7 +12,7 @@ from typing import Any
 
 import numba
 
-from reprise_kernels.host import user_cache
+from reprise_kernels.system import user_cache
 
 _HERE = Path(__file__).parent
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from drafters.protocol import Drafts
+from drafters.protocol import Drafter, Drafts
 from pipeline.checking.margin import margin
 from pipeline.engine.engine import Engine
 from pipeline.engine.engine_config import MAX_DRAFT
@@ -75,10 +75,8 @@ class TeacherForcer:
         return finished
 
 
-class _ForcingRunner(ModelRunner):
+class _ForcingRunner(ModelRunner, Drafter):
     """Drafts each sequence's script, and puts the script's tokens in place of the picks."""
-
-    wants_hidden = False
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.decoder, engine.block_manager)

@@ -24,7 +24,6 @@ from pipeline.data.store.parallel import bounded_map
 from pipeline.data.store.reader import Run
 from pipeline.data.store.spool import Spool
 from pipeline.data.store.stats import ShardStats, Totals
-from pipeline.engine.speculation.drafter_config import SuffixConfig
 from pipeline.errors import UsageError
 from pipeline.generation.task import JobSpec
 from pipeline.model.tokenizer import Tokenizer
@@ -162,11 +161,10 @@ class _Attempt:
             self._save_history()  # takes this attempt's number before any shard can carry it
 
     def _warm(self) -> None:
-        drafter = self._job.plan.drafter
-        if isinstance(drafter, SuffixConfig):
+        if max_tokens := self._job.plan.drafter.cache_sharing().max_tokens:
             finished = (shard for shard in range(self.manifest.shards) if shard not in self._ledger.unfinished)
             own = Run(self._folder, self.manifest, None)
-            gather_outputs(own, finished, self._job.warm_from, self._job.tokenizer, drafter.max_tokens)
+            gather_outputs(own, finished, self._job.warm_from, self._job.tokenizer, max_tokens)
 
     def _save_history(self) -> None:
         if self._history.begun:

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
+from pipeline.cluster.replication.relay import Link
+from pipeline.cluster.replication.replica import Replica
 from pipeline.cluster.replication.warm_start import warm_up
 from pipeline.cluster.worker_messages import Assignment, WorkerInfo, WorkerReport
-from pipeline.engine.speculation.drafter_config import SuffixConfig
 from pipeline.errors import JobError, UsageError
 from pipeline.generation.shard_routine import ShardRoutine
 from pipeline.generation.task import JobSpec
@@ -23,8 +24,6 @@ from pipeline.model.checkpoint import resolve
 from pipeline.model.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
-    from pipeline.cluster.replication.relay import Link
-    from pipeline.cluster.replication.replica import Replica
     from pipeline.engine.engine import Engine
 
 REPORT_S = 1.0  # the longest between two reports
@@ -127,15 +126,12 @@ class Worker:
             routine.close()
 
     def _prepare_drafter(self, engine: Engine) -> Replica | None:
-        config = self._plan.drafter
-        if not isinstance(config, SuffixConfig):
+        cache = engine.drafter.output_cache if engine.drafter else None
+        if cache is None:
             return None
-        from drafters.suffix import SuffixDrafter
-        from pipeline.cluster.replication.replica import Replica
-
-        assert isinstance(engine.drafter, SuffixDrafter)
-        warm_up(engine.drafter, self._plan.folder)
-        return Replica(self._number, engine.drafter, self._link, config.max_tokens) if self._link else None
+        warm_up(cache, self._plan.folder)
+        max_tokens = self._plan.drafter.cache_sharing().max_tokens
+        return Replica(self._number, cache, self._link, max_tokens) if self._link else None
 
     def _refresh(
         self, identity: WorkerInfo, serial: int, routine: ShardRoutine, engine: Engine, replica: Replica | None

@@ -32,8 +32,8 @@ from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.weights import Weights, reader
 from reprise_kernels import probe
 from reprise_kernels.devices import open_kernels, resolve_device
-from reprise_kernels.host import usable_cores
 from reprise_kernels.interface import DeviceError, Limits
+from reprise_kernels.system import usable_cores
 
 _GIB = 2**30
 _DEFAULT_LIMITS = {"cpu": (128, 512), "cuda": (256, 8192)}  # sequences, and tokens in a step

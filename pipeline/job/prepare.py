@@ -26,7 +26,7 @@ from pipeline.data.store.output_config import default_shard_rows
 from pipeline.data.store.reader import Run, open_run
 from pipeline.data.store.spool import Spool
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
-from pipeline.engine.speculation.drafter_config import CheckpointDrafterConfig, DrafterConfig, SuffixConfig
+from pipeline.engine.speculation.drafter_config import CheckpointDrafterConfig, DrafterConfig
 from pipeline.engine.speculation.drafter_factory import check_drafter
 from pipeline.errors import UsageError
 from pipeline.generation.task import JobSpec
@@ -48,7 +48,7 @@ def prepare(
     """The job, with its input spooled for the length of the block. The quickest checks come first."""
     stored = stored_manifest(folder)
     finished = stored is not None and folder.read_summary() is not None  # the runs that it drew on may be gone
-    warming = config.drafter.warm_from if isinstance(config.drafter, SuffixConfig) else []
+    warming = list(config.drafter.cache_sharing().warm_from)
     warm_from = _open_runs("drafter.warm_from", [] if finished else warming)
     reuse = _open_runs("output.reuse", [] if finished else config.output.reuse)
     source = open_source(config.dataset)

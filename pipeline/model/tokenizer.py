@@ -20,7 +20,7 @@ import tokenizers
 
 from pipeline.errors import UsageError
 from pipeline.model.files import small_files
-from reprise_kernels.host import user_cache
+from reprise_kernels.system import user_cache
 
 _ENCODERS = ("encode", "_encode_plus")
 

@@ -19,7 +19,6 @@ from pipeline.cluster.ray.resources import Node, NodeBackoff, ResourceRequest, p
 from pipeline.cluster.replication.relay import Relay
 from pipeline.cluster.worker import worker_name
 from pipeline.cluster.worker_messages import Assignment, WorkerLost, WorkerReport
-from pipeline.engine.speculation.drafter_config import SuffixConfig
 from pipeline.errors import JobError
 from pipeline.generation.task import JobSpec
 
@@ -165,8 +164,7 @@ class RayPool:
         self._mind_the_wait(nodes)
 
     def _hire(self, ask: ResourceRequest, avoided: frozenset[str], *, peers: bool) -> None:
-        drafter = self._plan.drafter
-        if peers and self._relay is None and isinstance(drafter, SuffixConfig) and drafter.replicate:
+        if peers and self._relay is None and self._plan.drafter.cache_sharing().replicate:
             home = NodeAffinitySchedulingStrategy(self._home, soft=True)
             self._relay = _actor(Relay, num_cpus=0, max_restarts=-1, scheduling_strategy=home).remote()
         options: dict[str, Any] = {"num_cpus": ask.cpus, "num_gpus": ask.gpus, "max_concurrency": 3}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from pipeline.cluster.replication.relay import SHORTEST_PAUSE_S, Cursor, Link, Packet, SyncReply, SyncRequest
 
 if TYPE_CHECKING:
-    from drafters.suffix import SuffixDrafter, Updates
+    from drafters.protocol import CacheUpdates, OutputCache
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,8 @@ _PAUSE_AFTER_FAILURE_S = 1.0
 class Replica:
     """At most one post is on its way at a time, which bounds what a dead or slow relay can make a worker hold."""
 
-    def __init__(self, source: int, drafter: SuffixDrafter, link: Link, max_tokens: int) -> None:
-        self._source, self._drafter, self._link = source, drafter, link
+    def __init__(self, source: int, cache: OutputCache, link: Link, max_tokens: int) -> None:
+        self._source, self._cache, self._link = source, cache, link
         self._snapshot_tokens = min(max_tokens, SNAPSHOT_TOKENS)
         self._posts: SimpleQueue[SyncRequest] = SimpleQueue()
         self._replies: SimpleQueue[tuple[SyncRequest, SyncReply | None]] = SimpleQueue()
@@ -35,7 +35,7 @@ class Replica:
         self._heard: dict[int, int] = {}  # the last serial from each source
         self._send_snapshot = False
         self._counts = dict.fromkeys(("sent", "received", "dropped", "snapshot", "packets", "lag_s"), 0.0)
-        drafter.start_publishing()
+        cache.start_publishing()
         threading.Thread(target=self._carry, name="courier", daemon=True).start()
 
     def figures(self) -> dict[str, float]:
@@ -55,13 +55,13 @@ class Replica:
             log.warning("This worker's suffix cache is no longer shared, which costs only speed: %r", error)
 
     def _post(self) -> SyncRequest:
-        updates = self._drafter.drain()
+        updates = self._cache.drain()
         self._serial += not updates.empty
-        snapshot = self._pack(self._drafter.snapshot(self._snapshot_tokens)) if self._send_snapshot else None
+        snapshot = self._pack(self._cache.snapshot(self._snapshot_tokens)) if self._send_snapshot else None
         self._send_snapshot = False
         return SyncRequest(self._source, self._cursor, None if updates.empty else self._pack(updates), snapshot)
 
-    def _pack(self, updates: Updates) -> Packet:
+    def _pack(self, updates: CacheUpdates) -> Packet:
         return Packet(self._source, self._serial, updates.token_count, time.time(), pickle.dumps(updates))
 
     def _take(self, post: SyncRequest, delivery: SyncReply | None) -> None:
@@ -71,12 +71,12 @@ class Replica:
             self._due = time.monotonic() + _PAUSE_AFTER_FAILURE_S
             return
         if delivery.snapshot:
-            self._drafter.ingest(_SNAPSHOT_SOURCE, pickle.loads(delivery.snapshot.body), gap=True)
+            self._cache.ingest(_SNAPSHOT_SOURCE, pickle.loads(delivery.snapshot.body), gap=True)
             counts["snapshot"] += delivery.snapshot.tokens
         for packet in delivery.packets:
             gap = packet.serial != self._heard.get(packet.source, packet.serial - 1) + 1
             self._heard[packet.source] = packet.serial
-            self._drafter.ingest(packet.source, pickle.loads(packet.body), gap=gap)
+            self._cache.ingest(packet.source, pickle.loads(packet.body), gap=gap)
             counts["received"] += packet.tokens
             counts["packets"] += 1
             counts["lag_s"] += max(time.time() - packet.drained, 0)

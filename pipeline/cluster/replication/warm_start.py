@@ -15,7 +15,7 @@ from pipeline.errors import JobError, UsageError
 from pipeline.model.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from drafters.suffix import SuffixDrafter
+    from drafters.protocol import OutputCache
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def gather_outputs(
         log.info("The drafter starts from %s earlier outputs.", f"{len(outputs):,}")
 
 
-def warm_up(drafter: SuffixDrafter, folder: RunFolder) -> None:
+def warm_up(cache: OutputCache, folder: RunFolder) -> None:
     try:
         table = pa.ipc.open_stream((folder.spool / _FILE).read()).read_all()
     except FileNotFoundError:
@@ -59,7 +59,7 @@ def warm_up(drafter: SuffixDrafter, folder: RunFolder) -> None:
         log.warning("The drafter starts cold, which costs only speed: %s", error)
         return
     for output in table["tokens"]:
-        drafter.add(output.values.to_numpy())
+        cache.add(output.values.to_numpy())
 
 
 def _outputs(run: Run, shards: Iterable[int] | None, tokenizer: Tokenizer | None) -> Iterator[list[int]]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from pipeline.data.store.credentials import redact
 from pipeline.data.store.location import Location, StorageError
 from pipeline.errors import UsageError
-from reprise_kernels.host import user_cache
+from reprise_kernels.system import user_cache
 
 log = logging.getLogger(__name__)
 

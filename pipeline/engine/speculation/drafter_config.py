@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pipeline.engine.engine_config import MAX_DRAFT, require
+
+
+class CacheSharing(NamedTuple):
+    """What the driver is to feed a drafter's `OutputCache` with. The defaults are for a drafter that has none."""
+
+    max_tokens: int = 0
+    replicate: bool = False
+    warm_from: Sequence[str] = ()
 
 
 @dataclass
 class DrafterConfig:
     """`drafter=none`, and the base of the others."""
+
+    def cache_sharing(self) -> CacheSharing:
+        return CacheSharing()
 
 
 @dataclass
@@ -31,6 +44,9 @@ class SuffixConfig(DraftingConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 <= self.max_tokens <= 10**8, "drafter.max_tokens", self.max_tokens, "from 0 to 100,000,000")
+
+    def cache_sharing(self) -> CacheSharing:
+        return CacheSharing(self.max_tokens, self.replicate, self.warm_from)
 
 
 @dataclass

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from reprise_kernels import host
+from reprise_kernels import system
 
 
 @pytest.mark.parametrize(
@@ -10,7 +10,7 @@ from reprise_kernels import host
 )
 def test_a_containers_quota_bounds_the_cores(quota, cores, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
-    monkeypatch.setattr(host, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(system, "_CPU_QUOTA", tmp_path / "cpu.max")
     if quota:
         (tmp_path / "cpu.max").write_text(quota)
-    assert host.usable_cores() == cores
+    assert system.usable_cores() == cores
