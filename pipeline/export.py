@@ -26,10 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _export(folder: str, format: str, address: str, model: str | None) -> int:
     from pipeline.data.exports.write import export_to_file, export_to_stream
+    from pipeline.data.store.fixed_faults import warn_of_fixed_faults
     from pipeline.data.store.location import Location
     from pipeline.data.store.reader import open_run
 
     run = open_run(folder, finished=True)
+    warn_of_fixed_faults(run)
     if address in ("-", "/dev/stdout"):
         print(f"Exported: {export_to_stream(run, format, sys.stdout.buffer, model)}", file=sys.stderr)
         return 0

@@ -44,9 +44,11 @@ def _verify(options: argparse.Namespace) -> int:
     if not 0 <= options.tolerance < math.inf:
         raise UsageError(f"--tolerance must be a number from 0, not {options.tolerance:g}.")
 
+    from pipeline.data.store.fixed_faults import warn_of_fixed_faults
     from pipeline.data.store.reader import open_run
 
     run = open_run(vars(options).pop("folder"))
+    warn_of_fixed_faults(run)
 
     from pipeline.checking.verify_run import Options, verify
 

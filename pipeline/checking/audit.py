@@ -96,7 +96,7 @@ class Audit:
         name, stats = f"data/{folder.part(shard).name}", folder.read_stats(shard)
         if stats is None and self._run.summary is not None:
             self._fault(f"{name}: its file under stats/ is missing or damaged")
-        elif stats is not None and not folder.is_sound(stats):
+        elif stats is not None and not folder.part_is_intact(stats):
             self._fault(f"{name}: does not match its checksum")
         table = self._table(shard, name)
         total = 0

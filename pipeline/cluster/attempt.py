@@ -112,7 +112,7 @@ class _Attempt:
             with contextlib.suppress(StorageError):
                 self._announce()
         self._observer.abort(stopped=stopped)
-        with contextlib.suppress(StorageError), self._folder.root.impatiently():
+        with contextlib.suppress(StorageError), self._folder.root.without_retries():
             if self.manifest.numerics:
                 self._save_history()
             else:  # nothing was made, so leave nothing
@@ -176,7 +176,7 @@ def _survey(folder: RunFolder, manifest: Manifest, *, quietly: bool = False) -> 
 
     def inspect(shard: int) -> ShardStats | None:
         stats = folder.read_stats(shard)
-        if stats is not None and not folder.is_sound(stats):
+        if stats is not None and not folder.part_is_intact(stats):
             if not quietly:
                 log.warning("%s does not match its checksum, and is made again.", folder.part(shard))
             return None

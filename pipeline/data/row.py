@@ -30,7 +30,7 @@ class _Spelt(float):
 JSON = json.JSONDecoder(parse_float=_Spelt, parse_constant=_Spelt)
 
 
-def too_deep(text: str, value: Any) -> bool:
+def nests_too_deep(text: str, value: Any) -> bool:
     """Whether the value, which was parsed from the text, nests past the limit."""
     if text.count("{") + text.count("[") <= MAX_NESTING:
         return False
@@ -49,7 +49,7 @@ def unpacked(value: Any) -> Any:
         parsed = JSON.decode(value)
     except (ValueError, RecursionError):
         return value
-    return value if too_deep(value, parsed) else parsed
+    return value if nests_too_deep(value, parsed) else parsed
 
 
 def with_maps(value: Any) -> Any:

@@ -15,7 +15,7 @@ from pipeline.job.prepare import prepare
 from pipeline.tracking.mlflow_run import MlflowRun
 from pipeline.tracking.observer import Observer, Observers
 from pipeline.tracking.progress import ProgressDisplay
-from pipeline.tracking.report.page import render_briefly
+from pipeline.tracking.report.page import render_sampled
 from pipeline.tracking.tracking_config import MlflowConfig
 
 
@@ -30,7 +30,7 @@ def run_job(config: JobConfig) -> tuple[AttemptResult, dict[str, str]]:
         exports = Exports(folder, config.output.export, None if model.revision else model.name)
         observers: list[Observer] = [ProgressDisplay(), exports]
         if isinstance(config.tracking, MlflowConfig):
-            report = partial(render_briefly, folder, job.tokenizer)
+            report = partial(render_sampled, folder, job.tokenizer)
             observers.append(MlflowRun(config.tracking, job.manifest.identity, report))
         result = execute(job, config.executor, Observers(*observers))
     exports.write_missing()

@@ -35,6 +35,7 @@ from pipeline.job.job_config import JobConfig
 from pipeline.job.job_model import JobModel
 from pipeline.job.reuse import reusing
 from pipeline.job.scan import Scan, scan
+from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
 from reprise_kernels.devices import resolve_device
 from reprise_kernels.interface import DeviceError
 
@@ -51,7 +52,8 @@ def prepare(
     warming = list(config.drafter.cache_sharing().warm_from)
     warm_from = _open_runs("drafter.warm_from", [] if finished else warming)
     reuse = _open_runs("output.reuse", [] if finished else config.output.reuse)
-    source = open_source(config.dataset)
+    rules = RULES_BY_VERSION[stored.rules] if stored else CURRENT_RULES
+    source = open_source(config.dataset, rules)
     sampling, seed = config.sampling.given(), config.seed
     if seed is None:
         seed = stored.seed if stored and stored.seed_drawn else draw_seed()
@@ -86,6 +88,7 @@ def prepare(
             sampling=sampling,
             reading=asdict(source.reading),
             versions=_versions(),
+            rules=rules.version,
         )
         if stored:
             refuse_another_job(folder, stored, manifest)

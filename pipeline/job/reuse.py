@@ -131,7 +131,7 @@ def _entries(run: Run, numerics: str) -> Iterator[tuple[bytes, str]]:
 
 def _sound_shards(run: Run) -> Iterator[int]:
     for stats in run.stats():
-        if run.folder.is_sound(stats):
+        if run.folder.part_is_intact(stats):
             yield stats.shard
         else:
             log.warning("%s does not match its checksum, and is not reused.", run.folder.part(stats.shard))

@@ -34,7 +34,7 @@ class Answers(NamedTuple):
 
 def answers_of(run: Run) -> Iterator[Answers]:
     for shard in run.shards:
-        run.require_sound(shard)
+        run.require_intact(shard)
         for row, group in groupby(run.completions(shards=[shard]), key=lambda stored: stored["row"]):
             stored = list(group)
             records = (Record(*map(each.get, Record._fields)) for each in stored)  # type: ignore[arg-type]

@@ -1,4 +1,7 @@
-"""JSON Lines, a JSON array, or objects one after another. One reader streams them all, whatever the file's name."""
+"""JSON Lines, a JSON array, or objects one after another. One reader streams them all, whatever the file's name.
+
+`json` parses each row. This module only steps from one row to the next, and keeps each row's text as it is written.
+"""
 
 from __future__ import annotations
 
@@ -7,98 +10,97 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from pipeline.data.limits import MAX_NESTING, MAX_ROW_CHARS
-from pipeline.data.row import JSON, too_deep
+from pipeline.data.limits import MAX_ROW_CHARS, too_deep, too_large
+from pipeline.data.row import JSON, nests_too_deep
 from pipeline.data.sources.batch import Row
-from pipeline.data.sources.streams import check_decoded, too_large
+from pipeline.data.sources.streams import check_decoded
 from pipeline.errors import UsageError
 
 _CHUNK_CHARS = 1 << 18
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|(?://|```).*)*+")  # also comment lines and a pasted code fence
-_LONGEST_WORD = 12  # a literal or an escape that the end of a chunk cuts fails within this many characters of it
+_LONGEST_LITERAL = 12  # a literal or an escape that the buffer's end cuts fails within this many characters of it
 
 
 def read_json(text: IO[str], name: str) -> Iterator[Row]:
     cursor = _Cursor(text, name)
-    in_array = False
     is_array = cursor.peek() == "["
-    while mark := cursor.peek():
-        if is_array and mark == ("]" if in_array else "["):
+    in_array = False
+    while character := cursor.peek():
+        if is_array and character == ("]" if in_array else "["):
             in_array = not in_array
-            cursor.skip(1)
+            cursor.advance(1)
         else:
-            yield cursor.row()
+            yield _read_row(cursor)
     if in_array:
         raise UsageError(f"Cannot read {cursor.place}: the file ends before its array does. Was it cut short?")
 
 
+def _read_row(cursor: _Cursor) -> Row:
+    place = cursor.place
+    value, text = cursor.decode()
+    if len(text) > MAX_ROW_CHARS:
+        raise too_large(place)
+    check_decoded(text, place)
+    cursor.advance(len(text))
+    if isinstance(value, str) and cursor.peek() != ":":
+        return Row({"prompt": value}, place, len(text), f'{{"prompt": {text}}}')
+    if not isinstance(value, dict):
+        raise UsageError(f'Cannot read {place}: a row must be an object, such as {{"prompt": "Hi"}}.')
+    if nests_too_deep(text, value):
+        raise too_deep(place)
+    return Row(value, place, len(text), text)
+
+
 class _Cursor:
+    """A position in a stream of text, with a buffer of what follows it."""
+
     def __init__(self, text: IO[str], name: str) -> None:
         self._text, self._name = text, name
-        self._held, self._at, self._line = "", 0, 1
+        self._buffer, self._offset, self._line = "", 0, 1
 
     @property
     def place(self) -> str:
         return f"line {self._line} of {self._name}"
 
     def peek(self) -> str:
-        """The first character of what comes next, or none at the file's end."""
+        """Pass over what stands between rows, and return the next character. It is empty at the file's end."""
         while True:
-            gap = _BETWEEN_ROWS.match(self._held, self._at)
-            end = gap.end() if gap else self._at
-            if end + len("```") <= len(self._held) or not self._fill():
-                self.skip(end - self._at)
-                return self._held[self._at : self._at + 1]
+            gap = _BETWEEN_ROWS.match(self._buffer, self._offset)
+            end = gap.end() if gap else self._offset
+            if end + len("```") <= len(self._buffer) or not self._read_more():
+                self.advance(end - self._offset)
+                return self._buffer[self._offset : self._offset + 1]
 
-    def skip(self, count: int) -> None:
-        self._line += self._held.count("\n", self._at, self._at + count)
-        self._at += count
+    def advance(self, characters: int) -> None:
+        self._line += self._buffer.count("\n", self._offset, self._offset + characters)
+        self._offset += characters
 
-    def row(self) -> Row:
-        place = self.place
-        value, end = self._value()
-        text = self._held[self._at : end]
-        if len(text) > MAX_ROW_CHARS:
-            raise too_large(place)
-        check_decoded(text, place)
-        self.skip(len(text))
-        if isinstance(value, str) and self.peek() != ":":
-            return Row({"prompt": value}, place, len(text), f'{{"prompt": {text}}}')
-        if not isinstance(value, dict):
-            raise UsageError(f'Cannot read {place}: a row must be an object, such as {{"prompt": "Hi"}}.')
-        if too_deep(text, value):
-            raise self._too_deep(place)
-        return Row(value, place, len(text), text)
-
-    def _value(self) -> tuple[Any, int]:
+    def decode(self) -> tuple[Any, str]:
+        """The value that starts here, and its text."""
         while True:
             try:
-                return JSON.raw_decode(self._held, self._at)
+                value, end = JSON.raw_decode(self._buffer, self._offset)
+                return value, self._buffer[self._offset : end]
             except RecursionError:
-                raise self._too_deep(self.place) from None
+                raise too_deep(self.place) from None
             except json.JSONDecodeError as error:
-                cut = error.msg.startswith("Unterminated") or error.pos + _LONGEST_WORD > len(self._held)
-                if cut and self._fill():
+                at_end = error.msg.startswith("Unterminated") or error.pos + _LONGEST_LITERAL > len(self._buffer)
+                if at_end and self._read_more():
                     continue
-                lines = self._held.count("\n", self._at, error.pos)
-                near = self._held[max(error.pos - 20, self._at) : error.pos + 20]
-                cause = (
-                    f"{error.msg.removesuffix(' at')}{f' in line {self._line + lines}' if lines else ''}, near {near!r}"
-                )
+                lines = self._buffer.count("\n", self._offset, error.pos)
+                where = f" in line {self._line + lines}" if lines else ""
+                near = self._buffer[max(error.pos - 20, self._offset) : error.pos + 20]
+                cause = f"{error.msg.removesuffix(' at')}{where}, near {near!r}"
             except ValueError:
                 cause = "it has an integer of thousands of digits"
             raise UsageError(f"Cannot read {self.place} as JSON: {cause}. Correct or remove that row.")
 
-    def _fill(self) -> bool:
-        """Read on, by as much again as is held, so that a long row is parsed only a few times."""
-        kept = self._held[self._at :]
-        if len(kept) > MAX_ROW_CHARS:
+    def _read_more(self) -> bool:
+        """At least double the buffer, so that a long row is parsed only a few times. False at the file's end."""
+        unread = self._buffer[self._offset :]
+        if len(unread) > MAX_ROW_CHARS:
             raise too_large(self.place)
-        more = self._text.read(max(_CHUNK_CHARS, len(kept)))
+        more = self._text.read(max(_CHUNK_CHARS, len(unread)))
         if more:
-            self._held, self._at = kept + more, 0
+            self._buffer, self._offset = unread + more, 0
         return bool(more)
-
-    @staticmethod
-    def _too_deep(place: str) -> UsageError:
-        return UsageError(f"Cannot read {place}: a row may nest up to {MAX_NESTING} levels. Flatten or remove it.")

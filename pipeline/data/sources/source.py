@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,14 +20,15 @@ from pipeline.data.sources.columns import choose_columns, has_prompt
 from pipeline.data.sources.hub import read_hub
 from pipeline.data.sources.json_rows import read_json
 from pipeline.data.sources.listing import InputFile, list_files
-from pipeline.data.sources.sheets import Sheet
-from pipeline.data.sources.streams import json_text, lines_of, open_bytes, sheet_text
+from pipeline.data.sources.sheets import read_sheet
+from pipeline.data.sources.streams import as_text, open_bytes, read_lines
 from pipeline.data.sources.tables import read_tables
 from pipeline.data.store.credentials import redact
 from pipeline.data.store.location import StorageError
 from pipeline.errors import UsageError
+from pipeline.rules import CURRENT_RULES, Rules
 
-_Rows = tuple[str, pa.DataType, Iterator[Batch]]  # their kind, for the reading, and their type
+_Rows = tuple[str, pa.DataType, Iterator[Batch]]  # the kind of the rows, for `Reading.rows`, and their type
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Source:
     input_type: pa.DataType
 
 
-def open_source(config: DatasetConfig) -> Source:
+def open_source(config: DatasetConfig, rules: Rules = CURRENT_RULES) -> Source:
     if isinstance(config, HubConfig):
         name = redact(config.name or config.path or "")
         kind, (input_type, batches) = "typed", read_hub(config, name)
@@ -43,7 +46,7 @@ def open_source(config: DatasetConfig) -> Source:
         address = config.path or str(mt_bench.fetch_questions())
         name = redact(address)
         with _as_bad_input():
-            kind, input_type, batches = _read_files(config, address)
+            kind, input_type, batches = _read_files(config, address, rules)
     batches = _limited(batches, config.limit)
     first = next(batches, None)
     if first is None:
@@ -54,7 +57,7 @@ def open_source(config: DatasetConfig) -> Source:
     return Source(chain([first], batches), reading, input_type)
 
 
-def _read_files(config: DatasetConfig, address: str) -> _Rows:
+def _read_files(config: DatasetConfig, address: str, rules: Rules) -> _Rows:
     format, encoding = (config.format, config.encoding) if isinstance(config, FileConfig) else (None, None)
     files = list_files(address, format if isinstance(config, ColumnsConfig) else "json")
     if files[0].format in ("parquet", "arrow"):
@@ -63,51 +66,47 @@ def _read_files(config: DatasetConfig, address: str) -> _Rows:
         return "typed", *read_tables(files)
     rows: Iterable[Row]
     if files[0].format in ("csv", "tsv") and isinstance(config, ColumnsConfig):
-        columns, rows = _read_sheets(files, config, encoding)
+        columns, rows = _read_sheets(files, config, encoding, rules)
         kind, input_type = "cells", pa.struct([(column, pa.string()) for column in columns])
     elif files[0].format == "text":
-        rows = (row for file in files for row in _read_text(file, encoding))
+        rows = (row for file in files for row in _read_text(file, encoding, rules))
         kind, input_type = "cells", pa.struct([("text", pa.string())])
     else:
         rows = (row for file in files for row in _read_json(file, encoding))
         kind, input_type = "json", pa.string()
-    return kind, input_type, in_batches(islice(rows, config.limit and min(config.limit, 2**62)), input_type)
+    return kind, input_type, in_batches(islice(rows, config.limit and min(config.limit, sys.maxsize)), input_type)
 
 
 def _read_json(file: InputFile, encoding: str | None) -> Iterator[Row]:
     with open_bytes(file.location) as stream:
-        start = stream.head[:1024].lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")
+        head = stream.peek()
+        start = head[:1024].lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")  # past a byte-order mark and spaces
         if file.format is None and start and not start.startswith((b"{", b"[")):
             raise UsageError(f"The name of {file.location} does not tell its format. Set dataset.format.")
-        yield from read_json(json_text(stream, encoding), str(file.location))
+        yield from read_json(as_text(stream, encoding or json.detect_encoding(head)), str(file.location))
 
 
-def _read_text(file: InputFile, encoding: str | None) -> Iterator[Row]:
+def _read_text(file: InputFile, encoding: str | None, rules: Rules) -> Iterator[Row]:
     name = str(file.location)
-    with open_bytes(file.location) as stream:
-        for number, line in enumerate(lines_of(sheet_text(stream, encoding, file.location), name), 1):
-            if line.strip():
-                yield Row({"text": line.removesuffix("\n")}, f"line {number} of {name}", len(line))
+    for number, line in enumerate(read_lines(file.location, encoding, rules), 1):
+        if line.strip():
+            yield Row({"text": line.removesuffix("\n")}, f"line {number} of {name}", len(line))
 
 
 def _read_sheets(
-    files: list[InputFile], config: ColumnsConfig, encoding: str | None
+    files: list[InputFile], config: ColumnsConfig, encoding: str | None, rules: Rules
 ) -> tuple[list[str], Iterator[Row]]:
     """The columns of all the files, and their rows. The first file is opened only once, as it may be a pipe."""
 
-    def header_then_rows(file: InputFile) -> Iterator[Row]:
-        name, separator = str(file.location), "\t" if file.format == "tsv" else ","
-        with open_bytes(file.location) as stream:
-            lines = lines_of(sheet_text(stream, encoding, file.location), name)
-            sheet = Sheet(lines, name, separator, partial(has_prompt, config))
-            yield Row(dict.fromkeys(sheet.columns), name)
-            yield from sheet.rows()
+    def read(file: InputFile) -> tuple[list[str], Iterator[Row]]:
+        lines, separator = read_lines(file.location, encoding, rules), "\t" if file.format == "tsv" else ","
+        return read_sheet(lines, str(file.location), separator, partial(has_prompt, config))
 
-    first = header_then_rows(files[0])
-    headers = [next(first), *(next(header_then_rows(file)) for file in files[1:])]
-    blank = dict.fromkeys(column for header in headers for column in header.values)
-    rows = chain(first, (row for file in files[1:] for row in islice(header_then_rows(file), 1, None)))
-    return list(blank), (row._replace(values=blank | row.values) for row in rows)
+    first_columns, first_rows = read(files[0])
+    other_columns = (column for file in files[1:] for column in read(file)[0])
+    other_rows = (row for file in files[1:] for row in read(file)[1])
+    nulls = dict.fromkeys(chain(first_columns, other_columns))
+    return list(nulls), (row._replace(values=nulls | row.values) for row in chain(first_rows, other_rows))
 
 
 def _limited(batches: Iterator[Batch], limit: int | None) -> Iterator[Batch]:

@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.data.limits import MAX_ROW_CHARS
+from pipeline.data.limits import MAX_ROW_CHARS, too_large
 from pipeline.data.sources.batch import BATCH_ROWS, Batch, Row
 from pipeline.data.sources.listing import InputFile
-from pipeline.data.sources.streams import codec_of, failures_named, open_bytes, too_large
+from pipeline.data.sources.streams import compression_of, open_bytes, read_errors_as_usage
 from pipeline.data.store.parallel import bounded_map
 from pipeline.errors import UsageError
 
@@ -111,9 +111,9 @@ def _schema(file: InputFile) -> pa.Schema:
 
 @contextmanager
 def _opened(file: InputFile) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
-    with failures_named(file.location), ExitStack() as held:
+    with read_errors_as_usage(file.location), ExitStack() as held:
         stored = held.enter_context(file.location.open_seekable())
-        if codec_of(stored.read(8)):  # both formats are read from their end
+        if compression_of(stored.read(8)):  # both formats are read from their end
             stored = held.enter_context(tempfile.TemporaryFile())
             with open_bytes(file.location) as stream:
                 shutil.copyfileobj(stream, stored)

@@ -14,6 +14,7 @@ from pipeline.data.store.location import Location
 from pipeline.data.store.manifest import FORMAT, Manifest
 from pipeline.data.store.stats import ShardStats
 from pipeline.errors import UsageError
+from pipeline.rules import CURRENT_RULES
 
 T = TypeVar("T", Manifest, ShardStats)
 _FIELD_TYPES = {
@@ -60,6 +61,11 @@ class RunFolder:
                     f"{self} has run folder format {stored['format']}, and this release reads up to {FORMAT}. "
                     "Upgrade reprise-gen."
                 )
+            if stored.get("rules", 1) > CURRENT_RULES.version:
+                raise UsageError(
+                    f"{self} was made under version {stored['rules']} of the rules, and this release knows up to "
+                    f"{CURRENT_RULES.version}. Upgrade reprise-gen."
+                )
             return _from_json(Manifest, stored)
         except FileNotFoundError:
             return None
@@ -92,7 +98,7 @@ class RunFolder:
             return None
         return stats if stats.shard == shard else None
 
-    def is_sound(self, stats: ShardStats) -> bool:
+    def part_is_intact(self, stats: ShardStats) -> bool:
         """Whether the shard's part has the bytes that were committed."""
         try:
             return hashlib.sha256(self.part(stats.shard).read()).hexdigest() == stats.sha256

@@ -117,7 +117,7 @@ class Location:
         _open_store(self.base).answered = True
 
     @contextlib.contextmanager
-    def impatiently(self) -> Iterator[None]:
+    def without_retries(self) -> Iterator[None]:
         """Within the block no outage is waited out, by any thread: for a driver that is on its way out."""
         store = _open_store(self.base)
         store.leaving = True

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.data.reading import Reading
+from pipeline.rules import RULES_BY_VERSION
 
 FORMAT = 1
 FROM_PROTOCOL = "the dataset's"  # in an identity: a setting that the job leaves to the dataset's protocol
@@ -33,6 +34,7 @@ class Manifest:
     versions: dict[str, str]
     numerics: str = ""
     probe: str = ""
+    rules: int = 1  # the version in `pipeline.rules`; manifests of version 1 lack the key
 
     @property
     def shards(self) -> int:
@@ -47,7 +49,8 @@ class Manifest:
         """Raise ValueError or TypeError for values that no run has."""
         sized = self.shard_rows >= 1 and 1 <= self.rows <= self.completions
         named = isinstance(self.model.get("name"), str) and isinstance(self.model.get("revision", 0), str | None)
-        if not (sized and named and self.numerics and self.identity.keys() >= _IDENTITY_KEYS):
+        identified = self.numerics and self.identity.keys() >= _IDENTITY_KEYS
+        if not (sized and named and identified and self.rules in RULES_BY_VERSION):
             raise ValueError
         Reading(**self.reading)
 

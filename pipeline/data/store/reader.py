@@ -31,13 +31,13 @@ class Run:
         """All if the run is finished, else those whose parts are written so far."""
         return self.folder.part_numbers() if self.summary is None else range(self.manifest.shards)
 
-    def require_sound(self, shard: int) -> None:
+    def require_intact(self, shard: int) -> None:
         stats = self.folder.read_stats(shard)
-        if stats is None or not self.folder.is_sound(stats):
+        if stats is None or not self.folder.part_is_intact(stats):
             raise self._damaged(shard)
 
     def table(self, shard: int, columns: Sequence[str] | None = None) -> pa.Table:
-        """One part as it is stored. Its checksum is not looked at: `require_sound` does that."""
+        """One part as it is stored. Its checksum is not looked at: `require_intact` does that."""
         try:
             with self.folder.part(shard).open_seekable() as file:
                 return pq.ParquetFile(file).read(columns, use_threads=False)

@@ -66,7 +66,7 @@ def render(run: Run, tokenizer: Tokenizer | None, *, most_read: int | None = Non
     return page.encode(errors="backslashreplace").decode()
 
 
-def render_briefly(folder: RunFolder, tokenizer: Tokenizer) -> str:
+def render_sampled(folder: RunFolder, tokenizer: Tokenizer) -> str:
     """For the end of a job, which must not wait while all its parts are read again."""
     return render(open_run(folder.root.address), tokenizer, most_read=_READ_BRIEFLY)
 

@@ -3,7 +3,6 @@ import io
 
 import pytest
 
-from pipeline.data.sources import streams
 from pipeline.errors import UsageError
 from tests.support.sources import read_path
 
@@ -74,21 +73,6 @@ def test_cells_can_hold_a_chat_and_settings_as_json(read):
     assert second.error.startswith("empty_prompt")
 
 
-def test_another_encoding_is_warned_of_and_can_be_named(read, caplog):
-    content = ("prompt\n" + "Привет").encode("cp1251")
-    assert read(content, "a.csv", encoding="cp1251").prompts == ["Привет"]
-    assert "dataset.encoding" not in caplog.text
-    read(content, "a.csv")
-    assert "is read as windows-1252. If it is not, set dataset.encoding" in caplog.text
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_the_encoding_is_found_wherever_the_sample_of_the_file_ends(read, monkeypatch, encoding):
-    for size in range(30, 60):
-        monkeypatch.setattr(streams, "_HEAD_BYTES", size)
-        assert read(("text\n" + "é🙂\n" * 20).encode(encoding), "a.csv").prompts == ["é🙂"] * 20
-
-
 def test_files_with_different_columns_get_one_type(tmp_path):
     (tmp_path / "a.csv").write_text(",prompt\n0,x\n")
     (tmp_path / "b.tsv").write_text("more\tprompt\nm\ty\n")
@@ -104,6 +88,7 @@ def test_files_with_different_columns_get_one_type(tmp_path):
         ('id,prompt\n1,"a\nb"\n2,c,d\n', r"line 4 of .*a\.csv: it has 3 cells, and the header has 2"),
         ("id,prompt\n1,c,d\n2,e,f\n", "line 2 .* 3 cells"),
         ('id,prompt\n1,a\n2,"open\n3,c\n', "line 3 .* closing quote"),
+        ("sep=;\nprompt\n1;a\n", "line 2 .* holds ';'"),
         ("prompt,prompt\na,b\n", "several columns named 'prompt'"),
         ("sku;body\n1;a, b, c\n", "It has: sku, body"),
         (",kind,body\n0,text,a\n1,text,b\n", "It has: column_1, kind, body"),

@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import io
 import lzma
 import os
 import threading
@@ -7,6 +8,7 @@ import threading
 import pyarrow as pa
 import pytest
 
+from pipeline.data.store.location import Location
 from pipeline.errors import UsageError
 from tests.support.sources import read_path
 
@@ -50,6 +52,15 @@ def test_a_pipe_can_be_the_input(tmp_path, name, format):
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_bytes, args=(FILES[name],), daemon=True).start()
     assert read_path(tmp_path / "pipe", format=format).prompts == ["x", "y"]
+
+
+def test_a_download_that_arrives_a_byte_at_a_time_is_unpacked_and_decoded(monkeypatch):
+    class Trickle(io.BytesIO):
+        def readinto(self, buffer):
+            return super().readinto(memoryview(buffer)[:1])
+
+    monkeypatch.setattr(Location, "open", lambda _: Trickle(gzip.compress("prompt\nGrüße".encode("utf-16"))))
+    assert read_path("a.csv").prompts == ["Grüße"]
 
 
 @pytest.mark.parametrize(

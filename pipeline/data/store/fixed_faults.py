@@ -1,0 +1,33 @@
+"""Warn when a stored run is touched by a fault that later rules have fixed. See `pipeline.rules`."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+
+from pipeline.data.sources.encoding import OTHER_ENCODINGS, detect_encoding, warn_of_misread_input
+from pipeline.data.sources.streams import HEAD_BYTES
+from pipeline.data.store.reader import Run
+from pipeline.errors import UsageError
+from pipeline.rules import RULES_BY_VERSION
+
+
+def warn_of_fixed_faults(run: Run) -> None:
+    manifest = run.manifest
+    encoding_was_detected = manifest.reading.get("rows") == "cells" and not manifest.job.get("dataset.encoding")
+    if encoding_was_detected and not RULES_BY_VERSION[manifest.rules].refuse_other_encodings:
+        encoding = detect_encoding(_input_as_cp1252(run))
+        if encoding in OTHER_ENCODINGS:
+            warn_of_misread_input(f"The input of {run.folder}", encoding)
+
+
+def _input_as_cp1252(run: Run) -> bytes:
+    """The first rows of the stored input. If they were read as Windows-1252, these are the file's own bytes."""
+    head = bytearray()
+    with suppress(UsageError):  # a damaged part is for the command itself to report
+        for stored in run.completions(["child", "turn", "input"]):
+            if stored["child"] == stored["turn"] == 0:
+                head += json.dumps(stored["input"], ensure_ascii=False, default=str).encode("cp1252", "ignore") + b"\n"
+            if len(head) > HEAD_BYTES:
+                break
+    return bytes(head)

@@ -1,0 +1,29 @@
+"""The rules that a run is made under, by version.
+
+A fix that changes a prompt, a text or an end token applies to new runs only. A run folder records its version in the
+manifest, and is resumed, verified and exported under that version's rules for good.
+
+To make such a fix:
+
+1. Add a field to `Rules`, whose default is the fixed behaviour, and raise the default of `version`.
+2. Give every earlier version the old value in `RULES_BY_VERSION`.
+3. Teach `pipeline.data.store.fixed_faults` to tell whether the fault touches a stored run.
+4. `output.reuse` matches completions by their prompt. If the fix changes what one prompt gives, add it to that key.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rules:
+    version: int = 2
+    refuse_other_encodings: bool = True  # False: a CSV or text file in Windows-1251, say, is read as Windows-1252
+
+
+CURRENT_RULES = Rules()
+RULES_BY_VERSION = {
+    1: Rules(version=1, refuse_other_encodings=False),
+    CURRENT_RULES.version: CURRENT_RULES,
+}
