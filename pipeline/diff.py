@@ -1,11 +1,11 @@
-"""`python -m pipeline.diff A B`: say whether two runs are equal, and where and why they part."""
+"""`python -m pipeline.diff A B`: say whether two runs are equal, and where and why they differ."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
 
-from pipeline.checking.console import say, verdict_of
+from pipeline.checking.console import run_check
 from pipeline.command import leave, parser_for
 from pipeline.errors import UsageError
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("b", metavar="B", help="another")
     parser.add_argument("--show", type=int, default=5, metavar="N", help="name so many of each kind (default: 5)")
     options = parser.parse_args(argv)
-    return verdict_of(lambda: _diff(options.a, options.b, options.show))
+    return run_check(lambda: _diff(options.a, options.b, options.show))
 
 
 def _diff(a: str, b: str, show: int) -> int:
@@ -30,7 +30,7 @@ def _diff(a: str, b: str, show: int) -> int:
     from pipeline.checking.comparison import compare
     from pipeline.data.store.reader import open_run
 
-    return compare(open_run(a), open_run(b), show, say)
+    return compare(open_run(a), open_run(b), show)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import argparse
 import math
 from collections.abc import Sequence
 
-from pipeline.checking.console import say, verdict_of
+from pipeline.checking.console import run_check
 from pipeline.command import leave, parser_for
 from pipeline.errors import UsageError
 
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--device", choices=("cpu", "cuda"), help="default: a CPU for a CPU's run, else a GPU if there is one")
     add("--kv-cache-gb", type=float, metavar="GIB", help="as engine.kv_cache_gb; default: from free memory")
     options = parser.parse_args(argv)
-    return verdict_of(lambda: _verify(options))
+    return run_check(lambda: _verify(options))
 
 
 def _verify(options: argparse.Namespace) -> int:
@@ -47,12 +47,13 @@ def _verify(options: argparse.Namespace) -> int:
     from pipeline.data.store.fixed_faults import warn_of_fixed_faults
     from pipeline.data.store.reader import open_run
 
-    run = open_run(vars(options).pop("folder"))
+    settings = dict(vars(options))
+    run = open_run(settings.pop("folder"))  # before the slow imports, so that a wrong folder is refused at once
     warn_of_fixed_faults(run)
 
-    from pipeline.checking.verify_run import Options, verify
+    from pipeline.checking.verify_run import VerifyOptions, verify
 
-    return verify(run, Options(**vars(options)), say)
+    return verify(run, VerifyOptions(**settings))
 
 
 if __name__ == "__main__":

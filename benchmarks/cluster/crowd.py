@@ -26,34 +26,34 @@ class Crowd:
 
     def __init__(self, workers: int) -> None:
         self.second = 0
-        self.orders = {f"worker-{number}": Assignment(0, ()) for number in range(workers)}
+        self.assignments = {f"worker-{number}": Assignment(0, ()) for number in range(workers)}
 
     def poll(self, unfinished: int) -> list[WorkerReport | WorkerLost]:
         self.second += 1
-        identity, counters = WorkerInfo("", "", None, "", "", 0), vars(EngineStats(steps=self.second))
+        info, counters = WorkerInfo("", "", None, "", "", 0), vars(EngineStats(steps=self.second))
         reports: list[WorkerReport | WorkerLost] = []
-        for number, (worker, (serial, tasks)) in enumerate(self.orders.items()):
+        for number, (worker, (version, tasks)) in enumerate(self.assignments.items()):
             done = {task.number: None for task in tasks[:1] if (self.second + number) % SHARD_S == 0}
-            report = WorkerReport(worker, identity, serial, int(len(tasks) < 2), dict(done), counters=counters)
+            report = WorkerReport(worker, info, version, int(len(tasks) < 2), dict(done), counters=counters)
             reports.append(pickle.loads(pickle.dumps(report)))
         return reports
 
-    def send(self, worker: str, orders: Assignment) -> None:
-        self.orders[worker] = orders
+    def assign(self, worker: str, assignment: Assignment) -> None:
+        self.assignments[worker] = assignment
 
-    def dismiss(self, worker: str, cause: str) -> None:
+    def kill(self, worker: str, cause: str) -> None:
         raise AssertionError(cause)
 
 
 def driver_load(workers: int) -> float:
-    crowd, history = Crowd(workers), Timeline(0, 10**9)
-    ledger = ShardTracker(range(10 * workers), lambda shard: range(shard * SHARD, (shard + 1) * SHARD))
-    crew = Coordinator(crowd, ledger, SHARD, lambda _: None, lambda _: None, lambda: None, lambda: crowd.second)
+    crowd, timeline = Crowd(workers), Timeline(0, 10**9)
+    tracker = ShardTracker(range(10 * workers), lambda shard: range(shard * SHARD, (shard + 1) * SHARD))
+    coordinator = Coordinator(crowd, tracker, SHARD, lambda _: None, lambda _: None, lambda: None, lambda: crowd.second)
     began = time.process_time()
     for _ in range(SECONDS):
-        crew.turn()
+        coordinator.step()
         for _ in range(2):
-            history.record(crew.completions_in_hand(), crew.reports, crew.working, 0)
+            timeline.record(coordinator.uncommitted_completions(), coordinator.reports, coordinator.active_workers, 0)
     return (time.process_time() - began) / SECONDS
 
 
@@ -68,13 +68,13 @@ def relay_load(workers: int) -> tuple[float, float, float, float]:
         for worker in range(workers):
             tokens = int(TOKENS_PER_S * pause)
             packet = Packet(worker, 0, tokens, now, bytes(4 * tokens + 17 * SEQUENCES))
-            delivery = relay.exchange(SyncRequest(worker, cursors.get(worker), packet))
-            cursors[worker], pause = delivery.cursor, delivery.pause_s
+            reply = relay.sync(SyncRequest(worker, cursors.get(worker), packet))
+            cursors[worker], pause = reply.cursor, reply.pause_s
             now += pause / workers
             calls += 1
-            sent += len(pickle.dumps(delivery))
-            received += sum(packet.tokens for packet in delivery.packets)
-            dropped += delivery.dropped
+            sent += len(pickle.dumps(reply))
+            received += sum(packet.tokens for packet in reply.packets)
+            dropped += reply.dropped
     return (time.process_time() - began) / now, calls / now, sent / now, received / (received + dropped)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import groupby, product
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.checking.parting import name_of
+from pipeline.checking.record_diff import completion_name
 from pipeline.data.input_hash import InputHash
 from pipeline.data.reading import Reading
 from pipeline.data.sample import Sample
@@ -36,16 +37,16 @@ class StoredRow(NamedTuple):
 
 
 class Audit:
-    """Reads a run once, one part at a time, and tells `fault` of all that is wrong."""
+    """Reads a run once, one part at a time, and calls `report` with a line for each thing that is wrong."""
 
-    def __init__(self, run: Run, fault: Callable[[str], None]) -> None:
+    def __init__(self, run: Run, report: Callable[[str], None]) -> None:
         self.counts: Counter[str] = Counter()  # of the stored rows, under the summary's names
-        self._run, self._manifest, self._fault = run, run.manifest, fault
+        self._run, self._manifest, self._report = run, run.manifest, report
         self._reading = Reading(**run.manifest.reading)
         self._record_sum = 0
-        self._input: InputHash | None = None
-        self._rows = self._asked = 0  # samples that were read, and the completions that the job asks of them
-        self._next = 0  # the row that should come next
+        self._input_hash: InputHash | None = None
+        self._rows_read = self._completions_expected = 0  # of those rows
+        self._next_row = 0  # the row that should come next
         self._last_id: str | None = None
 
     @property
@@ -56,18 +57,18 @@ class Audit:
         self._check_manifest()
         for shard in self._shards():
             if self._run.summary is None:  # gaps between parts are work still to do
-                self._next, self._last_id = self._manifest.rows_of(shard).start, None
+                self._next_row, self._last_id = self._manifest.rows_of(shard).start, None
             yield from self._rows_of(shard)
         if self._run.summary is not None:
-            self._skip_to(self._manifest.rows)
+            self._advance_to(self._manifest.rows)
             self._check_summary(self._run.summary)
         self._check_input()
 
     def _check_manifest(self) -> None:
-        """It says some things twice: for the fingerprint, and for running the job."""
+        """The settings that the job runs with must be those in its identity, from which the fingerprint comes."""
         manifest = self._manifest
         if json.loads((self._run.folder.root / "manifest.json").read()).get("fingerprint") != manifest.fingerprint:
-            self._fault("manifest.json: the fingerprint is not that of its identity and numerics")
+            self._report("manifest.json: the fingerprint is not that of its identity and numerics")
         try:
             settings = SamplingParams().updated(manifest.sampling).as_json()
         except SamplingParamsError as error:
@@ -76,44 +77,47 @@ class Audit:
         in_use |= {"seed": manifest.seed, "input.rows": manifest.rows}
         in_use["model.template_args"] = manifest.model.get("template_args")
         for key, stated in manifest.identity.items():
-            of_the_dataset = stated == FROM_PROTOCOL and key.removeprefix("sampling.") not in manifest.sampling
-            if key in in_use and in_use[key] != stated and not of_the_dataset:
-                self._fault(f"manifest.json: {key} is {in_use[key]!r:.80}, but {stated!r:.80} in its identity")
+            from_dataset = stated == FROM_PROTOCOL and key.removeprefix("sampling.") not in manifest.sampling
+            if key in in_use and in_use[key] != stated and not from_dataset:
+                self._report(f"manifest.json: {key} is {in_use[key]!r:.80}, but {stated!r:.80} in its identity")
 
     def _shards(self) -> list[int]:
         folder = self._run.folder
         shards = [shard for shard in folder.part_numbers() if shard < self._manifest.shards]
         own = {folder.part(shard).name for shard in shards}
         for name in (folder.root / "data").names():
-            late = self._run.summary is None and name.startswith("part-") and name[5:-8].isdigit()
-            if name in own or name.startswith((".", "_")) or (late and int(name[5:-8]) < self._manifest.shards):
-                continue  # readers of Parquet folders pass over hidden files, and a running job adds parts
-            self._fault(f"data/{name}: is no part of this job, but a reader of data/ would take it for one")
+            hidden = name.startswith((".", "_"))  # readers of Parquet folders pass over these
+            part = re.fullmatch(r"part-([0-9]+)\.parquet", name)
+            just_written = self._run.summary is None and part and int(part[1]) < self._manifest.shards
+            if not (name in own or hidden or just_written):
+                self._report(f"data/{name}: is no part of this job, but a reader of data/ would take it for one")
         return shards
 
     def _rows_of(self, shard: int) -> Iterator[StoredRow]:
         folder, numbers = self._run.folder, self._manifest.rows_of(shard)
         name, stats = f"data/{folder.part(shard).name}", folder.read_stats(shard)
         if stats is None and self._run.summary is not None:
-            self._fault(f"{name}: its file under stats/ is missing or damaged")
+            self._report(f"{name}: its file under stats/ is missing or damaged")
         elif stats is not None and not folder.part_is_intact(stats):
-            self._fault(f"{name}: does not match its checksum")
+            self._report(f"{name}: does not match its checksum")
         table = self._table(shard, name)
         total = 0
         if table is not None:
-            self._input = self._input or InputHash(table["input"].type)
+            self._input_hash = self._input_hash or InputHash(table["input"].type)
             stored = (row for batch in table.to_batches(max_chunksize=256) for row in batch.to_pylist())
             for number, group in groupby(stored, key=lambda row: row["row"]):
-                inputs, records = zip(*((row.pop("input"), Record(**row)) for row in group), strict=True)
+                completions = list(group)
+                inputs = [completion["input"] for completion in completions]
+                records = [Record._make(completion[name] for name in Record._fields) for completion in completions]
                 total += self._count(records)
                 if number not in numbers:
-                    self._fault(f"id {records[0].id!r:.200}: row {number} does not belong in {name}")
+                    self._report(f"id {records[0].id!r:.200}: row {number} does not belong in {name}")
                 elif row := self._row(number, inputs, records):
                     yield row
             self._record_sum += total
             if stats is not None and digest(int(stats.record_sum, 16)) != digest(total):
-                self._fault(f"{name}: its rows do not give the share of the digest that stats/ has for it")
-        self._skip_to(numbers.stop)
+                self._report(f"{name}: its rows do not give the share of the digest that stats/ has for it")
+        self._advance_to(numbers.stop)
 
     def _table(self, shard: int, name: str) -> pa.Table | None:
         try:
@@ -122,19 +126,19 @@ class Audit:
             table = table.select(schema.names).cast(schema)
             table.validate(full=True)
         except (UsageError, KeyError, ValueError, pa.ArrowException):
-            self._fault(f"{name}: cannot be read as a part")
+            self._report(f"{name}: cannot be read as a part")
             return None
         for column in Record._fields:
             if _has_null(table[column].drop_null() if column in _MAY_BE_NULL else table[column]):
-                self._fault(f"{name}: cannot be read as a part, as it has a null in `{column}`")
+                self._report(f"{name}: cannot be read as a part, as it has a null in `{column}`")
                 return None
         order = pc.sort_indices(table, _ORDER)
         if order.to_pylist() == list(range(len(table))):
             return table
-        self._fault(f"{name}: its rows are out of order")
+        self._report(f"{name}: its rows are out of order")
         return table.take(order)
 
-    def _count(self, records: tuple[Record, ...]) -> int:
+    def _count(self, records: list[Record]) -> int:
         for record in records:
             self.counts["completions"] += 1
             self.counts["errors"] += record.error is not None
@@ -142,50 +146,52 @@ class Audit:
             self.counts["output_tokens"] += len(record.token_ids)
         return record_sum(records)
 
-    def _row(self, number: int, inputs: tuple[Any, ...], records: tuple[Record, ...]) -> StoredRow | None:
-        self._skip_to(number)
-        self._next, self._last_id = number + 1, records[0].id
+    def _row(self, number: int, inputs: list[Any], records: list[Record]) -> StoredRow | None:
+        self._advance_to(number)
+        self._next_row, self._last_id = number + 1, records[0].id
         try:
             sample = self._reading.sample(number, inputs[0])
         except (UsageError, ValueError, TypeError, AttributeError, RecursionError):
-            self._fault(f"id {records[0].id!r:.200}: its `input` is not a row that this job could have read")
+            self._report(f"id {records[0].id!r:.200}: its `input` is not a row that this job could have read")
             return None
-        assert self._input is not None
-        self._input.add(sample, inputs[0])
+        assert self._input_hash is not None
+        self._input_hash.add(sample, inputs[0])
         children = children_of(sample, self._manifest.sampling)
         row = StoredRow(number, sample, list(product(range(children), range(sample.answers))), {})
-        self._rows, self._asked = self._rows + 1, self._asked + len(row.keys)
+        self._rows_read += 1
+        self._completions_expected += len(row.keys)
         for record, source in zip(records, inputs, strict=True):
             key = record.child, record.turn
-            name = name_of(sample.id, *key)
+            name = completion_name(sample.id, *key)
             if not (0 <= record.child < children and 0 <= record.turn < sample.answers):
-                self._fault(f"{name}: is stored, but the job has no such completion")
+                self._report(f"{name}: is stored, but the job has no such completion")
             elif key in row.records:
-                self._fault(f"{name}: is stored more than once")
+                self._report(f"{name}: is stored more than once")
             else:
                 row.records[key] = record
                 seed = completion_seed(self._manifest.seed, sample.id, sample.seed, *key)
                 if record.id != sample.id:
-                    self._fault(f"{name}: is stored under the id {record.id!r:.200}")
+                    self._report(f"{name}: is stored under the id {record.id!r:.200}")
                 if record.seed != seed:
-                    self._fault(f"{name}: seed is {record.seed}, but should be {seed}")
+                    self._report(f"{name}: seed is {record.seed}, but should be {seed}")
                 if source != inputs[0] and repr(source) != repr(inputs[0]):  # NaN is not equal to itself
-                    self._fault(f"{name}: its `input` is not that of the row's first completion")
+                    self._report(f"{name}: its `input` is not that of the row's first completion")
         for key in row.keys:
             if key not in row.records:
-                self._fault(f"{name_of(sample.id, *key)}: is missing")
+                self._report(f"{completion_name(sample.id, *key)}: is missing")
         return row
 
-    def _skip_to(self, number: int) -> None:
-        """A row's id goes with the row, unless rows are numbered. So its place and its neighbour name it."""
-        if number > self._next:
-            noun = "id" if self._reading.id_column is None else "row"
-            rows = (
-                f"{noun} {self._next}: is" if number == self._next + 1 else f"{noun}s {self._next} to {number - 1}: are"
-            )
-            after = "" if self._last_id is None or noun == "id" else f", after id {self._last_id!r:.200}"
-            self._fault(f"{rows} missing{after}")
-            self._next, self._last_id = number, None
+    def _advance_to(self, number: int) -> None:
+        """Report the rows that are missing before this one. An id from a column is lost with its row."""
+        first, last = self._next_row, number - 1
+        if first > last:
+            return
+        ids_are_numbers = self._reading.id_column is None
+        noun = "id" if ids_are_numbers else "row"
+        rows = f"{noun} {first}: is" if first == last else f"{noun}s {first} to {last}: are"
+        after = "" if ids_are_numbers or self._last_id is None else f", after id {self._last_id!r:.200}"
+        self._report(f"{rows} missing{after}")
+        self._next_row, self._last_id = number, None
 
     def _check_summary(self, summary: dict[str, Any]) -> None:
         found = {key: self.counts[key] for key in ("completions", "errors", "prompt_tokens", "output_tokens")}
@@ -193,16 +199,16 @@ class Audit:
             del found["output_tokens"]
         for key, value in {"digest": self.digest, **found}.items():
             if summary.get(key) != value:
-                self._fault(f"summary.json: {key} is {summary.get(key)!r:.80}, but the rows give {value!r}")
+                self._report(f"summary.json: {key} is {summary.get(key)!r:.80}, but the rows give {value!r}")
 
     def _check_input(self) -> None:
         manifest = self._manifest
-        if self._input is None or self._rows < manifest.rows:
+        if self._input_hash is None or self._rows_read < manifest.rows:
             return
-        if self._input.hexdigest() != manifest.identity.get("input.sha256"):
-            self._fault("manifest.json: input.sha256 is not the hash of the `input` column, as `reading` reads it")
-        if self._asked != manifest.completions:
-            self._fault(f"manifest.json: completions is {manifest.completions}, but the rows ask for {self._asked}")
+        if self._input_hash.hexdigest() != manifest.identity.get("input.sha256"):
+            self._report("manifest.json: input.sha256 is not the hash of the `input` column, as `reading` reads it")
+        if (expected := self._completions_expected) != manifest.completions:
+            self._report(f"manifest.json: completions is {manifest.completions}, but the rows ask for {expected}")
 
 
 def _has_null(values: pa.ChunkedArray) -> bool:

@@ -1,4 +1,4 @@
-"""How `verify` and `diff` speak and end. Their exit code 1 is a verdict, so every failure to reach one is 2."""
+"""The output and the exit code of `verify` and `diff`."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from collections.abc import Callable
 from pipeline.command import guarded
 
 
-def say(line: str) -> None:
-    """Print a result. A folder may be a stranger's, and its text must not steer a terminal or forge a line."""
+def print_line(line: str) -> None:
+    """Control characters are escaped: a stranger's folder must not steer the terminal or forge a line."""
     from tqdm import tqdm
 
-    tqdm.write("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line), sys.stdout)
+    escaped = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    tqdm.write(escaped, sys.stdout)  # above any progress bar
     sys.stdout.flush()
 
 
-def verdict_of(work: Callable[[], int]) -> int:
+def run_check(work: Callable[[], int]) -> int:
+    """Exit code 1 means that something differs, so every failure of the check itself is 2."""
     try:
         return guarded(work, failure=2)
     except Exception:

@@ -1,4 +1,4 @@
-"""By how much a token lost a draw."""
+"""By how much a token lost a draw, in logits. It tells a near tie under other numerics from a wrong token."""
 
 from __future__ import annotations
 
@@ -23,16 +23,21 @@ def margin(logits: Tensor, sampling: SamplingMetadata, row: int, token: int) -> 
         return float(x.max() - x[token])
     scores = x + temperature * noise(int(sampling.seeds[row]), int(sampling.indices[row]), len(x))
     slack = _slack(x, temperature, int(sampling.top_k[row]), float(sampling.top_p[row]), float(sampling.min_p[row]))
-    return float(max(0, -slack[token], np.minimum(scores - scores[token], slack).max()))
+    # A rival stops winning when it loses its lead or leaves the filters, whichever is nearer.
+    rival_gaps = np.minimum(scores - scores[token], slack)
+    return float(max(0, -slack[token], rival_gaps.max()))
 
 
 def _slack(x: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float) -> np.ndarray:
-    """How far inside the filters each token lies; negative for one outside."""
-    slack = x - (x.max() + temperature * np.log(min_p)) if min_p > 0 else np.where(x > -np.inf, np.inf, x)
+    """How far each logit may fall and still pass the filters. Negative for a token that they remove."""
+    slack = np.where(x > -np.inf, np.inf, x)
+    if min_p > 0:
+        slack = x - (x.max() + temperature * np.log(min_p))
     if not top_k and top_p >= 1:
         return slack
     order = np.argsort(-x, kind="stable")[: np.count_nonzero(x > -np.inf)]
-    ranked, left = x[order], int(np.count_nonzero(slack >= 0))
+    ranked = x[order]
+    left = int(np.count_nonzero(slack >= 0))  # how many tokens have passed the filters so far
     if top_k:
         slack[order] = np.minimum(slack[order], _rank_slack(ranked, top_k))
         left = min(left, top_k)
@@ -42,11 +47,15 @@ def _slack(x: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: f
 
 
 def _nucleus_slack(ranked: np.ndarray, left: int, temperature: float, top_p: float) -> np.ndarray:
-    """An estimate: a token crosses as the mass before it does, or as it changes places with one near the edge."""
+    """An estimate, for the first `left` tokens as top_p sees them.
+
+    A token crosses the edge when the mass ranked before it crosses top_p, or when it swaps ranks with a token on the
+    other side. The nearer of the two counts.
+    """
     mass = np.exp((ranked - ranked[0]) / temperature) * (np.arange(len(ranked)) < left)
 
     def shift(before: np.ndarray) -> np.ndarray:
-        """Of all the logits ranked earlier, to bring their share to top_p."""
+        """How far the logits that have the mass `before` must all rise for their share to be top_p."""
         with np.errstate(divide="ignore"):
             odds = np.log(before.clip(0)) - np.log((mass.sum() - before).clip(0))
         return temperature * (np.log(top_p / (1 - top_p)) - odds)
@@ -55,13 +64,14 @@ def _nucleus_slack(ranked: np.ndarray, left: int, temperature: float, top_p: flo
     kept = int(np.count_nonzero(by_mass > 0))
     by_rank = _rank_slack(ranked, kept)
     slack = np.where(np.abs(by_mass) < np.abs(by_rank), by_mass, by_rank)
-    as_the_last = np.maximum(ranked[:kept] - ranked[kept - 1], shift(mass[:kept].sum() - mass[:kept]))
-    slack[:kept] = np.minimum(slack[:kept], as_the_last)
+    # A kept token also leaves if it falls behind the last kept one, and the others' mass then reaches top_p.
+    when_ranked_last = np.maximum(ranked[:kept] - ranked[kept - 1], shift(mass[:kept].sum() - mass[:kept]))
+    slack[:kept] = np.minimum(slack[:kept], when_ranked_last)
     return slack
 
 
 def _rank_slack(ranked: np.ndarray, kept: int) -> np.ndarray:
-    """The gap to the first token on the other side of a cut after so many."""
+    """For a cut after `kept` tokens: the gap from each to the nearest token on the other side."""
     if kept >= len(ranked):
         return np.full(len(ranked), np.inf)
     return np.concatenate([ranked[:kept] - ranked[kept], ranked[kept:] - ranked[kept - 1]])

@@ -1,13 +1,13 @@
-"""The teacher-forced pass: an engine that follows given tokens, and notes where its own draws differ.
+"""Teacher forcing: an engine that follows given tokens, and notes where its own draws differ.
 
-The given tokens are its drafts, so they cost a prefill. Each then takes the place of the token that was drawn, so one
+The forced tokens are its drafts, so they cost a prefill. Each then takes the place of the token that was drawn, so one
 that differs does not end the pass. All else is the ordinary engine: settings, endings, text and log-probabilities.
-Past the given tokens it generates.
+Past the forced tokens it generates.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +22,7 @@ from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput
 from pipeline.engine.request import Completion, Request
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
 from pipeline.engine.scheduler import RequestState, SchedulerOutput
+from pipeline.engine.sequences import Sequences
 from pipeline.engine.speculation.spec_decoder import SpecDecoder
 from pipeline.model.tokenizer import Tokenizer
 from reprise_kernels.interface import SamplerOutput, Step
@@ -32,55 +33,63 @@ if TYPE_CHECKING:
 
 
 class Mismatch(NamedTuple):
-    """A given token that is not the one drawn after the given tokens before it."""
+    """A forced token that is not the one drawn after the forced tokens before it."""
 
-    place: int  # in the output
+    position: int  # in the output
     drawn: int
-    margin: float  # by how much the given token lost, in logits
+    margin: float  # by how much the forced token lost, in logits
 
 
 class ForcedCompletion(NamedTuple):
-    completion: Completion  # as if the given tokens had been drawn
-    misses: list[Mismatch]
+    completion: Completion  # as if the forced tokens had been drawn
+    mismatches: list[Mismatch]
 
 
 @dataclass
-class _Script:
+class _ForcedSequence:
     tokens: np.ndarray
-    misses: list[Mismatch] = field(default_factory=list)
+    mismatches: list[Mismatch] = field(default_factory=list)
 
 
 class TeacherForcer:
     """Takes over the model and the KV cache of an engine that is idle."""
 
-    def __init__(self, engine: Engine, rules: ParamsCompiler, tokenizer: Tokenizer) -> None:
-        self._scripts: dict[Hashable, _Script] = {}  # by request
+    def __init__(self, engine: Engine, compiler: ParamsCompiler, tokenizer: Tokenizer) -> None:
+        self._by_key: dict[Hashable, _ForcedSequence] = {}
         self._vocabulary = engine.decoder.model.vocabulary
-        runner = _ForcingRunner(engine)
-        self.engine = Engine(runner, _ForcingSpecDecoder(runner, self._scripts), rules, tokenizer, engine.probe, "")
+        drafter = _ForcedTokenDrafter(engine.block_manager.sequences)
+        runner = _ForcingRunner(engine, drafter)
+        spec_decoder = _ForcingSpecDecoder(runner, drafter, self._by_key)
+        self.engine = Engine(runner, spec_decoder, compiler, tokenizer, engine.probe, "")
 
     def submit(self, request: Request, tokens: Sequence[int], *, urgent: bool = False) -> None:
-        """The tokens are followed up to the first that the model does not have, since kernels do not check."""
+        """The tokens are forced up to the first that the model does not have, since kernels do not check."""
         known = takewhile(lambda token: 0 <= token < self._vocabulary, tokens)
-        self._scripts[request.key] = _Script(np.fromiter(known, np.int32))
+        self._by_key[request.key] = _ForcedSequence(np.fromiter(known, np.int32))
         self.engine.submit(request, urgent=urgent)
 
     def step(self) -> list[ForcedCompletion]:
         finished = []
         for completion in self.engine.step():
-            misses = self._scripts.pop(completion.key).misses
+            mismatches = self._by_key.pop(completion.key).mismatches
             if completion.error is None:  # a step may look past a stop string or an end token
-                misses = [miss for miss in misses if miss.place < len(completion.token_ids)]
-            finished.append(ForcedCompletion(completion, misses))
+                mismatches = [one for one in mismatches if one.position < len(completion.token_ids)]
+            finished.append(ForcedCompletion(completion, mismatches))
         return finished
 
 
-class _ForcingRunner(ModelRunner, Drafter):
-    """Drafts each sequence's script, and puts the script's tokens in place of the picks."""
+class _ForcedTokenDrafter(Drafter):
+    """Drafts each sequence's next forced tokens, as a path."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine.decoder, engine.block_manager)
-        self.scripts: dict[int, _Script] = {}  # by slot
+    def __init__(self, sequences: Sequences) -> None:
+        self.by_slot: dict[int, _ForcedSequence] = {}
+        self._sequences = sequences
+
+    def output_length(self, slot: int) -> int:
+        return int(self._sequences.length[slot] - self._sequences.prompt_length[slot])
+
+    def remaining(self, slot: int) -> np.ndarray:
+        return self.by_slot[slot].tokens[self.output_length(slot) :]
 
     def start(self, slot: int, prompt: np.ndarray, seed: int, settings: Any) -> None:
         pass
@@ -89,58 +98,74 @@ class _ForcingRunner(ModelRunner, Drafter):
         pass
 
     def finish(self, slot: int) -> None:
-        del self.scripts[slot]
+        del self.by_slot[slot]
 
     def propose(self, slots: np.ndarray, limits: np.ndarray, floor: float) -> Drafts:
         drafts = Drafts.empty(len(slots), MAX_DRAFT)
-        drafts.parents[:], drafts.chances[:] = np.arange(MAX_DRAFT) - 1, 1
+        drafts.parents[:] = np.arange(MAX_DRAFT) - 1
+        drafts.chances[:] = 1
         for i, slot in enumerate(slots.tolist()):
-            ahead = self.scripts[slot].tokens[self._done(slot) : -1][: limits[i]]  # nothing is drawn after the last
-            drafts.counts[i], drafts.tokens[i, : len(ahead)] = len(ahead), ahead
+            path = self.remaining(slot)[:-1][: limits[i]]  # nothing is drawn after the last token
+            drafts.counts[i] = len(path)
+            drafts.tokens[i, : len(path)] = path
         return drafts
 
-    def run(self, plan: SchedulerOutput, drafts: Drafts) -> ModelRunnerOutput:
-        outcome = super().run(plan, drafts)
-        missed = []
-        for i in np.flatnonzero(plan.sampled).tolist():
-            slot, first = int(plan.slots[i]), int(outcome.first_outputs[i])
-            script, done = self.scripts[slot], self._done(slot)
-            given = script.tokens[done : done + drafts.counts[i] + 1]
-            strayed = np.flatnonzero(drafts.tokens[i, : len(given)][: len(given) - 1] != given[:-1])
-            given = given[: strayed[0] + 1] if len(strayed) else given  # a grammar puts in and bars drafted tokens
-            drawn = outcome.sampler_output.tokens[first : first + len(given)]
-            missed += [(script, first + k, done + k) for k in np.flatnonzero((drawn != given) & (drawn >= 0)).tolist()]
-        if not missed:
-            return outcome
-        sampler_output = SamplerOutput._make(array.copy() for array in outcome.sampler_output)
-        logits = self._logits(outcome.step)
-        for script, row, place in missed:
-            token = int(script.tokens[place])
-            script.misses.append(
-                Mismatch(place, sampler_output.tokens.item(row), margin(logits[row], outcome.step.sampling, row, token))
-            )
-            sampler_output.tokens[row] = token
-            if outcome.step.sampling.logprobs[row] >= 0:
-                sampler_output.logprobs[row] = logits[row].log_softmax(0)[token].item()
-        return outcome._replace(sampler_output=sampler_output)
 
-    def _done(self, slot: int) -> int:
-        return int(self.sequences.length[slot] - self.sequences.prompt_length[slot])
+class _ForcingSpecDecoder(SpecDecoder):
+    """Tells the drafter which request has which slot, as the drafter protocol does not."""
 
-    def _logits(self, step: Step) -> Tensor:
+    def __init__(
+        self, runner: ModelRunner, drafter: _ForcedTokenDrafter, by_key: dict[Hashable, _ForcedSequence]
+    ) -> None:
+        super().__init__(runner, drafter, MAX_DRAFT, adaptive=False)
+        self._by_slot, self._by_key = drafter.by_slot, by_key
+
+    def start(self, state: RequestState) -> None:
+        self._by_slot[state.slot] = self._by_key[state.request.key]
+        super().start(state)
+
+
+class _ForcingRunner(ModelRunner):
+    """Returns the forced tokens in place of the drawn ones, and notes where they differ."""
+
+    def __init__(self, engine: Engine, drafter: _ForcedTokenDrafter) -> None:
+        super().__init__(engine.decoder, engine.block_manager)
+        self._drafter = drafter
+
+    def run(self, scheduled: SchedulerOutput, drafts: Drafts) -> ModelRunnerOutput:
+        output = super().run(scheduled, drafts)
+        differing = list(self._differing(scheduled, drafts, output))
+        if not differing:
+            return output
+        sampled = SamplerOutput._make(array.copy() for array in output.sampler_output)
+        logits, sampling = self._unedited_logits(output.step), output.step.sampling
+        for forced, position, row in differing:
+            token = int(forced.tokens[position])
+            lost_by = margin(logits[row], sampling, row, token)
+            forced.mismatches.append(Mismatch(position, int(sampled.tokens[row]), lost_by))
+            sampled.tokens[row] = token
+            if sampling.logprobs[row] >= 0:
+                sampled.logprobs[row] = logits[row].log_softmax(0)[token].item()
+        return output._replace(sampler_output=sampled)
+
+    def _differing(
+        self, scheduled: SchedulerOutput, drafts: Drafts, output: ModelRunnerOutput
+    ) -> Iterator[tuple[_ForcedSequence, int, int]]:
+        """The sequence, the position in its output, and the step's output row, where another token was drawn."""
+        for i in np.flatnonzero(scheduled.sampled).tolist():
+            slot, first_row = int(scheduled.slots[i]), int(output.first_outputs[i])
+            forced = self._drafter.remaining(slot)[: drafts.counts[i] + 1]
+            # A grammar may replace or bar a drafted token. The rows after it did not see the forced tokens.
+            inputs = forced[:-1]
+            replaced = np.flatnonzero(drafts.tokens[i, : len(inputs)] != inputs)
+            if len(replaced):
+                forced = forced[: replaced[0] + 1]
+            drawn = output.sampler_output.tokens[first_row : first_row + len(forced)]
+            for k in np.flatnonzero((drawn != forced) & (drawn >= 0)).tolist():  # a negative one is an error's code
+                yield self._drafter.by_slot[slot], self._drafter.output_length(slot) + k, first_row + k
+
+    def _unedited_logits(self, step: Step) -> Tensor:
         """A sampler may overwrite rows that have edits or masks. The step is then run again without them."""
         if len(step.sampling.edit_tokens) or len(step.sampling.masks):
             self.decoder.run(step._replace(copies=step.copies[:0], sampling=plain_sampling(len(step.outputs))))
         return self.decoder.logits().cpu()
-
-
-class _ForcingSpecDecoder(SpecDecoder):
-    """Hands each sequence's script to the follower. A drafter is not told a request's key."""
-
-    def __init__(self, follower: _ForcingRunner, scripts: dict[Hashable, _Script]) -> None:
-        super().__init__(follower, follower, MAX_DRAFT, adaptive=False)
-        self._by_slot, self._by_key = follower.scripts, scripts
-
-    def start(self, ticket: RequestState) -> None:
-        self._by_slot[ticket.slot] = self._by_key[ticket.request.key]
-        super().start(ticket)

@@ -33,14 +33,14 @@ from pipeline.tracking.observer import Observer
 log = logging.getLogger(__name__)
 
 _OBSERVE_S = 0.5
-_SAVE_HISTORY_S = 30.0
+_SAVE_TIMELINE_S = 30.0
 
 
 @dataclass(frozen=True)
 class Job:
     """A job whose configuration and input have been checked."""
 
-    plan: JobSpec
+    spec: JobSpec
     manifest: Manifest  # the folder's own; or, for a new run, one that has no numerics yet and is not yet written
     spool: Spool
     checkpoint: dict[str, Any]  # the model's fingerprint, which every worker's copy must have
@@ -56,15 +56,19 @@ class AttemptResult(NamedTuple):
 
 def execute(job: Job, executor: ExecutorConfig, observer: Observer) -> AttemptResult:
     """Run or resume a job. If this raises, every shard that was committed is kept for the next attempt."""
-    folder, manifest = job.plan.folder, job.manifest
+    folder, manifest = job.spec.folder, job.manifest
     summary = folder.read_summary() if manifest.numerics else None
-    if summary is not None and not _survey(folder, manifest, quietly=True)[1]:
-        return AttemptResult(manifest, summary, fresh=False)
+    if summary is not None:
+        _, pending = _scan_shards(folder, manifest, quietly=True)
+        if not pending:
+            return AttemptResult(manifest, summary, fresh=False)
     with contextlib.ExitStack() as held:
         try:
             claim = held.enter_context(Claim(folder))
         except StorageError as error:
-            raise (error if error.full else UsageError(f"output.dir cannot be used. {error}")) from None
+            if error.full:
+                raise
+            raise UsageError(f"output.dir cannot be used. {error}") from None
         stored = folder.read_manifest()
         if stored is not None and stored.id != manifest.id:
             raise UsageError(f"Another driver began a run in {folder} a moment ago. Run the job again.")
@@ -72,7 +76,7 @@ def execute(job: Job, executor: ExecutorConfig, observer: Observer) -> AttemptRe
         try:
             summary = attempt.run(executor)
         except BaseException as failure:
-            attempt.abandon(failure)
+            attempt.abort(failure)
             raise
         return AttemptResult(attempt.manifest, summary, fresh=True)
 
@@ -81,69 +85,83 @@ class _Attempt:
     def __init__(self, job: Job, claim: Claim, observer: Observer) -> None:
         self.manifest = job.manifest
         self._job, self._claim, self._observer = job, claim, observer
-        self._folder = job.plan.folder
+        self._folder = job.spec.folder
         self._number = self._folder.next_attempt()
-        self._totals, pending = _survey(self._folder, job.manifest)
-        self._ledger = ShardTracker(pending, job.manifest.rows_of, proven=len(pending) < job.manifest.shards)
-        self._history = Timeline(self._totals.completions, job.manifest.completions)
-        self._announced = False
+        self._totals, pending = _scan_shards(self._folder, job.manifest)
+        self._tracker = ShardTracker(pending, job.manifest.rows_of, any_success=len(pending) < job.manifest.shards)
+        self._timeline = Timeline(self._totals.completions, job.manifest.completions)
+        self._observer_started = False
 
     def run(self, executor: ExecutorConfig) -> dict[str, Any]:
-        folder, manifest, unfinished = self._folder, self.manifest, self._ledger.unfinished
+        folder, manifest, unfinished = self._folder, self.manifest, self._tracker.unfinished
         folder.reopen()
         folder.sweep()
         if len(unfinished) < manifest.shards:
             log.info("Resuming: %d of %d shards are done.", manifest.shards - len(unfinished), manifest.shards)
         if unfinished:
             self._job.spool.publish(folder, manifest.shard_rows, unfinished)
-            self._warm()
+            self._spool_drafter_outputs()
             self._generate(executor)
-        self._announce()
+        self._start_observer()
         self._claim.check()
-        summary = self._totals.summary() | {"replication": self._history.replication()}
-        self._save_history()
+        summary = self._totals.summary() | {"replication": self._timeline.replication()}
+        self._save_timeline()
         folder.finish(summary)
         self._observer.finish(self.manifest.fingerprint, summary)
         return summary
 
-    def abandon(self, failure: BaseException) -> None:
+    def abort(self, failure: BaseException) -> None:
         stopped = isinstance(failure, KeyboardInterrupt)
         if not stopped:
             with contextlib.suppress(StorageError):
-                self._announce()
+                self._start_observer()
         self._observer.abort(stopped=stopped)
         with contextlib.suppress(StorageError), self._folder.root.without_retries():
             if self.manifest.numerics:
-                self._save_history()
+                self._save_timeline()
             else:  # nothing was made, so leave nothing
                 self._folder.sweep()
 
     def _generate(self, executor: ExecutorConfig) -> None:
         shard_size = self.manifest.completions / self.manifest.shards
-        observed = saved = time.monotonic()
-        with open_pool(executor, replace(self._job.plan, attempt=self._number)) as pool:
-            self._announce()
-            crew = Coordinator(pool, self._ledger, shard_size, self._admit, self._totals.add, self._warm)
-            while self._ledger.unfinished:
+        observed_at = saved_at = time.monotonic()
+        with open_pool(executor, replace(self._job.spec, attempt=self._number)) as pool:
+            self._start_observer()
+            coordinator = Coordinator(
+                pool,
+                self._tracker,
+                shard_size,
+                check_worker=self._check_worker,
+                on_commit=self._totals.add,
+                on_last_worker_lost=self._spool_drafter_outputs,
+            )
+            while self._tracker.unfinished:
                 raise_if_stopped()
                 self._claim.check()
-                crew.turn()
+                coordinator.step()
+                if not coordinator.reports:  # no worker is ready yet
+                    continue
                 now = time.monotonic()
-                if crew.reports and (now > observed + _OBSERVE_S or not self._ledger.unfinished):
-                    observed = now
-                    done = self._totals.completions + crew.completions_in_hand()
-                    self._observer.update(self._history.record(done, crew.reports, crew.working, crew.losses))
-                if crew.reports and now > saved + _SAVE_HISTORY_S:
-                    saved = now
-                    self._save_history()
+                if now > observed_at + _OBSERVE_S or not self._tracker.unfinished:
+                    observed_at = now
+                    self._observe(coordinator)
+                if now > saved_at + _SAVE_TIMELINE_S:
+                    saved_at = now
+                    self._save_timeline()
 
-    def _announce(self) -> None:
+    def _observe(self, coordinator: Coordinator) -> None:
+        done = self._totals.completions + coordinator.uncommitted_completions()
+        reports, active, lost = coordinator.reports, coordinator.active_workers, coordinator.lost_workers
+        self._observer.update(self._timeline.record(done, reports, active, lost))
+
+    def _start_observer(self) -> None:
         """Not before Ray is up: MLflow's imports would slow its start, and cost nothing while a worker loads."""
-        if not self._announced:
-            self._announced = True
+        if not self._observer_started:
+            self._observer_started = True
             self._observer.start(self.manifest.id, self.manifest.job, str(self._folder))
 
-    def _admit(self, worker: WorkerInfo) -> None:
+    def _check_worker(self, worker: WorkerInfo) -> None:
+        """The first worker sets the run's numerics, and every later one must have the same."""
         manifest = self.manifest
         if worker.checkpoint not in (None, self._job.checkpoint):
             raise UsageError(f"The model's files on {worker.host} are not those that the driver read. Copy them anew.")
@@ -156,23 +174,24 @@ class _Attempt:
                 f"the worker on {worker.host} has {worker.numerics} (probe {worker.probe[:12]}), so its completions "
                 "would differ. Use the kind of device and the release that began the run, or another output.dir."
             )
-        if not self._history.begun:
-            self._history.begin()
-            self._save_history()  # takes this attempt's number before any shard can carry it
+        if not self._timeline.begun:
+            self._timeline.begin()
+            self._save_timeline()  # takes this attempt's number before any shard can carry it
 
-    def _warm(self) -> None:
-        if max_tokens := self._job.plan.drafter.cache_sharing().max_tokens:
-            finished = (shard for shard in range(self.manifest.shards) if shard not in self._ledger.unfinished)
+    def _spool_drafter_outputs(self) -> None:
+        """For workers that start when no other is there to send them a snapshot of its cache."""
+        if max_tokens := self._job.spec.drafter.cache_sharing().max_tokens:
+            finished = (shard for shard in range(self.manifest.shards) if shard not in self._tracker.unfinished)
             own = Run(self._folder, self.manifest, None)
             gather_outputs(own, finished, self._job.warm_from, self._job.tokenizer, max_tokens)
 
-    def _save_history(self) -> None:
-        if self._history.begun:
-            self._folder.write_attempt(self._number, self._history.as_json())
+    def _save_timeline(self) -> None:
+        if self._timeline.begun:
+            self._folder.write_attempt(self._number, self._timeline.as_json())
 
 
-def _survey(folder: RunFolder, manifest: Manifest, *, quietly: bool = False) -> tuple[Totals, list[int]]:
-    """The figures of the shards that are sound, and the numbers of all the others."""
+def _scan_shards(folder: RunFolder, manifest: Manifest, *, quietly: bool = False) -> tuple[Totals, list[int]]:
+    """The totals of the shards that match their checksums, and the numbers of all the others."""
 
     def inspect(shard: int) -> ShardStats | None:
         stats = folder.read_stats(shard)

@@ -13,21 +13,21 @@ from pipeline.generation.task import JobSpec
 class LocalPool:
     hang_s = float("inf")  # a thread cannot be killed
 
-    def __init__(self, plan: JobSpec) -> None:
-        self._worker = Worker(0, plan, Placement())
+    def __init__(self, spec: JobSpec) -> None:
+        self._worker = Worker(0, spec, Placement())
 
     def __enter__(self) -> LocalPool:
         self._worker.start()
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
-        self._worker.stop(patience_s=2 if failure else 60)
+        self._worker.stop(timeout_s=2 if failure else 60)
 
     def poll(self, unfinished: int) -> list[WorkerReport | WorkerLost]:
         return [self._worker.report()]
 
-    def send(self, worker: str, orders: Assignment) -> None:
-        self._worker.order(orders)
+    def assign(self, worker: str, assignment: Assignment) -> None:
+        self._worker.assign(assignment)
 
-    def dismiss(self, worker: str, cause: str) -> None:
+    def kill(self, worker: str, cause: str) -> None:
         raise JobError(f"The job has lost its one worker, as {cause}")

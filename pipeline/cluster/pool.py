@@ -15,17 +15,17 @@ class Pool(Protocol):
     hang_s: float  # a worker that makes no progress for this long should be replaced
 
     def poll(self, unfinished: int) -> list[WorkerReport | WorkerLost]:
-        """Start the workers that are missing for this many shards, and wait up to about a second for news."""
+        """Start the workers that are missing for this many shards, and wait up to about a second for reports."""
 
-    def send(self, worker: str, orders: Assignment) -> None:
+    def assign(self, worker: str, assignment: Assignment) -> None:
         """Never waits."""
 
-    def dismiss(self, worker: str, cause: str) -> None:
-        """End a worker. A later poll gives its Loss, once it is known whether its node went with it."""
+    def kill(self, worker: str, cause: str) -> None:
+        """A later poll gives its `WorkerLost`, once it is known whether its node went with it."""
 
 
 @contextmanager
-def open_pool(config: ExecutorConfig, plan: JobSpec) -> Iterator[Pool]:
+def open_pool(config: ExecutorConfig, spec: JobSpec) -> Iterator[Pool]:
     """When the block ends, no worker is running any more."""
     if isinstance(config, RayConfig):
         from pipeline.cluster.ray.session import ray_session
@@ -33,10 +33,10 @@ def open_pool(config: ExecutorConfig, plan: JobSpec) -> Iterator[Pool]:
         with ray_session(config):
             from pipeline.cluster.ray.actor_pool import RayPool
 
-            with RayPool(config, plan) as pool:
+            with RayPool(config, spec) as pool:
                 yield pool
     else:
         from pipeline.cluster.local_pool import LocalPool
 
-        with LocalPool(plan) as local:
+        with LocalPool(spec) as local:
             yield local

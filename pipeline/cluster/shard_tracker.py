@@ -1,164 +1,183 @@
-"""Which worker holds which shard, and what follows when one dies. It does no I/O and reads no clock.
+"""Which worker has which shard, and what follows when one dies. It does no I/O and reads no clock.
 
-A shard whose worker died runs alone next. If it dies alone too, pieces of it run as trials, then pieces of the pieces
+A shard whose worker died runs isolated next. If it dies then too, pieces of it run as trials, then pieces of the pieces
 that die, down to one row. A row that dies twice on its own is `crashed`, and the shard is made without it.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from pipeline.errors import JobError
 from pipeline.generation.task import ShardTask
 
 _PIECES = 32
 _DEATHS_OF_A_ROW = 2
-_FRUITLESS_SEARCHES = 3  # after which the cause is not a row
-_CRASHES_WITHOUT_SUCCESS = 3  # likewise
+# Past either of these, the cause is not a row, and the job stops.
+_MAX_FRUITLESS_SEARCHES = 3
+_MAX_CRASHES_WITHOUT_SUCCESS = 3
+# A shard gets a backup copy once it has run for longer than both of these.
 _BACKUP_AFTER_S = 2.0
 _BACKUP_AFTER_SHARDS = 1.5  # times the mean time of a shard
 
 
+class _Copy(NamedTuple):
+    """One worker's run of a whole shard."""
+
+    task: int
+    started: float
+
+
 @dataclass
 class _Suspect:
-    """A shard that a worker held when it died."""
+    """A shard that a worker had when it died."""
 
-    crashed: set[int] = field(default_factory=set)
-    deaths: Counter[int] = field(default_factory=Counter)  # of rows on their own
-    trials: int = 0  # not yet passed or settled
-    fruitless: int = 0  # searches since the last row was found
+    crashed: set[int] = field(default_factory=set)  # rows
+    deaths: Counter[int] = field(default_factory=Counter)  # by row, when it ran on its own
+    open_trials: int = 0
+    fruitless_searches: int = 0  # since the last crashed row was found
 
 
 class ShardTracker:
-    def __init__(self, pending: Iterable[int], rows_of: Callable[[int], range], *, proven: bool = False) -> None:
-        """`proven`: some row of this job has been generated before."""
+    def __init__(self, pending: Iterable[int], rows_of: Callable[[int], range], *, any_success: bool = False) -> None:
+        """`any_success`: some row of this job has been generated before."""
         self._queue = deque(pending)
         self.unfinished = set(self._queue)
-        self._rows_of, self._proven = rows_of, proven
-        self._alone: deque[tuple[int, range | None]] = deque()  # shards and trials that wait for an idle worker
-        self._held: defaultdict[str, dict[int, ShardTask]] = defaultdict(dict)
-        self._holders: dict[
-            int, dict[str, tuple[ShardTask, float]]
-        ] = {}  # of whole shards, oldest first, and since when
+        self._rows_of, self._any_success = rows_of, any_success
+        self._isolated_queue: deque[tuple[int, range | None]] = deque()  # shards and trials, for idle workers
+        self._tasks: defaultdict[str, dict[int, ShardTask]] = defaultdict(dict)  # by worker and number
+        self._copies: dict[int, dict[str, _Copy]] = {}  # by shard and worker, the oldest first
         self._suspects: dict[int, _Suspect] = {}
-        self._numbers = count()
-        self._timed, self._seconds = 0, 0.0
+        self._task_numbers = count()
+        self._finished_shards, self._shard_seconds = 0, 0.0
 
     def tasks(self, worker: str) -> tuple[ShardTask, ...]:
-        return tuple(self._held[worker].values())
+        return tuple(self._tasks[worker].values())
 
-    def grant(self, worker: str, shards: int, workers: int, now: float) -> bool:
+    def assign(self, worker: str, shards: int, workers: int, now: float) -> bool:
         """Give a worker up to `shards` more, within its fair share among `workers`. Says whether it got any."""
-        held = self._held[worker]
-        before = len(held)
-        if not held and self._alone:
-            shard, trial = self._alone.popleft()
-            self._give(worker, now, shard, trial, alone=True)
-        elif self._queue and not any(task.alone for task in held.values()):
-            fair = -(-len(self.unfinished) // workers)
-            for _ in range(min(shards, fair - before, len(self._queue))):
-                self._give(worker, now, self._queue.popleft())
-        elif not held and (straggler := self._straggler(now)) is not None:
-            self._give(worker, now, straggler)
-        return len(held) > before
+        tasks = self.tasks(worker)
+        if not tasks and self._isolated_queue:
+            shard, trial_rows = self._isolated_queue.popleft()
+            self._add_task(worker, now, shard, trial_rows, isolated=True)
+        elif self._queue and not any(task.isolated for task in tasks):
+            fair_share = math.ceil(len(self.unfinished) / workers)
+            for _ in range(min(shards, fair_share - len(tasks), len(self._queue))):
+                self._add_task(worker, now, self._queue.popleft())
+        elif not tasks and (straggler := self._straggler(now)) is not None:
+            self._add_task(worker, now, straggler)
+        return len(self._tasks[worker]) > len(tasks)
 
     def complete(self, worker: str, number: int, now: float) -> tuple[bool, list[str]]:
-        """A task is done. Says whether that finished a shard, and names the workers that no longer hold something."""
-        task = self._held[worker].pop(number, None)
-        if task is None:
+        """A task is done. Says whether that finished a shard, and names the workers that now have a task less."""
+        task = self._tasks[worker].pop(number, None)
+        if task is None:  # reported before, or another copy finished first
             return False, []
-        self._proven = True
-        if task.trial is not None:
-            self._settle(task.shard)
+        self._any_success = True
+        if task.trial_rows is not None:
+            self._close_trial(task.shard)
             return False, [worker]
-        holders = self._holders.pop(task.shard)
-        self._timed += 1
-        self._seconds += now - holders[worker][1]
-        for holder, (copy, _) in holders.items():
-            self._held[holder].pop(copy.number, None)
+        copies = self._copies.pop(task.shard)
+        self._finished_shards += 1
+        self._shard_seconds += now - copies[worker].started
+        for other, copy in copies.items():
+            self._tasks[other].pop(copy.task, None)
         self.unfinished.remove(task.shard)
         self._suspects.pop(task.shard, None)
-        return True, list(holders)
+        return True, list(copies)
 
     def release(self, worker: str, *, blame: bool) -> list[int]:
-        """Take back a lost worker's tasks. Returns the rows that this shows to be `crashed`."""
-        found = []
-        for task in reversed(self._held.pop(worker, {}).values()):
-            shard = task.shard
-            if task.trial is not None:
-                if blame:
-                    found += self._narrow(shard, task.trial)
-                else:
-                    self._alone.appendleft((shard, task.trial))
-                continue
-            del self._holders[shard][worker]
-            if blame:
-                self._suspects.setdefault(shard, _Suspect())
-            if self._holders[shard]:
-                continue
-            del self._holders[shard]
-            if blame and task.alone:
-                self._search(shard)
-            elif shard in self._suspects:
-                self._alone.appendleft((shard, None))
+        """Take back a lost worker's tasks, whose rows may be to `blame`. Returns those now known to be `crashed`."""
+        crashed = []
+        for task in reversed(self._tasks.pop(worker, {}).values()):  # each goes to the front of its queue
+            if task.trial_rows is None:
+                self._release_shard(worker, task, blame)
+            elif blame:
+                crashed += self._fail_trial(task.shard, task.trial_rows)
             else:
-                self._queue.appendleft(shard)
-        return found
+                self._isolated_queue.appendleft((task.shard, task.trial_rows))
+        return crashed
 
-    def _give(self, worker: str, now: float, shard: int, trial: range | None = None, *, alone: bool = False) -> None:
+    def _add_task(
+        self, worker: str, now: float, shard: int, trial_rows: range | None = None, *, isolated: bool = False
+    ) -> None:
         crashed = frozenset(self._suspects[shard].crashed if shard in self._suspects else ())
-        task = ShardTask(next(self._numbers), shard, crashed, trial, alone)
-        self._held[worker][task.number] = task
-        if trial is None:
-            self._holders.setdefault(shard, {})[worker] = task, now
+        task = ShardTask(next(self._task_numbers), shard, crashed, trial_rows, isolated)
+        self._tasks[worker][task.number] = task
+        if trial_rows is None:
+            self._copies.setdefault(shard, {})[worker] = _Copy(task.number, now)
 
     def _straggler(self, now: float) -> int | None:
-        """The shard that has been held the longest, if that is unusually long and nobody has a copy of it."""
-        late = now - max(_BACKUP_AFTER_S, _BACKUP_AFTER_SHARDS * self._seconds / max(self._timed, 1))
-        for shard, holders in self._holders.items():
-            if len(holders) == 1 and shard not in self._suspects:
-                return shard if next(iter(holders.values()))[1] <= late else None
+        """The oldest shard that has no backup copy, if it is unusually late."""
+        mean_s = self._shard_seconds / max(self._finished_shards, 1)
+        late_s = max(_BACKUP_AFTER_S, _BACKUP_AFTER_SHARDS * mean_s)
+        for shard, copies in self._copies.items():
+            if len(copies) == 1 and shard not in self._suspects:
+                (copy,) = copies.values()
+                return shard if now - copy.started >= late_s else None
         return None
 
-    def _search(self, shard: int) -> None:
+    def _release_shard(self, worker: str, task: ShardTask, blame: bool) -> None:
+        shard = task.shard
+        if blame:
+            self._suspects.setdefault(shard, _Suspect())
+        del self._copies[shard][worker]
+        if self._copies[shard]:  # another worker is still at it
+            return
+        del self._copies[shard]
+        if blame and task.isolated:
+            self._start_search(shard)
+        elif shard in self._suspects:
+            self._isolated_queue.appendleft((shard, None))
+        else:
+            self._queue.appendleft(shard)
+
+    def _start_search(self, shard: int) -> None:
         suspect, rows = self._suspects[shard], self._rows_of(shard)
-        suspect.fruitless += 1
-        if suspect.fruitless > _FRUITLESS_SEARCHES:
+        suspect.fruitless_searches += 1
+        if suspect.fruitless_searches > _MAX_FRUITLESS_SEARCHES:
             raise JobError(
                 f"Workers keep dying on rows {rows[0]} to {rows[-1]} together, but on none of them alone. See the "
                 "causes above; if memory is short, lower engine.max_sequences or engine.kv_cache_gb."
             )
-        self._split(shard, rows)
+        self._queue_trials(shard, rows)
 
-    def _split(self, shard: int, rows: range) -> None:
-        size = -(-len(rows) // _PIECES)
-        pieces = [(shard, rows[start : start + size]) for start in range(0, len(rows), size)]
-        self._suspects[shard].trials += len(pieces)
-        self._alone.extendleft(reversed(pieces))
+    def _queue_trials(self, shard: int, rows: range) -> None:
+        size = math.ceil(len(rows) / _PIECES)
+        trials = [(shard, rows[start : start + size]) for start in range(0, len(rows), size)]
+        self._suspects[shard].open_trials += len(trials)
+        self._isolated_queue.extendleft(reversed(trials))
 
-    def _narrow(self, shard: int, rows: range) -> list[int]:
-        suspect = self._suspects[shard]
-        found = []
+    def _fail_trial(self, shard: int, rows: range) -> list[int]:
+        """Try smaller pieces, or a single row once more. Returns the row if it has died often enough."""
+        deaths, crashed = self._suspects[shard].deaths, []
         if len(rows) == 1:
-            suspect.deaths[rows[0]] += 1
-        if len(rows) > 1 or suspect.deaths[rows[0]] < _DEATHS_OF_A_ROW:
-            self._split(shard, rows)
-        elif rows[0] in suspect.crashed:
-            raise JobError(f"Workers keep dying on row {rows[0]}, even when it is not run. See the causes above.")
+            deaths[rows[0]] += 1
+        if len(rows) == 1 and deaths[rows[0]] >= _DEATHS_OF_A_ROW:
+            self._mark_crashed(shard, rows[0])
+            crashed = [rows[0]]
         else:
-            found.append(rows[0])
-            suspect.crashed.add(rows[0])
-            suspect.fruitless = 0
-            crashes = sum(len(other.crashed) for other in self._suspects.values())
-            if not self._proven and crashes >= _CRASHES_WITHOUT_SUCCESS:
-                raise JobError("Workers die on every row that they try, so no row is at fault. See the causes above.")
-        self._settle(shard)
-        return found
+            self._queue_trials(shard, rows)
+        self._close_trial(shard)
+        return crashed
 
-    def _settle(self, shard: int) -> None:
-        self._suspects[shard].trials -= 1
-        if not self._suspects[shard].trials:
-            self._alone.appendleft((shard, None))
+    def _mark_crashed(self, shard: int, row: int) -> None:
+        suspect = self._suspects[shard]
+        if row in suspect.crashed:
+            raise JobError(f"Workers keep dying on row {row}, even when it is not run. See the causes above.")
+        suspect.crashed.add(row)
+        suspect.fruitless_searches = 0
+        crashes = sum(len(other.crashed) for other in self._suspects.values())
+        if not self._any_success and crashes >= _MAX_CRASHES_WITHOUT_SUCCESS:
+            raise JobError("Workers die on every row that they try, so no row is at fault. See the causes above.")
+
+    def _close_trial(self, shard: int) -> None:
+        """After its last trial the shard runs whole again."""
+        self._suspects[shard].open_trials -= 1
+        if not self._suspects[shard].open_trials:
+            self._isolated_queue.appendleft((shard, None))

@@ -1,6 +1,6 @@
 """What the driver and a worker tell each other.
 
-Orders and reports each state a whole situation, not a change, so one that is lost, late or repeated does no harm.
+An assignment or a report states a whole situation, not a change, so one that is lost, late or repeated does no harm.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from pipeline.generation.task import ShardTask
 
 
 class Assignment(NamedTuple):
-    serial: int
-    tasks: tuple[ShardTask, ...]  # all that the worker should hold; it drops any other
+    version: int  # counts the assignments of one worker
+    tasks: tuple[ShardTask, ...]  # all that the worker should have; it drops any other
 
 
 class WorkerInfo(NamedTuple):
-    """What a worker proves of itself before it is given work."""
+    """What the driver checks of a worker before it gives it work."""
 
     numerics: str
     probe: str
@@ -30,23 +30,23 @@ class WorkerInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerReport:
+    """A worker's heartbeat."""
+
     worker: str
-    identity: WorkerInfo | None = None  # None while it loads
-    serial: int = 0  # of the latest orders that it has acted on
-    wants: int = 0  # completions, to keep its batch full
-    done: dict[int, ShardStats | None] = field(default_factory=dict)  # by task, until orders leave the task out
+    info: WorkerInfo | None = None  # None while it loads
+    version: int = 0  # of the latest assignment that it has acted on
+    demand: int = 0  # how many more completions it needs to keep its batch full
+    done: dict[int, ShardStats | None] = field(default_factory=dict)  # by task, until an assignment leaves it out
     completions: dict[int, int] = field(default_factory=dict)  # finished so far, by task
-    counters: dict[str, int] = field(default_factory=dict)  # the engine's
+    counters: dict[str, int] = field(default_factory=dict)  # its `EngineStats`
     kv_use: float = 0.0
-    replication: dict[str, float] = field(default_factory=dict)
+    replication: dict[str, float] = field(default_factory=dict)  # its `ReplicaStats`
     logs: list[tuple[int, str]] = field(default_factory=list)  # level and text, since the last report
     failure: Exception | None = None  # a UsageError or a JobError
     crash: str | None = None  # the traceback of any other exception
 
 
 class WorkerLost(NamedTuple):
-    """A worker is gone."""
-
     worker: str
     cause: str
     with_node: bool = False  # its whole node went, so no row of its can be at fault

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -23,29 +23,34 @@ _NO_PROMPT = Prompt("", [])
 
 
 class RequestKey(NamedTuple):
-    task: Hashable
+    task: int  # the number of the `ShardTask`, as one engine may work on the same row for two of them
     row: int
     child: int
     turn: int
 
 
-def sampling_params_of(sample: Sample, job: Mapping[str, Any]) -> SamplingParams:
+def key_of(item: Request | Completion) -> RequestKey:
+    """To the engine a key is any hashable value."""
+    return cast(RequestKey, item.key)
+
+
+def sampling_params_of(sample: Sample, job_sampling: Mapping[str, Any]) -> SamplingParams:
     """The row's settings over the job's, over the dataset's protocol, over the defaults. Raises SamplingParamsError."""
-    return SamplingParams().updated(sample.protocol, job, sample.sampling)
+    return SamplingParams().updated(sample.protocol, job_sampling, sample.sampling)
 
 
-def children_of(sample: Sample, job: Mapping[str, Any]) -> int:
-    """How many children the sample has, also when its settings are at fault."""
-    for layer in (sample.sampling, job, sample.protocol):
-        if layer.get("n") is not None:
+def children_of(sample: Sample, job_sampling: Mapping[str, Any]) -> int:
+    """The first valid `n` in that order, so that a row with a bad setting still has a known number of records."""
+    for settings in (sample.sampling, job_sampling, sample.protocol):
+        if settings.get("n") is not None:
             try:
-                return SamplingParams().updated({"n": layer["n"]}).n
+                return SamplingParams().updated({"n": settings["n"]}).n
             except SamplingParamsError:
                 continue
     return 1
 
 
-def following(messages: list[Message], answer: str, turn: list[Message]) -> list[Message]:
+def next_turn_messages(messages: list[Message], answer: str, turn: list[Message]) -> list[Message]:
     """The chat that the next turn sees."""
     return [*messages, {"role": "assistant", "content": answer.strip()}, *turn]
 
@@ -59,113 +64,138 @@ def _warn_once(theirs: str, ours: str) -> None:
     log.warning("Nothing is reused from runs with the numerics %s, as this one has %s.", theirs, ours)
 
 
+class _OpenTurn(NamedTuple):
+    key: RequestKey
+    prompt: Prompt
+    messages: list[Message]
+
+
 class Conversation:
     """Every child gets a record for every turn, whatever goes wrong."""
 
-    def __init__(self, task: Hashable, row: int, sample: Sample, run_seed: int, job: Mapping[str, Any]) -> None:
-        self.sample = sample
+    def __init__(
+        self,
+        row: int,
+        sample: Sample,
+        run_seed: int,
+        job_sampling: Mapping[str, Any],
+        renderer: Renderer,
+        task: int = 0,
+    ) -> None:
+        self.row, self.sample = row, sample
         self.records: list[Record] = []
         self.reused = 0  # how many of them were copied from earlier runs
-        self._task, self._row, self._run_seed, self._job = task, row, run_seed, job
-        self._children = children_of(sample, job)
-        self._asked: dict[int, tuple[int, Prompt, list[Message]]] = {}  # by child: its turn, prompt and messages
+        self._task, self._run_seed, self._job_sampling, self._renderer = task, run_seed, job_sampling, renderer
+        self._children = children_of(sample, job_sampling)
+        self._open_turns: dict[int, _OpenTurn] = {}  # by child
         self._reusable: dict[tuple[int, int], dict[str, Any]] = {}  # by child and turn
 
     @property
     def size(self) -> int:
+        """How many records it will have."""
         return self._children * self.sample.answers
 
     @property
     def in_flight(self) -> Iterator[RequestKey]:
-        return (RequestKey(self._task, self._row, child, turn) for child, (turn, _, _) in self._asked.items())
+        return (turn.key for turn in self._open_turns.values())
 
-    def begin(
-        self, renderer: Renderer, *, crashed: bool = False, numerics: tuple[str, str] = ("", "")
-    ) -> list[Request]:
-        """The first request of each child that needs one. `numerics` is the engine's name for them, and its probe."""
-        sample, ours = self.sample, numerics_key(*numerics)
-        self._reusable = {(find["child"], find["turn"]): find for find in sample.reusable.get(ours, ())}
-        for theirs in sample.reusable.keys() - {ours}:
-            _warn_once(theirs, ours)
-        error = CRASHED if crashed else sample.error
-        if error is None:
-            messages = sample.turns[0] if sample.turns else []
-            try:
-                self._settings = sampling_params_of(sample, self._job)
-                prompt = renderer.chat(messages) if sample.text is None else renderer.raw(sample.text)
-            except SamplingParamsError as problem:
-                error = f"bad_setting: {problem}"
-            except RowError as problem:
-                error = str(problem)
-            else:
-                requests = (self._ask(child, 0, prompt, messages) for child in range(self._children))
-                return list(filter(None, (self._unanswered(request, renderer) for request in requests)))
-        for child in range(self._children):
-            self._fail(child, 0, error)
-        return []
+    def begin(self, *, crashed: bool = False, numerics: str = "") -> list[Request]:
+        """The first request of each child that needs one. `numerics` is the engine's `numerics_key`."""
+        sample = self.sample
+        self._reusable = {(found["child"], found["turn"]): found for found in sample.reusable.get(numerics, ())}
+        for other in sample.reusable.keys() - {numerics}:
+            _warn_once(other, numerics)
+        if crashed:
+            return self._fail_all(CRASHED)
+        if sample.error is not None:
+            return self._fail_all(sample.error)
+        messages = sample.turns[0] if sample.turns else []
+        try:
+            self._params = sampling_params_of(sample, self._job_sampling)
+            prompt = self._renderer.chat(messages) if sample.text is None else self._renderer.raw(sample.text)
+        except SamplingParamsError as error:
+            return self._fail_all(f"bad_setting: {error}")
+        except RowError as error:
+            return self._fail_all(str(error))
+        requests = [self._skip_reusable(self._open_turn(child, 0, prompt, messages)) for child in range(self._children)]
+        return [request for request in requests if request is not None]
 
-    def proceed(self, key: RequestKey, completion: Completion, renderer: Renderer) -> Request | None:
+    def proceed(self, completion: Completion) -> Request | None:
         """Record an answer, and return its child's next request, if there is one."""
-        return self._unanswered(self._next(key, completion, renderer), renderer)
+        return self._skip_reusable(self._close_turn(completion))
 
-    def _unanswered(self, request: Request | None, renderer: Renderer) -> Request | None:
+    def _skip_reusable(self, request: Request | None) -> Request | None:
         """Record the answers that earlier runs have, from this request on, and return the first that they lack."""
         while request is not None:
-            key = cast(RequestKey, request.key)
-            find = self._reusable.get((key.child, key.turn))
-            if find is None:
+            key = key_of(request)
+            if (key.child, key.turn) not in self._reusable:
                 break
-            tops = find["top_logprobs"]
-            tops = tops and [[(top["token_id"], top["logprob"]) for top in place] for place in tops]
             self.reused += 1
-            copy = Completion(key, find["finish_reason"], find["token_ids"], find["text"], find["logprobs"], tops)
-            request = self._next(key, copy, renderer)
+            request = self._close_turn(_as_completion(key, self._reusable[key.child, key.turn]))
         return request
 
-    def _next(self, key: RequestKey, completion: Completion, renderer: Renderer) -> Request | None:
-        turn, prompt, messages = self._asked.pop(key.child)
-        self._record(key.child, turn, prompt, completion)
-        turn += 1
+    def _open_turn(self, child: int, turn: int, prompt: Prompt, messages: list[Message]) -> Request:
+        key = RequestKey(self._task, self.row, child, turn)
+        self._open_turns[child] = _OpenTurn(key, prompt, messages)
+        return Request(key, prompt.tokens, self._seed(child, turn), self._params)
+
+    def _close_turn(self, completion: Completion) -> Request | None:
+        """Record it, and open the child's next turn."""
+        key, prompt, messages = self._open_turns.pop(key_of(completion).child)
+        self._record(key.child, key.turn, prompt, completion)
+        next_turn = key.turn + 1
+        if next_turn == self.sample.answers:
+            return None
         if completion.error is not None:
-            self._fail(key.child, turn, _EARLIER_TURN)
-        elif turn < self.sample.answers:
-            messages = following(messages, completion.text, self.sample.turns[turn])
-            try:
-                return self._ask(key.child, turn, renderer.chat(messages), messages)
-            except RowError as problem:
-                self._record(key.child, turn, _NO_PROMPT, Completion(key, "error", error=str(problem)))
-                self._fail(key.child, turn + 1, _EARLIER_TURN)
-        return None
+            self._fail(key.child, range(next_turn, self.sample.answers), _EARLIER_TURN)
+            return None
+        messages = next_turn_messages(messages, completion.text, self.sample.turns[next_turn])
+        try:
+            return self._open_turn(key.child, next_turn, self._renderer.chat(messages), messages)
+        except RowError as error:
+            self._fail(key.child, [next_turn], str(error))
+            self._fail(key.child, range(next_turn + 1, self.sample.answers), _EARLIER_TURN)
+            return None
 
     def _seed(self, child: int, turn: int) -> int:
         return completion_seed(self._run_seed, self.sample.id, self.sample.seed, child, turn)
 
-    def _ask(self, child: int, turn: int, prompt: Prompt, messages: list[Message]) -> Request:
-        self._asked[child] = turn, prompt, messages
-        return Request(
-            RequestKey(self._task, self._row, child, turn), prompt.tokens, self._seed(child, turn), self._settings
-        )
+    def _fail_all(self, error: str) -> list[Request]:
+        for child in range(self._children):
+            self._fail(child, range(self.sample.answers), error)
+        return []
 
-    def _fail(self, child: int, first_turn: int, error: str) -> None:
-        for turn in range(first_turn, self.sample.answers):
+    def _fail(self, child: int, turns: Iterable[int], error: str) -> None:
+        for turn in turns:
             self._record(child, turn, _NO_PROMPT, Completion(None, "error", error=error))
 
     def _record(self, child: int, turn: int, prompt: Prompt, completion: Completion) -> None:
-        tops = completion.top_logprobs
-        self.records.append(
-            Record(
-                self._row,
-                self.sample.id,
-                child,
-                turn,
-                self._seed(child, turn),
-                prompt.text,
-                len(prompt.tokens),
-                completion.text,
-                completion.token_ids,
-                completion.logprobs,
-                None if tops is None else [[{"token_id": t, "logprob": p} for t, p in place] for place in tops],
-                completion.finish_reason,
-                completion.error and completion.error.encode(errors="backslashreplace").decode(),
-            )
+        top_logprobs = None
+        if completion.top_logprobs is not None:
+            top_logprobs = [[{"token_id": t, "logprob": p} for t, p in top] for top in completion.top_logprobs]
+        record = Record(
+            row=self.row,
+            id=self.sample.id,
+            child=child,
+            turn=turn,
+            seed=self._seed(child, turn),
+            prompt=prompt.text,
+            prompt_tokens=len(prompt.tokens),
+            text=completion.text,
+            token_ids=completion.token_ids,
+            logprobs=completion.logprobs,
+            top_logprobs=top_logprobs,
+            finish_reason=completion.finish_reason,
+            # A message may quote a lone surrogate of the input, which Parquet cannot hold.
+            error=completion.error and completion.error.encode(errors="backslashreplace").decode(),
         )
+        self.records.append(record)
+
+
+def _as_completion(key: RequestKey, stored: dict[str, Any]) -> Completion:
+    top_logprobs = stored["top_logprobs"] and [
+        [(entry["token_id"], entry["logprob"]) for entry in top] for top in stored["top_logprobs"]
+    ]
+    return Completion(
+        key, stored["finish_reason"], stored["token_ids"], stored["text"], stored["logprobs"], top_logprobs
+    )

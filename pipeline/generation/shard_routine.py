@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from pipeline.data.chat import Renderer
 from pipeline.data.store.stats import ShardStats
 from pipeline.engine.request import Completion
-from pipeline.generation.conversation import RequestKey
+from pipeline.generation.conversation import key_of, numerics_key
 from pipeline.generation.open_shard import OpenShard
 from pipeline.generation.task import JobSpec, ShardTask
 from pipeline.model.tokenizer import Tokenizer
@@ -19,31 +18,39 @@ if TYPE_CHECKING:
     from pipeline.engine.engine import Engine
 
 
-class ShardRoutine:
-    """Keeps one engine's batch full from several shards at once. Other threads do the reading and the writing."""
+_STORAGE_THREADS = 4
+_STORAGE_WAIT_S = 0.05
 
-    def __init__(self, plan: JobSpec, engine: Engine, tokenizer: Tokenizer, worker: str) -> None:
-        self.done: dict[int, ShardStats | None] = {}  # by task
-        self._plan, self._engine, self._worker = plan, engine, worker
-        self._renderer = Renderer(tokenizer, plan.model.template_args)
+
+class ShardRoutine:
+    """Keeps one engine's batch full from several shards at once. Other threads do the reading and the writing.
+
+    A task moves from `_reading` through `_open` and `_writing` to `done`, each of which is keyed by its number.
+    """
+
+    def __init__(self, spec: JobSpec, engine: Engine, tokenizer: Tokenizer, worker: str) -> None:
+        self._spec, self._engine, self._worker = spec, engine, worker
+        self._renderer = Renderer(tokenizer, spec.model.template_args)
+        self._numerics = numerics_key(engine.numerics, engine.probe)
         self._lookahead = max(engine.room // 2, 1)  # completions kept ready beyond the batch, to cover a read
-        self._storage = ThreadPoolExecutor(4, thread_name_prefix="storage")
-        self._held: set[int] = set()
-        self._reading: deque[tuple[int, Future[OpenShard]]] = deque()
+        self._storage = ThreadPoolExecutor(_STORAGE_THREADS, thread_name_prefix="storage")
+        self._assigned: set[int] = set()
+        self._reading: dict[int, Future[OpenShard]] = {}
         self._open: dict[int, OpenShard] = {}
         self._writing: dict[int, tuple[int, Future[ShardStats | None]]] = {}  # with the shard's size
+        self.done: dict[int, ShardStats | None] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._reading or self._open or self._writing)
 
     @property
-    def wants(self) -> int:
+    def demand(self) -> int:
         """How many more completions it should be given now."""
         if self._reading:
             return 0
-        ready = sum(shard.size - shard.begun for shard in self._open.values())
-        return max(self._engine.room + self._lookahead - ready, 0)
+        unstarted = sum(shard.unstarted for shard in self._open.values())
+        return max(self._engine.room + self._lookahead - unstarted, 0)
 
     @property
     def completions(self) -> dict[int, int]:
@@ -53,77 +60,66 @@ class ShardRoutine:
 
     def run(self, shards: Iterable[int]) -> list[ShardStats]:
         """Make these shards of the spool, with no driver."""
-        self.hold([ShardTask(shard, shard) for shard in shards])
+        self.assign([ShardTask(shard, shard) for shard in shards])
         while self.busy:
-            self.advance()
+            self.step()
         return [stats for _, stats in sorted(self.done.items()) if stats]
 
-    def hold(self, tasks: Iterable[ShardTask]) -> None:
+    def assign(self, tasks: Iterable[ShardTask]) -> None:
         """Work on these tasks, in order, and drop all others."""
         wanted = {task.number: task for task in tasks}
-        for number in self._held - wanted.keys():
+        for number in self._assigned - wanted.keys():
+            self._reading.pop(number, None)
             self.done.pop(number, None)
             if shard := self._open.pop(number, None):
-                self._engine.cancel({key for talk in shard.conversations.values() for key in talk.in_flight})
-        self._reading = deque(entry for entry in self._reading if entry[0] in wanted)
+                self._engine.cancel(shard.in_flight)
         for number, task in wanted.items():
-            if number not in self._held:
-                self._reading.append((number, self._storage.submit(OpenShard, task, self._plan)))
-        self._held = set(wanted)
+            if number not in self._assigned:
+                self._reading[number] = self._storage.submit(OpenShard, task, self._spec, self._renderer)
+        self._assigned = set(wanted)
 
-    def advance(self) -> None:
+    def step(self) -> None:
         """One step of the engine; or, if it has nothing to do, a short wait for storage."""
-        self._collect()
-        self._feed()
+        self._poll_storage()
+        self._fill_batch()
         if not self._engine.idle:
             for completion in self._engine.step():
                 self._receive(completion)
         elif not self._open:
-            futures: list[Future[Any]] = [future for _, future in self._writing.values()]
-            if self._reading:
-                futures.append(self._reading[0][1])
-            wait(futures, timeout=0.05, return_when=FIRST_COMPLETED)
+            next_read = list(self._reading.values())[:1]
+            writes: list[Future[Any]] = [write for _, write in self._writing.values()]
+            wait(next_read + writes, timeout=_STORAGE_WAIT_S, return_when=FIRST_COMPLETED)
 
     def close(self) -> None:
         """Let the writes that have begun end."""
         self._storage.shutdown(cancel_futures=True)
 
-    def _collect(self) -> None:
-        while self._reading and self._reading[0][1].done():
-            number, read = self._reading.popleft()
-            self._open[number] = read.result()
-        for number in [number for number, (_, write) in self._writing.items() if write.done()]:
-            stats = self._writing.pop(number)[1].result()
-            if number in self._held:
-                self.done[number] = stats
+    def _poll_storage(self) -> None:
+        for number, read in list(self._reading.items()):
+            if not read.done():
+                break  # shards open in the order of their tasks
+            self._open[number] = self._reading.pop(number).result()
+        for number, (_, write) in list(self._writing.items()):
+            if write.done():
+                del self._writing[number]
+                stats = write.result()  # raises if the write failed, even for a task that was dropped
+                if number in self._assigned:
+                    self.done[number] = stats
 
-    def _feed(self) -> None:
+    def _fill_batch(self) -> None:
         for shard in list(self._open.values()):
-            while shard.waiting:
-                if self._engine.room <= 0:
-                    return
-                row = shard.waiting.popleft()
-                conversation = shard.conversations[row]
-                shard.begun += conversation.size
-                shard.note_time()
-                numerics = self._engine.numerics, self._engine.probe
-                for request in conversation.begin(self._renderer, crashed=row in shard.task.crashed, numerics=numerics):
+            while shard.has_waiting_rows and self._engine.room > 0:
+                for request in shard.begin_row(self._numerics):
                     self._engine.submit(request)
-                self._credit(shard, len(conversation.records))
+                self._commit_if_finished(shard)
 
     def _receive(self, completion: Completion) -> None:
-        key = cast(RequestKey, completion.key)
-        shard = self._open[cast(int, key.task)]
-        conversation = shard.conversations[key.row]
-        before = len(conversation.records)
-        shard.note_time()
-        shard.count(key, completion)
-        if request := conversation.proceed(key, completion, self._renderer):
-            self._engine.submit(request, urgent=True)
-        self._credit(shard, len(conversation.records) - before)
+        shard = self._open[key_of(completion).task]
+        if request := shard.proceed(completion):
+            self._engine.submit(request, urgent=True)  # while its earlier turns are still in the prefix cache
+        self._commit_if_finished(shard)
 
-    def _credit(self, shard: OpenShard, completions: int) -> None:
-        shard.finished += completions
+    def _commit_if_finished(self, shard: OpenShard) -> None:
         if shard.finished == shard.size:
             del self._open[shard.task.number]
             self._writing[shard.task.number] = shard.size, self._storage.submit(shard.commit, self._worker)

@@ -29,5 +29,5 @@ class ShardTask:
     number: int  # unique in an attempt
     shard: int
     crashed: frozenset[int] = frozenset()  # rows that are not run, and are stored as `crashed`
-    trial: range | None = None  # run only these rows and write nothing, to see whether the worker survives them
-    alone: bool = False  # its worker runs nothing else
+    trial_rows: range | None = None  # run only these and write nothing, to see whether the worker survives them
+    isolated: bool = False  # its worker runs nothing else

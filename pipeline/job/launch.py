@@ -26,7 +26,7 @@ def run_job(config: JobConfig) -> tuple[AttemptResult, dict[str, str]]:
     """
     folder = RunFolder.at(config.output.dir or dated_folder())
     with prepare(config, folder) as job:
-        model = job.plan.model
+        model = job.spec.model
         exports = Exports(folder, config.output.export, None if model.revision else model.name)
         observers: list[Observer] = [ProgressDisplay(), exports]
         if isinstance(config.tracking, MlflowConfig):

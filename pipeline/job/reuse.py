@@ -26,7 +26,7 @@ from pipeline.data.store.reader import Run
 from pipeline.engine.sampling.grammar import library_version
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import JobError, RowError
-from pipeline.generation.conversation import children_of, following, numerics_key, sampling_params_of
+from pipeline.generation.conversation import children_of, next_turn_messages, numerics_key, sampling_params_of
 from pipeline.job.job_model import JobModel
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ class ReuseIndex:
             content = json.loads(stored[0])
             yield {"child": child, "turn": turn, **content}
             if turn + 1 < sample.answers:
-                messages = following(messages, content["text"], sample.turns[turn + 1])
+                messages = next_turn_messages(messages, content["text"], sample.turns[turn + 1])
                 try:
                     prompt = self._renderer.chat_text(messages)
                 except RowError:

@@ -14,11 +14,11 @@ POISON_SEED = 666
 class TellsItsDevice(WorkerActor):
     """The GPUs are only declared, so it computes on the CPU."""
 
-    def __init__(self, number, plan, *more):
-        notes = Path(plan.folder.root.path).parent / NOTES
+    def __init__(self, number, spec, *more):
+        notes = Path(spec.folder.root.path).parent / NOTES
         notes.mkdir(exist_ok=True)
         (notes / str(number)).write_text(os.environ["CUDA_VISIBLE_DEVICES"])
-        super().__init__(number, replace(plan, engine=replace(plan.engine, device="cpu")), *more)
+        super().__init__(number, replace(spec, engine=replace(spec.engine, device="cpu")), *more)
 
 
 class DiesOfPoison(WorkerActor):

@@ -21,29 +21,30 @@ _RELAY_TIMEOUT_S = 10
 
 
 class WorkerActor:
-    def __init__(self, number: int, plan: JobSpec, ask: ResourceRequest, relay: Any, embedded: bool) -> None:
+    def __init__(self, number: int, spec: JobSpec, resources: ResourceRequest, relay: Any, embedded: bool) -> None:
         gc.set_threshold(RARE_COLLECTIONS)
         self._node = ray.get_runtime_context().get_node_id()
-        resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
-        share = ask.gpus / resources["GPU"] if ask.gpus else ask.cpus / resources["CPU"]
-        if not embedded and not ask.gpus and plan.engine.threads is None:  # a node may declare fewer CPUs than it has
-            plan = replace(plan, engine=replace(plan.engine, threads=max(int(ask.cpus), 1)))
+        total = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
+        share = resources.gpus / total["GPU"] if resources.gpus else resources.cpus / total["CPU"]
+        # A node may declare fewer CPUs than it has, and then a share of its real cores would be too many.
+        if not embedded and not resources.gpus and spec.engine.threads is None:
+            spec = replace(spec, engine=replace(spec.engine, threads=max(int(resources.cpus), 1)))
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-        def link(post: SyncRequest) -> SyncReply:
-            return ray.get(relay.exchange.remote(post), timeout=_RELAY_TIMEOUT_S)
+        def sync(request: SyncRequest) -> SyncReply:
+            return ray.get(relay.sync.remote(request), timeout=_RELAY_TIMEOUT_S)
 
-        self._worker = Worker(number, plan, Placement(share, own_copy=not embedded), link if relay else None)
-        self._logging = logging_to(self._worker.relay_log)
+        self._worker = Worker(number, spec, Placement(share, own_model_copy=not embedded), sync if relay else None)
+        self._logging = logging_to(self._worker.forward_log)
         self._logging.__enter__()  # for the life of the process
         self._worker.start()
 
-    def order(self, orders: Assignment) -> None:
-        self._worker.order(orders)
+    def assign(self, assignment: Assignment) -> None:
+        self._worker.assign(assignment)
 
     def report(self) -> tuple[str, WorkerReport]:
         return self._node, self._worker.report()
 
 
-def answer() -> None:
+def ping() -> None:
     """Shows that a node is there."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from pipeline.cluster.executor_config import RayConfig
 from pipeline.engine.engine_config import EngineConfig
 
+_MAX_BACKOFF_S = 600
+
 
 class Node(NamedTuple):
     id: str
@@ -39,26 +41,36 @@ def plan_workers(config: RayConfig, engine: EngineConfig, nodes: Sequence[Node],
             ResourceRequest(cpus=min(engine.threads or node.cpus, node.cpus), node=node.id) for node in nodes[:shards]
         ]
     workers = min(config.workers, shards)
-    if config.address is None:  # no node will ever be added, so all must fit, if need be on a part of a core each
-        cpus = nodes[0].cpus / workers
-        return [ResourceRequest(cpus=int(cpus) or int(cpus * 1000) / 1000 or 0.0001)] * workers
-    fitting = range(1, int(max(node.cpus for node in nodes)) + 1)
-    most = max((cpus for cpus in fitting if sum(node.cpus // cpus for node in nodes) >= workers), default=1)
-    return [ResourceRequest(cpus=engine.threads or most)] * workers
+    if config.address is None:  # no node will ever be added, so all must fit
+        return [ResourceRequest(cpus=_round_cpus(nodes[0].cpus / workers))] * workers
+    return [ResourceRequest(cpus=engine.threads or _most_cpus_each(nodes, workers))] * workers
+
+
+def _round_cpus(cpus: float) -> float:
+    """Down to a whole number, as Ray demands above 1; or to thousandths of a core; or to the least that Ray takes."""
+    return int(cpus) if cpus >= 1 else max(int(cpus * 1000) / 1000, 0.0001)
+
+
+def _most_cpus_each(nodes: Sequence[Node], workers: int) -> int:
+    """With which all the workers fit on the nodes; 1 if they do not fit at all."""
+    for cpus in range(int(max(node.cpus for node in nodes)), 1, -1):
+        if sum(node.cpus // cpus for node in nodes) >= workers:
+            return cpus
+    return 1
 
 
 class NodeBackoff:
-    """Nodes on which workers fail to start sit out for a time that doubles. The first failure is free."""
+    """Exponential backoff for nodes on which workers fail to start: 0 s after the first failure, then 2, 6, 14, ..."""
 
     def __init__(self) -> None:
-        self._failures: dict[str, tuple[int, float]] = {}  # in a row, and until when the node sits out
+        self._failures: dict[str, tuple[int, float]] = {}  # by node: how many in a row, and until when it is excluded
 
     def failed_start(self, node: str, now: float) -> None:
         failures = self._failures.get(node, (0, 0.0))[0] + 1
-        self._failures[node] = failures, now + min(2 ** min(failures, 10) - 2, 600)
+        self._failures[node] = failures, now + min(2**failures - 2, _MAX_BACKOFF_S)
 
     def clear(self, node: str) -> None:
         self._failures.pop(node, None)
 
-    def nodes(self, now: float) -> frozenset[str]:
+    def excluded(self, now: float) -> frozenset[str]:
         return frozenset(node for node, (_, until) in self._failures.items() if until > now)

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import psutil
 
@@ -26,7 +25,7 @@ _EMBEDDED: dict[str, Any] = {
     "object_store_memory": 128 << 20,  # only the suffix cache's larger messages pass through it
     "_system_config": {
         "worker_niceness": 0,  # at Ray's 15, any other program would starve the workers
-        # Whatever else runs stalls every kernel thread at its next barrier, and no dashboard is there to read these.
+        # Less background work: when it takes a core from one kernel thread, the others wait at their next barrier.
         "enable_metrics_collection": False,
         "task_events_report_interval_ms": 0,
         "event_stats": False,
@@ -35,19 +34,19 @@ _EMBEDDED: dict[str, Any] = {
         "memory_monitor_refresh_ms": 1000,
     },
 }
-_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+_NO_LOGS: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 # No option of ray.init leaves these processes out. The API server runs even with no dashboard and no usage statistics,
 # and asks the clouds' metadata addresses where it is. The autoscaler and the log monitor only take time to start.
 _NOT_STARTED = ("start_api_server", "start_monitor", "start_log_monitor")
-# A raylet must have a dashboard agent, and waits seconds to hear of its ports. With no metrics and no jobs to serve,
-# one that has no ports and only waits for the raylet's end will do.
+# A raylet must have a dashboard agent, and waits seconds for its ports. There are no metrics and no jobs to serve, so
+# ours is a shell that has no ports. It reads a pipe from the raylet, and so ends when the raylet does.
 _IDLE_AGENT = (
     '--dashboard_agent_command=sh -c "read -r _"',
     "--metrics-agent-port=-1",
     "--metrics_export_port=-1",
     "--dashboard_agent_listen_port=-1",
 )
-_PIPE_TO_AGENTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}  # which is what it reads
+_PIPE_TO_AGENTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 
 
 @contextlib.contextmanager
@@ -70,18 +69,22 @@ def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
     earlier = set(psutil.Process().children())
     try:
         with handlers_kept():
-            _embed(ray, resources) if config.address is None else _join(ray, config.address)
-        with _killed_with_us([process for process in _started_since(earlier) if _mentions(process, "agent")]):
+            if config.address is None:
+                _start_embedded(ray, resources)
+            else:
+                _join(ray, config.address)
+        agents = [process for process in _started_since(earlier) if _command_has(process, "agent")]
+        with _kill_if_driver_dies(agents):
             yield
     finally:
-        family = _started_since(earlier)  # Ray's own shutdown misses those of a start that was cut short
+        processes = _started_since(earlier)  # Ray's own shutdown misses those of a start that was cut short
         ray.shutdown()
-        for process in family:
+        for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
 
-def _embed(ray: Any, resources: dict[str, Any]) -> None:
+def _start_embedded(ray: Any, resources: dict[str, Any]) -> None:
     try:
         from ray._private import services
         from ray._private.node import Node
@@ -94,16 +97,27 @@ def _embed(ray: Any, resources: dict[str, Any]) -> None:
                 options["env_updates"] = (options.get("env_updates") or {}) | _PIPE_TO_AGENTS
             return start(command, kind, **options)
 
-        with (  # each patch fails if Ray renames its target
-            mock.patch.multiple(Node, **dict.fromkeys(_NOT_STARTED, mock.DEFAULT)),
-            mock.patch.object(services, "start_ray_process", start_with_an_idle_agent),
-        ):
-            ray.init("local", job_config=_job_config(), **_EMBEDDED, **resources, **_QUIET)
+        with contextlib.ExitStack() as patches:
+            for method in _NOT_STARTED:
+                patches.enter_context(_patched(Node, method, lambda *_, **__: None))
+            patches.enter_context(_patched(services, "start_ray_process", start_with_an_idle_agent))
+            ray.init("local", job_config=_job_config(), **_EMBEDDED, **resources, **_NO_LOGS)
     except Exception as error:
         raise JobError(
             f"Ray {ray.__version__} did not start: {str(error).rstrip('.')}. Install the version in constraints.txt, "
             "or run without it, with executor=local."
         ) from None
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Raises AttributeError if Ray has renamed the target, so that it never starts without the patch."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def _join(ray: Any, address: str) -> None:
@@ -116,7 +130,7 @@ def _join(ray: Any, address: str) -> None:
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray itself would try for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address, job_config=_job_config(), **_QUIET)
+        ray.init(address, job_config=_job_config(), **_NO_LOGS)
     except (OSError, OverflowError, ValueError, ray.exceptions.RayError) as error:
         raise JobError(
             f"Cannot join the Ray cluster at executor.address={address}: {str(error).rstrip('.')}. "
@@ -138,8 +152,8 @@ def _job_config() -> Any:
 
 
 @contextlib.contextmanager
-def _killed_with_us(processes: list[psutil.Process]) -> Iterator[None]:
-    """Ray's agents outlive a killed driver by a minute. A shell that reads from us sees our end, and ends them."""
+def _kill_if_driver_dies(processes: list[psutil.Process]) -> Iterator[None]:
+    """Ray's agents outlive a killed driver by a minute. A shell kills them if our pipe to it breaks."""
     if not processes:
         yield
         return
@@ -153,15 +167,15 @@ def _killed_with_us(processes: list[psutil.Process]) -> Iterator[None]:
 
 def _started_since(earlier: set[psutil.Process]) -> list[psutil.Process]:
     """Ray's processes among our new children, and all that they have started."""
-    family = []
+    processes = []
     for child in set(psutil.Process().children()) - earlier:
-        if _mentions(child, f"{os.sep}ray{os.sep}"):
+        if _command_has(child, f"{os.sep}ray{os.sep}"):
             with contextlib.suppress(psutil.Error):
-                family += [child, *child.children(recursive=True)]
-    return family
+                processes += [child, *child.children(recursive=True)]
+    return processes
 
 
-def _mentions(process: psutil.Process, word: str) -> bool:
+def _command_has(process: psutil.Process, word: str) -> bool:
     """Whether the word is in the process's title, program or script."""
     try:
         return any(word in part.lower() for part in process.cmdline()[:3] if not part.startswith("--"))

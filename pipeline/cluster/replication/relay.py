@@ -1,8 +1,8 @@
-"""The relay, through which workers' suffix caches hear of each other's tokens.
+"""The relay, through which workers' suffix caches get each other's tokens.
 
-It keeps a few seconds of packets and nothing else, so a new relay can take over with no state. What one worker is
-sent is bounded however many workers there are: past the bound it hears its nearest neighbours in a ring, and so
-whole outputs of a few, which draft better than scraps of all.
+It keeps a few seconds of packets and nothing else, so a new relay can take over with no state. What it sends to one
+worker is bounded, however many there are. Past the bound a worker gets the packets of its next neighbours in a ring,
+because whole outputs of a few workers draft better than scraps from all.
 """
 
 from __future__ import annotations
@@ -12,32 +12,33 @@ import time
 from bisect import bisect_right, insort
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-TOKENS_PER_S = 25_000  # the most that one worker takes in
+TOKENS_PER_S = 25_000  # the most that one worker is sent
 ALL_TOKENS_PER_S = 4_000_000  # and all of them together
-KEPT_S = 10.0  # a worker that stays away longer has missed packets
-MOST_KEPT_TOKENS = 8_000_000
-MOST_SOURCES = 64  # in one delivery
 CALLS_PER_S = 400  # from all workers together
-SHORTEST_PAUSE_S = 0.1
-_SNAPSHOT_WAIT_S = 30.0
+MIN_PAUSE_S = 0.1  # between two calls of one worker
+MAX_SOURCES = 64  # in one reply
+RETENTION_S = 10.0  # a worker that stays away longer has missed packets
+RETENTION_TOKENS = 8_000_000
+_SNAPSHOT_WAIT_S = 30.0  # after which a new worker does without
+_SNAPSHOT_RETRY_S = 5.0  # after which another worker is asked for one
 
 
 class Packet(NamedTuple):
-    source: int
+    source: int  # the worker's number
     serial: int  # counts the source's packets, so that a gap shows
     tokens: int
-    drained: float  # Unix time
+    created: float  # Unix time
     body: bytes  # never opened by the relay
 
 
 class Cursor(NamedTuple):
     """How far a worker has read."""
 
-    relay: str
-    place: int
-    tokens: int  # that the relay had been sent by then
+    relay: str  # the id of the relay that gave it
+    offset: int  # how many packets the relay had been sent by then
+    tokens: int  # and how many tokens
     time: float
 
 
@@ -45,7 +46,7 @@ class SyncRequest(NamedTuple):
     source: int
     cursor: Cursor | None  # None on a worker's first call
     packet: Packet | None
-    snapshot: Packet | None = None
+    snapshot: Packet | None = None  # if the last reply asked for one
 
 
 class SyncReply(NamedTuple):
@@ -53,92 +54,107 @@ class SyncReply(NamedTuple):
     packets: list[Packet]
     dropped: int  # other workers' tokens since the last call that are not among the packets
     pause_s: float  # before the next call
-    snapshot: Packet | None  # for a newcomer
+    snapshot: Packet | None  # for a new worker
     send_snapshot: bool
 
 
-Link = Callable[[SyncRequest], Any]  # gives a Delivery; it may block, and may raise
+SyncCall = Callable[[SyncRequest], SyncReply]  # `Relay.sync`, from afar: it may block, and may raise
 
 
 class Relay:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._name = secrets.token_hex(8)
-        self._place = self._tokens = self._kept_tokens = 0
-        self._ages: deque[tuple[float, int]] = deque()  # the time and the source of each packet kept
-        self._kept: dict[int, deque[tuple[int, Packet]]] = {}  # by source, each with its place
-        self._ring: list[int] = []  # the sources that have packets kept, in order
+        self._id = secrets.token_hex(8)
+        self._offset = self._tokens = self._retained_tokens = 0
+        self._arrivals: deque[tuple[float, int]] = deque()  # the time and the source of each retained packet
+        self._retained: dict[int, deque[tuple[int, Packet]]] = {}  # by source, each with its offset
+        self._ring: list[int] = []  # those sources, sorted
         self._callers: OrderedDict[int, float] = OrderedDict()  # when each last called, the longest ago first
-        self._newcomers: dict[int, float] = {}  # who waits for a snapshot, and since when
-        self._snapshot: tuple[float, Packet] | None = None
-        self._asked = -_SNAPSHOT_WAIT_S
+        self._awaiting_snapshot: dict[int, float] = {}  # by worker: since when
+        self._snapshot: tuple[float, Packet] | None = None  # with its time of arrival
+        self._snapshot_requested = -_SNAPSHOT_WAIT_S
 
-    def exchange(self, post: SyncRequest) -> SyncReply:
-        now = self._clock()
-        cursor = post.cursor
-        if cursor is None and self._tokens:
-            self._newcomers[post.source] = now
-        if cursor is None:
-            cursor = Cursor(self._name, self._place, self._tokens, now)
-        elif cursor.relay != self._name:
-            cursor = Cursor(self._name, 0, 0, now - 1)
-        self._callers[post.source] = now
-        self._callers.move_to_end(post.source)
-        self._forget(now)
+    def sync(self, request: SyncRequest) -> SyncReply:
+        """Take a worker's new packet, and give it the others' since its last call."""
+        source, cursor, now = request.source, request.cursor, self._clock()
+        if cursor is None:  # a new worker reads from here on, and a snapshot gives it what came before
+            cursor = Cursor(self._id, self._offset, self._tokens, now)
+            if self._tokens:
+                self._awaiting_snapshot[source] = now
+        elif cursor.relay != self._id:  # this relay has replaced another: read it from the start, for a second's worth
+            cursor = Cursor(self._id, 0, 0, now - 1)
+        self._callers[source] = now
+        self._callers.move_to_end(source)
+        self._expire(now)
         rate = min(TOKENS_PER_S, ALL_TOKENS_PER_S / len(self._callers))
-        packets = self._unread(post.source, cursor.place, rate * min(now - cursor.time, KEPT_S))
+        packets = self._unread(source, cursor.offset, budget=rate * min(now - cursor.time, RETENTION_S))
         dropped = self._tokens - cursor.tokens - sum(packet.tokens for packet in packets)
-        if post.packet:
-            self._keep(post.packet, now)
-        pause = max(SHORTEST_PAUSE_S, len(self._callers) / CALLS_PER_S)
-        cursor = Cursor(self._name, self._place, self._tokens, now)
-        return SyncReply(cursor, packets, dropped, pause, *self._trade_snapshot(post, now))
+        if request.packet:
+            self._append(request.packet, now)
+        if request.snapshot:
+            self._snapshot = now, request.snapshot
+        return SyncReply(
+            cursor=Cursor(self._id, self._offset, self._tokens, now),
+            packets=packets,
+            dropped=dropped,
+            pause_s=max(MIN_PAUSE_S, len(self._callers) / CALLS_PER_S),
+            snapshot=self._snapshot_for(source),
+            send_snapshot=self._ask_for_snapshot(request, now),
+        )
 
-    def _keep(self, packet: Packet, now: float) -> None:
-        if packet.source not in self._kept:
-            self._kept[packet.source] = deque()
+    def _append(self, packet: Packet, now: float) -> None:
+        if packet.source not in self._retained:
+            self._retained[packet.source] = deque()
             insort(self._ring, packet.source)
-        self._place += 1
+        self._offset += 1
         self._tokens += packet.tokens
-        self._kept_tokens += packet.tokens
-        self._kept[packet.source].append((self._place, packet))
-        self._ages.append((now, packet.source))
+        self._retained_tokens += packet.tokens
+        self._retained[packet.source].append((self._offset, packet))
+        self._arrivals.append((now, packet.source))
 
-    def _forget(self, now: float) -> None:
-        while next(iter(self._callers.values())) < now - KEPT_S:
+    def _expire(self, now: float) -> None:
+        oldest = now - RETENTION_S
+        while next(iter(self._callers.values())) < oldest:
             self._callers.popitem(last=False)
-        while self._ages and (self._ages[0][0] < now - KEPT_S or self._kept_tokens > MOST_KEPT_TOKENS):
-            source = self._ages.popleft()[1]
-            self._kept_tokens -= self._kept[source].popleft()[1].tokens
-            if not self._kept[source]:
-                del self._kept[source]
+        while self._arrivals and (self._arrivals[0][0] < oldest or self._retained_tokens > RETENTION_TOKENS):
+            _, source = self._arrivals.popleft()
+            _, packet = self._retained[source].popleft()
+            self._retained_tokens -= packet.tokens
+            if not self._retained[source]:
+                del self._retained[source]
                 self._ring.remove(source)
+        if self._snapshot and self._snapshot[0] < oldest:
+            self._snapshot = None
+        self._awaiting_snapshot = {
+            worker: since for worker, since in self._awaiting_snapshot.items() if since > now - _SNAPSHOT_WAIT_S
+        }
 
-    def _unread(self, reader: int, place: int, budget: float) -> list[Packet]:
-        """The packet that uses up the budget is the last one given."""
+    def _unread(self, reader: int, offset: int, budget: float) -> list[Packet]:
+        """Each neighbour's newest packets after the offset, until one of them uses up the budget of tokens."""
         packets: list[Packet] = []
         first = bisect_right(self._ring, reader)
-        for step in range(min(len(self._ring), MOST_SOURCES)):
+        for step in range(min(len(self._ring), MAX_SOURCES)):
             source = self._ring[(first + step) % len(self._ring)]
-            fresh = []
-            for number, packet in reversed(self._kept[source]):
-                if number <= place or budget <= 0 or source == reader:
+            newest_first = []
+            for packet_offset, packet in reversed(self._retained[source]):
+                if packet_offset <= offset or budget <= 0 or source == reader:
                     break
-                fresh.append(packet)
+                newest_first.append(packet)
                 budget -= packet.tokens
-            packets += reversed(fresh)
+            packets += reversed(newest_first)
         return packets
 
-    def _trade_snapshot(self, post: SyncRequest, now: float) -> tuple[Packet | None, bool]:
-        """A snapshot for the caller if it waits for one, and whether it should send one for those who do."""
-        if post.snapshot:
-            self._snapshot = now, post.snapshot
-        elif self._snapshot and self._snapshot[0] < now - KEPT_S:
-            self._snapshot = None
-        self._newcomers = {who: since for who, since in self._newcomers.items() if since > now - _SNAPSHOT_WAIT_S}
-        if self._snapshot:
-            return (self._snapshot[1] if self._newcomers.pop(post.source, None) is not None else None), False
-        ask = bool(self._newcomers and post.packet) and post.source not in self._newcomers and self._asked < now - 5
-        if ask:
-            self._asked = now
-        return None, ask
+    def _snapshot_for(self, worker: int) -> Packet | None:
+        if self._snapshot is None or worker not in self._awaiting_snapshot:
+            return None
+        del self._awaiting_snapshot[worker]
+        return self._snapshot[1]
+
+    def _ask_for_snapshot(self, request: SyncRequest, now: float) -> bool:
+        """Whether the caller should send one. Only a worker that is generating, and is not new itself, is asked."""
+        needed = self._awaiting_snapshot and self._snapshot is None
+        suitable = request.packet and request.source not in self._awaiting_snapshot
+        if needed and suitable and now > self._snapshot_requested + _SNAPSHOT_RETRY_S:
+            self._snapshot_requested = now
+            return True
+        return False

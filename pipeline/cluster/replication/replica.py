@@ -1,93 +1,107 @@
-"""A worker's end of replication. The engine's thread only swaps mail with a courier thread, and never waits."""
+"""A worker's end of replication. A thread of its own calls the relay, so that the engine never waits."""
 
 from __future__ import annotations
 
 import logging
+import math
 import pickle
 import threading
 import time
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from pipeline.cluster.replication.relay import SHORTEST_PAUSE_S, Cursor, Link, Packet, SyncReply, SyncRequest
+from pipeline.cluster.replication.relay import Cursor, Packet, SyncCall, SyncReply, SyncRequest
 
 if TYPE_CHECKING:
     from drafters.protocol import CacheUpdates, OutputCache
 
 log = logging.getLogger(__name__)
 
-SNAPSHOT_TOKENS = 500_000  # about a second of a newcomer's time
+SNAPSHOT_TOKENS = 500_000  # a new worker takes about a second to ingest so many
 _SNAPSHOT_SOURCE = -1
 _PAUSE_AFTER_FAILURE_S = 1.0
 
 
-class Replica:
-    """At most one post is on its way at a time, which bounds what a dead or slow relay can make a worker hold."""
+@dataclass
+class ReplicaStats:
+    sent_tokens: int = 0
+    received_tokens: int = 0
+    dropped_tokens: int = 0
+    snapshot_tokens: int = 0
+    packets: int = 0  # received
+    lag_s: float = 0.0  # the sum of their ages on arrival
 
-    def __init__(self, source: int, cache: OutputCache, link: Link, max_tokens: int) -> None:
-        self._source, self._cache, self._link = source, cache, link
+
+class Replica:
+    """At most one request is on its way at a time, which bounds what a dead or slow relay can make a worker hold."""
+
+    def __init__(self, source: int, cache: OutputCache, sync: SyncCall, max_tokens: int) -> None:
+        self.stats = ReplicaStats()
+        self._source, self._cache, self._sync = source, cache, sync
         self._snapshot_tokens = min(max_tokens, SNAPSHOT_TOKENS)
-        self._posts: SimpleQueue[SyncRequest] = SimpleQueue()
-        self._replies: SimpleQueue[tuple[SyncRequest, SyncReply | None]] = SimpleQueue()
-        self._due = 0.0
+        self._requests: SimpleQueue[SyncRequest] = SimpleQueue()
+        self._replies: SimpleQueue[tuple[SyncRequest, SyncReply | None]] = SimpleQueue()  # None: the call failed
+        self._next_sync = 0.0  # infinite while a request is on its way, and after a fault
         self._cursor: Cursor | None = None
         self._serial = 0
-        self._heard: dict[int, int] = {}  # the last serial from each source
+        self._last_serials: dict[int, int] = {}  # by source
         self._send_snapshot = False
-        self._counts = dict.fromkeys(("sent", "received", "dropped", "snapshot", "packets", "lag_s"), 0.0)
         cache.start_publishing()
-        threading.Thread(target=self._carry, name="courier", daemon=True).start()
+        threading.Thread(target=self._call_relay, name="replication", daemon=True).start()
 
-    def figures(self) -> dict[str, float]:
-        """Tokens sent, received, dropped and taken from a snapshot; packets received, and the sum of their lags."""
-        return dict(self._counts)
-
-    def tend(self) -> None:
-        """Call between steps."""
+    def poll(self) -> None:
+        """Between two steps: ingest a reply if one has come, or send a request if one is due."""
         try:
             if not self._replies.empty():
-                self._take(*self._replies.get())
-            elif time.monotonic() >= self._due:
-                self._due = float("inf")
-                self._posts.put(self._post())
+                self._on_reply(*self._replies.get())
+            elif time.monotonic() >= self._next_sync:
+                self._next_sync = math.inf
+                self._requests.put(self._next_request())
         except Exception as error:  # like any fault of a drafter, this may cost speed but no row
-            self._due = float("inf")
+            self._next_sync = math.inf
             log.warning("This worker's suffix cache is no longer shared, which costs only speed: %r", error)
 
-    def _post(self) -> SyncRequest:
+    def _next_request(self) -> SyncRequest:
+        packet = snapshot = None
         updates = self._cache.drain()
-        self._serial += not updates.empty
-        snapshot = self._pack(self._cache.snapshot(self._snapshot_tokens)) if self._send_snapshot else None
-        self._send_snapshot = False
-        return SyncRequest(self._source, self._cursor, None if updates.empty else self._pack(updates), snapshot)
+        if not updates.empty:
+            self._serial += 1
+            packet = self._pack(updates)
+        if self._send_snapshot:
+            self._send_snapshot = False
+            snapshot = self._pack(self._cache.snapshot(self._snapshot_tokens))
+        return SyncRequest(self._source, self._cursor, packet, snapshot)
 
     def _pack(self, updates: CacheUpdates) -> Packet:
         return Packet(self._source, self._serial, updates.token_count, time.time(), pickle.dumps(updates))
 
-    def _take(self, post: SyncRequest, delivery: SyncReply | None) -> None:
-        counts = self._counts
-        counts["sent" if delivery else "dropped"] += post.packet.tokens if post.packet else 0
-        if delivery is None:
-            self._due = time.monotonic() + _PAUSE_AFTER_FAILURE_S
+    def _on_reply(self, request: SyncRequest, reply: SyncReply | None) -> None:
+        stats, tokens = self.stats, request.packet.tokens if request.packet else 0
+        if reply is None:
+            stats.dropped_tokens += tokens
+            self._next_sync = time.monotonic() + _PAUSE_AFTER_FAILURE_S
             return
-        if delivery.snapshot:
-            self._cache.ingest(_SNAPSHOT_SOURCE, pickle.loads(delivery.snapshot.body), gap=True)
-            counts["snapshot"] += delivery.snapshot.tokens
-        for packet in delivery.packets:
-            gap = packet.serial != self._heard.get(packet.source, packet.serial - 1) + 1
-            self._heard[packet.source] = packet.serial
+        stats.sent_tokens += tokens
+        if reply.snapshot:
+            self._cache.ingest(_SNAPSHOT_SOURCE, pickle.loads(reply.snapshot.body), gap=True)
+            stats.snapshot_tokens += reply.snapshot.tokens
+        for packet in reply.packets:
+            last = self._last_serials.get(packet.source)
+            gap = last is not None and packet.serial != last + 1
+            self._last_serials[packet.source] = packet.serial
             self._cache.ingest(packet.source, pickle.loads(packet.body), gap=gap)
-            counts["received"] += packet.tokens
-            counts["packets"] += 1
-            counts["lag_s"] += max(time.time() - packet.drained, 0)
-        counts["dropped"] += delivery.dropped
-        self._cursor, self._send_snapshot = delivery.cursor, delivery.send_snapshot
-        self._due = time.monotonic() + max(delivery.pause_s, SHORTEST_PAUSE_S)
+            stats.received_tokens += packet.tokens
+            stats.packets += 1
+            stats.lag_s += max(time.time() - packet.created, 0)
+        stats.dropped_tokens += reply.dropped
+        self._cursor, self._send_snapshot = reply.cursor, reply.send_snapshot
+        self._next_sync = time.monotonic() + reply.pause_s
 
-    def _carry(self) -> None:
+    def _call_relay(self) -> None:
         while True:
-            post = self._posts.get()
+            request = self._requests.get()
             try:
-                self._replies.put((post, self._link(post)))
-            except Exception:  # the relay is down or slow: this post is lost, and the next finds its successor
-                self._replies.put((post, None))
+                self._replies.put((request, self._sync(request)))
+            except Exception:  # the relay is down or slow: this packet is lost, and the next call tries again
+                self._replies.put((request, None))

@@ -1,4 +1,4 @@
-"""Earlier outputs for the suffix cache. The driver gathers them once, as only it may see the folders that hold them."""
+"""Earlier outputs for a drafter's cache. The driver gathers them, as only it may see the folders that hold them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TOKENIZER_KEY = "model.tokenizer"  # in a manifest's identity
-_LEAST_COST = 16  # an output counts as this many tokens or more, as each takes a call to load however short it is
+_MIN_OUTPUT_TOKENS = 16  # a shorter output counts as this many, since each takes a call to load
 _FILE = "warm.arrow"
 _SCHEMA = pa.schema([("tokens", pa.list_(pa.int32()))])
 
@@ -29,18 +29,17 @@ def gather_outputs(
     own: Run, finished: Iterable[int], earlier: Sequence[Run], tokenizer: Tokenizer, max_tokens: int
 ) -> None:
     """Spool up to `max_tokens` tokens: of the run's own finished shards, the latest first, then of earlier runs."""
-    ours = own.manifest.identity[TOKENIZER_KEY]
     sources = [_outputs(own, sorted(finished, reverse=True), None)]
-    sources += [
-        _outputs(run, None, None if run.manifest.identity[TOKENIZER_KEY] == ours else tokenizer) for run in earlier
-    ]
+    for run in earlier:
+        same_tokenizer = run.manifest.identity[TOKENIZER_KEY] == own.manifest.identity[TOKENIZER_KEY]
+        sources.append(_outputs(run, None, None if same_tokenizer else tokenizer))
     outputs, room = [], max_tokens
     for tokens in chain(*sources):
         if room <= 0:
             break
         if tokens:
             outputs.append(pa.array([tokens[:room]], _SCHEMA[0].type))
-            room -= max(len(tokens), _LEAST_COST)
+            room -= max(len(tokens), _MIN_OUTPUT_TOKENS)
     if outputs:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, _SCHEMA, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
@@ -50,7 +49,8 @@ def gather_outputs(
         log.info("The drafter starts from %s earlier outputs.", f"{len(outputs):,}")
 
 
-def warm_up(cache: OutputCache, folder: RunFolder) -> None:
+def load_outputs(cache: OutputCache, folder: RunFolder) -> None:
+    """In a worker: add to its cache what the driver has gathered."""
     try:
         table = pa.ipc.open_stream((folder.spool / _FILE).read()).read_all()
     except FileNotFoundError:

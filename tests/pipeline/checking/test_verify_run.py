@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipeline.checking import judge
+from pipeline.checking import record_checker
 from pipeline.verify import main
 from tests.support.forging import copied, cover_up, edit_json, edit_manifest, forge
 from tests.support.jobs import Jobs, questions
@@ -267,5 +267,5 @@ def test_an_option_that_cannot_be_followed_is_exit_2(chats, verify, words):
 
 def test_no_failure_of_the_check_itself_looks_like_a_verdict(chats, tmp_path, monkeypatch, verify):
     assert "not a run folder" in verify(tmp_path, expect=2)[1]
-    monkeypatch.setattr(judge.Judge, "compare", lambda *_: json.loads(""))
+    monkeypatch.setattr(record_checker.RecordChecker, "check", lambda *_: json.loads(""))
     assert main([str(chats.folder)]) == 2

@@ -1,4 +1,4 @@
-"""The ledger, against simulated workers."""
+"""The tracker, against simulated workers."""
 
 import random
 from collections import Counter
@@ -9,31 +9,31 @@ from pipeline.cluster.shard_tracker import ShardTracker
 from pipeline.errors import JobError
 
 
-def ledger_of(shards, size=4):
+def tracker_of(shards, size=4):
     return ShardTracker(range(shards), lambda shard: range(shard * size, (shard + 1) * size))
 
 
 def simulate(seed, shards, size, kills, accidents=0.0, lost_nodes=0.0):
     """`kills(rows)` says whether a worker dies of running these rows together. Returns what was committed."""
-    chance, ledger = random.Random(seed), ledger_of(shards, size)
+    chance, tracker = random.Random(seed), tracker_of(shards, size)
     workers, commits, deaths = [f"w{i}" for i in range(chance.randint(1, 4))], {}, Counter()
     for now in range(200_000):
-        if not ledger.unfinished:
+        if not tracker.unfinished:
             return commits, deaths
         worker = chance.choice(workers)
-        ledger.grant(worker, chance.randint(1, 3), len(workers), now)
-        tasks = ledger.tasks(worker)
-        assert len(tasks) <= 1 or not any(task.alone for task in tasks)
-        rows = {row for t in tasks for row in t.trial or range(t.shard * size, (t.shard + 1) * size)}
+        tracker.assign(worker, chance.randint(1, 3), len(workers), now)
+        tasks = tracker.tasks(worker)
+        assert len(tasks) <= 1 or not any(task.isolated for task in tasks)
+        rows = {row for t in tasks for row in t.trial_rows or range(t.shard * size, (t.shard + 1) * size)}
         rows -= {row for task in tasks for row in task.crashed}
         cause = "node" if chance.random() < lost_nodes else "row" if kills(rows) else None
-        if cause or (chance.random() < accidents and not any(task.alone for task in tasks)):
+        if cause or (chance.random() < accidents and not any(task.isolated for task in tasks)):
             deaths[cause] += 1
-            ledger.release(worker, blame=cause != "node")
+            tracker.release(worker, blame=cause != "node")
             workers[workers.index(worker)] = f"w{now + 4}"
         elif tasks and chance.random() < 0.7:
             task = chance.choice(tasks)
-            if ledger.complete(worker, task.number, now)[0]:
+            if tracker.complete(worker, task.number, now)[0]:
                 assert task.shard not in commits
                 commits[task.shard] = task.crashed
     raise AssertionError("the job does not end")
@@ -66,21 +66,21 @@ def test_when_every_row_kills_the_job_stops_and_stores_no_error():
 
 
 def test_the_first_worker_leaves_the_others_their_share():
-    ledger = ledger_of(5)
-    ledger.grant("a", 99, 2, now=0)
-    ledger.grant("b", 99, 2, now=0)
-    assert [[task.shard for task in ledger.tasks(worker)] for worker in "ab"] == [[0, 1, 2], [3, 4]]
+    tracker = tracker_of(5)
+    tracker.assign("a", 99, 2, now=0)
+    tracker.assign("b", 99, 2, now=0)
+    assert [[task.shard for task in tracker.tasks(worker)] for worker in "ab"] == [[0, 1, 2], [3, 4]]
 
 
 def test_an_idle_worker_backs_up_a_straggler_and_the_first_copy_to_finish_counts():
-    ledger = ledger_of(2)
-    ledger.grant("slow", 1, 3, now=0)
-    ledger.grant("quick", 1, 3, now=0)
-    ledger.complete("quick", ledger.tasks("quick")[0].number, now=10)
-    assert not ledger.grant("quick", 1, 3, now=11)
-    assert ledger.grant("quick", 1, 3, now=16)
-    assert not ledger.grant("third", 1, 3, now=16)
-    (original,), (copy,) = ledger.tasks("slow"), ledger.tasks("quick")
-    assert ledger.complete("quick", copy.number, now=20) == (True, ["slow", "quick"])
-    assert ledger.complete("slow", original.number, now=21) == (False, [])
-    assert not ledger.unfinished
+    tracker = tracker_of(2)
+    tracker.assign("slow", 1, 3, now=0)
+    tracker.assign("quick", 1, 3, now=0)
+    tracker.complete("quick", tracker.tasks("quick")[0].number, now=10)
+    assert not tracker.assign("quick", 1, 3, now=11)
+    assert tracker.assign("quick", 1, 3, now=16)
+    assert not tracker.assign("third", 1, 3, now=16)
+    (original,), (copy,) = tracker.tasks("slow"), tracker.tasks("quick")
+    assert tracker.complete("quick", copy.number, now=20) == (True, ["slow", "quick"])
+    assert tracker.complete("slow", original.number, now=21) == (False, [])
+    assert not tracker.unfinished

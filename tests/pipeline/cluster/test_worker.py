@@ -11,14 +11,14 @@ from tests.support.jobs import questions
 class Threads:
     hang_s = float("inf")
 
-    def __init__(self, plan):
-        self.workers = {worker_name(number): Worker(number, plan, Placement(0.5)) for number in range(2)}
+    def __init__(self, spec):
+        self.workers = {worker_name(number): Worker(number, spec, Placement(0.5)) for number in range(2)}
 
     def poll(self, unfinished):
         return [worker.report() for worker in self.workers.values()]
 
-    def send(self, worker, orders):
-        self.workers[worker].order(orders)
+    def assign(self, worker, assignment):
+        self.workers[worker].assign(assignment)
 
 
 def test_a_backup_copy_finishes_a_stragglers_shard_and_the_straggler_drops_it(jobs, monkeypatch):
@@ -26,7 +26,7 @@ def test_a_backup_copy_finishes_a_stragglers_shard_and_the_straggler_drops_it(jo
     expected = jobs.run(*job).parts
     begun, stragglers = threading.Event(), []
 
-    def advance(routine, real=ShardRoutine.advance):
+    def step(routine, real=ShardRoutine.step):
         if routine._worker == "worker-0" and routine._engine.counters.steps >= 2:
             stragglers[:] = [routine]
             begun.set()
@@ -35,8 +35,8 @@ def test_a_backup_copy_finishes_a_stragglers_shard_and_the_straggler_drops_it(jo
             real(routine)
 
     @contextlib.contextmanager
-    def open_pool(_, plan):
-        pool = Threads(plan)
+    def open_pool(_, spec):
+        pool = Threads(spec)
         for worker in pool.workers.values():
             worker.start()
         yield pool
@@ -44,7 +44,7 @@ def test_a_backup_copy_finishes_a_stragglers_shard_and_the_straggler_drops_it(jo
         for worker in pool.workers.values():
             worker.stop(10)
 
-    monkeypatch.setattr(ShardRoutine, "advance", advance)
+    monkeypatch.setattr(ShardRoutine, "step", step)
     monkeypatch.setattr("pipeline.cluster.attempt.open_pool", open_pool)
     monkeypatch.setattr("pipeline.cluster.worker.REPORT_S", 0.05)
     monkeypatch.setattr("pipeline.cluster.shard_tracker._BACKUP_AFTER_S", 0)

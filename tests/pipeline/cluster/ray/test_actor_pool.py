@@ -62,7 +62,7 @@ def test_a_row_that_kills_every_worker_is_the_only_one_crashed_and_the_next_run_
 def test_a_job_whose_gpus_are_all_taken_says_what_it_waits_for_and_gives_up(jobs, cluster, monkeypatch, capsys):
     from ray.util import placement_group, remove_placement_group
 
-    monkeypatch.setattr("pipeline.cluster.ray.actor_pool._SAY_WAITING_S", 1)
+    monkeypatch.setattr("pipeline.cluster.ray.actor_pool._ACTOR_START_S", 1)
     taken = placement_group([{"GPU": 2}])
     assert taken.wait(30)
     words = "executor=ray", "executor.address=auto", "executor.workers=3", "executor.wait_s=3", "engine.device=cuda"

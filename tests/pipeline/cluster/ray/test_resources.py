@@ -9,7 +9,7 @@ GPUS = [Node("a", 8, 2), Node("b", 8, 1)]
 
 
 @pytest.mark.parametrize(
-    ("nodes", "executor", "engine", "seats"),
+    ("nodes", "executor", "engine", "requests"),
     [
         (CPUS, {"address": "auto"}, {}, [ResourceRequest(8, node="a"), ResourceRequest(4, node="b")]),
         (CPUS, {"address": "auto", "workers": 2}, {}, [ResourceRequest(4)] * 2),
@@ -23,15 +23,15 @@ GPUS = [Node("a", 8, 2), Node("b", 8, 1)]
         (GPUS, {"address": "auto"}, {"device": "cpu"}, [ResourceRequest(8, node="a"), ResourceRequest(8, node="b")]),
     ],
 )
-def test_the_workers_that_a_cluster_gets_for_sixteen_shards(nodes, executor, engine, seats):
-    assert plan_workers(RayConfig(**executor), EngineConfig(**engine), nodes, 16) == seats
+def test_the_workers_that_a_cluster_gets_for_sixteen_shards(nodes, executor, engine, requests):
+    assert plan_workers(RayConfig(**executor), EngineConfig(**engine), nodes, 16) == requests
 
 
-def test_a_node_sits_out_for_longer_each_time_until_a_worker_starts_on_it():
-    bench, out = NodeBackoff(), []
+def test_a_node_is_excluded_for_longer_each_time_until_a_worker_starts_on_it():
+    backoff, out = NodeBackoff(), []
     for _ in range(4):
-        bench.failed_start("a", now=0)
-        out.append(sum(bool(bench.nodes(second)) for second in range(100)))
+        backoff.failed_start("a", now=0)
+        out.append(sum(bool(backoff.excluded(second)) for second in range(100)))
     assert out == [0, 2, 6, 14]
-    bench.clear("a")
-    assert not bench.nodes(0)
+    backoff.clear("a")
+    assert not backoff.excluded(0)

@@ -18,9 +18,9 @@ class Callers:
 
     def call(self, source, tokens=0):
         packet = Packet(source, 0, tokens, 0.0, b"") if tokens else None
-        delivery = self.relay.exchange(SyncRequest(source, self.cursors.get(source), packet))
-        self.cursors[source] = delivery.cursor
-        return delivery
+        reply = self.relay.sync(SyncRequest(source, self.cursors.get(source), packet))
+        self.cursors[source] = reply.cursor
+        return reply
 
 
 @pytest.mark.parametrize("workers", [3, 300])
@@ -31,11 +31,11 @@ def test_every_token_of_the_others_is_received_or_counted_as_dropped_within_the_
         callers.now += 1
         for source in range(workers):
             tokens = chance.randint(1, 2000) * (0 < round_ < 7)
-            delivery = callers.call(source, tokens)
-            assert source not in {packet.source for packet in delivery.packets}
+            reply = callers.call(source, tokens)
+            assert source not in {packet.source for packet in reply.packets}
             sent[source] += tokens
-            received[source] += sum(packet.tokens for packet in delivery.packets)
-            dropped[source] += delivery.dropped
+            received[source] += sum(packet.tokens for packet in reply.packets)
+            dropped[source] += reply.dropped
     assert (received + dropped == sent.sum() - sent).all()
     assert received.max() <= 7 * (limits.TOKENS_PER_S + 2000)
     assert dropped.any() == (workers == 300)
@@ -45,10 +45,10 @@ def test_a_worker_that_falls_behind_has_dropped_what_is_no_longer_kept():
     callers = Callers()
     callers.call(0)
     callers.call(1, tokens=5)
-    callers.now += limits.KEPT_S + 1
+    callers.now += limits.RETENTION_S + 1
     callers.call(1, tokens=7)
-    delivery = callers.call(0)
-    assert ([packet.tokens for packet in delivery.packets], delivery.dropped) == ([7], 5)
+    reply = callers.call(0)
+    assert ([packet.tokens for packet in reply.packets], reply.dropped) == ([7], 5)
 
 
 def ints(*values):
@@ -56,9 +56,9 @@ def ints(*values):
 
 
 class Peer:
-    def __init__(self, source, link):
+    def __init__(self, source, sync):
         self.drafter = SuffixDrafter(2, max_tokens=10_000, tree=False)
-        self.replica = Replica(source, self.drafter, link, 10_000)
+        self.replica = Replica(source, self.drafter, sync, 10_000)
         self.drafter.start(0, ints(1), 0, None)
 
     def say(self, *tokens):
@@ -69,46 +69,46 @@ class Peer:
         return self.drafter.propose(ints(0), ints(2), 0.0).tokens[0].tolist()
 
 
-def tend_until(peers, condition):
-    wait_for(lambda: [peer.replica.tend() for peer in peers] and condition(), 20)
+def poll_until(peers, condition):
+    wait_for(lambda: [peer.replica.poll() for peer in peers] and condition(), 20)
 
 
 def test_a_sibling_in_flight_is_drafted_from_also_after_the_relay_is_replaced():
     relays, lock = [Relay()], threading.Lock()
 
-    def link(post):
+    def sync(request):
         with lock:
-            return relays[-1].exchange(post)
+            return relays[-1].sync(request)
 
-    peers = first, second = Peer(0, link), Peer(1, link)
-    tend_until(peers, lambda: all(peer.replica._cursor for peer in peers))
+    peers = first, second = Peer(0, sync), Peer(1, sync)
+    poll_until(peers, lambda: all(peer.replica._cursor for peer in peers))
     first.say(10, 11, 12)
-    tend_until(peers, lambda: second.replica.figures()["received"] == 3)
+    poll_until(peers, lambda: second.replica.stats.received_tokens == 3)
     relays.append(Relay())
     first.say(13, 14)
-    tend_until(peers, lambda: second.replica.figures()["received"] == 5)
+    poll_until(peers, lambda: second.replica.stats.received_tokens == 5)
     assert second.guess_after(11, 12) == [13, 14]
 
-    newcomer = Peer(2, link)
-    tend_until([newcomer], lambda: newcomer.replica._cursor)
+    newcomer = Peer(2, sync)
+    poll_until([newcomer], lambda: newcomer.replica._cursor)
     first.say(15)
-    tend_until([first, newcomer], lambda: newcomer.replica.figures()["snapshot"])
+    poll_until([first, newcomer], lambda: newcomer.replica.stats.snapshot_tokens)
     assert newcomer.guess_after(10, 11) == [12, 13]
 
 
 def test_a_worker_never_waits_for_a_relay_that_hangs_and_counts_what_it_loses():
-    thawed, posts = threading.Event(), []
+    thawed, requests = threading.Event(), []
 
-    def link(post):
-        posts.append(post)
+    def sync(request):
+        requests.append(request)
         thawed.wait()
         raise TimeoutError
 
-    peer = Peer(0, link)
+    peer = Peer(0, sync)
     peer.say(10, 11, 12)
-    tend_until([peer], lambda: posts)
+    poll_until([peer], lambda: requests)
     for _ in range(100):
-        peer.replica.tend()
-    assert len(posts) == 1
+        peer.replica.poll()
+    assert len(requests) == 1
     thawed.set()
-    tend_until([peer], lambda: peer.replica.figures()["dropped"] == 3)
+    poll_until([peer], lambda: peer.replica.stats.dropped_tokens == 3)
