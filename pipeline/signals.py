@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _received: list[int] = []
 
 
@@ -30,7 +30,7 @@ def stop_on_signals() -> Iterator[None]:
             raise Stopped(number)
 
     with handlers_kept():
-        for number in _STOPS:
+        for number in _STOP_SIGNALS:
             signal.signal(number, stop)
         try:
             yield
@@ -42,7 +42,7 @@ def stop_on_signals() -> Iterator[None]:
 
 
 def raise_if_stopped() -> None:
-    """For loops, as an exception from a handler is lost if it lands in a finaliser or in a library's catch-all."""
+    """Call it in long loops: the handler's exception is lost if it lands in a finaliser or a library's catch-all."""
     if _received:
         raise Stopped(_received[0])
 
@@ -53,7 +53,7 @@ def handlers_kept() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handlers = {number: signal.getsignal(number) for number in _STOPS}
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:
         try:
             yield
@@ -61,6 +61,6 @@ def handlers_kept() -> Iterator[None]:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
     except SystemExit as leaving:
-        if leaving.code == signal.SIGTERM:  # Ray's handler saw it first
+        if leaving.code == signal.SIGTERM:  # Ray's handler caught the signal and called sys.exit: give it to ours
             signal.raise_signal(signal.SIGTERM)
         raise

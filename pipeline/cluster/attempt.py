@@ -199,7 +199,7 @@ def _scan_shards(folder: RunFolder, manifest: Manifest, *, quietly: bool = False
             if not quietly:
                 log.warning("%s does not match its checksum, and is made again.", folder.part(shard))
             return None
-        return None if stats is None or stats.crashed else stats
+        return stats if stats and not stats.crashed else None  # crashed rows are tried again
 
     totals, pending = Totals(), set(range(manifest.shards))
     for stats in filter(None, bounded_map(inspect, pending.intersection(folder.part_numbers()))):

@@ -66,9 +66,9 @@ def resolve(config: ModelConfig, key: str = "model.name", *, weights: bool = Tru
     Without `weights` they are not fetched or checked at all, and the result is good for the tokenizer and limits only.
     """
     folder, commit = locate(config.name, config.revision, key)
-    described = read_json(folder / "config.json")
+    config_json = read_json(folder / "config.json")
     try:
-        architecture = read_architecture(described, config.max_context)
+        architecture = read_architecture(config_json, config.max_context)
     except UsageError as error:
         raise UsageError(f"Cannot run {key}={config.name}: by its config.json, {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -76,20 +76,22 @@ def resolve(config: ModelConfig, key: str = "model.name", *, weights: bool = Tru
     stored = "bfloat16"
     if weights:
         stored = check_tensors(list_tensors(fetch_weights(config.name, folder, commit, key)), architecture, folder)
-    dtype = config.dtype if config.dtype != "auto" else "float16" if stored == "float16" else "bfloat16"
+    dtype = config.dtype
+    if dtype == "auto":
+        dtype = "float16" if stored == "float16" else "bfloat16"
     if weights and dtype != stored:
         log.warning("%s has %s weights, which are rounded to %s.", config.name, stored, dtype)
-    ends = _end_tokens(folder, described, architecture.vocabulary)
+    ends = _end_tokens(folder, config_json, architecture.vocabulary)
     return Checkpoint(config.name, commit, folder, architecture, cast(Dtype, dtype), ends)
 
 
-def _end_tokens(folder: Path, described: dict[str, Any], vocabulary: int) -> tuple[int, ...]:
+def _end_tokens(folder: Path, config_json: dict[str, Any], vocabulary: int) -> tuple[int, ...]:
     """Those of config.json and generation_config.json. Nothing else is taken from the second."""
     generation = folder / "generation_config.json"
     ends = []
-    for source in (described, read_json(generation) if generation.is_file() else {}):
-        listed = source.get("eos_token_id")
-        ends += listed if isinstance(listed, list) else [] if listed is None else [listed]
+    for source in (config_json, read_json(generation) if generation.is_file() else {}):
+        if (listed := source.get("eos_token_id")) is not None:
+            ends += listed if isinstance(listed, list) else [listed]
     if any(type(token) is not int or not 0 <= token < vocabulary for token in ends):
         raise UsageError(f"The eos_token_id of {folder} must be token ids below {vocabulary}, not {ends}.")
     return tuple(sorted(set(ends)))

@@ -34,7 +34,7 @@ def locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]
         return folder.resolve(), None
     if not _HUB_ID.fullmatch(name):
         raise UsageError(f"{key}={name} is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    folder = _download(name, revision, _SMALL_FILES, key)
+    folder = _download(name, revision, _SMALL_FILES, key, progress=False)
     return folder, folder.name
 
 
@@ -48,7 +48,7 @@ def fetch_weights(name: str, folder: Path, commit: str | None, key: str) -> list
     """The safetensors files of a located checkpoint, downloaded if they are not here yet."""
     files = weight_files(folder)
     if commit and not all(file.is_file() for file in files):
-        _download(name, commit, [str(file.relative_to(folder)) for file in files], key)
+        _download(name, commit, [str(file.relative_to(folder)) for file in files], key, progress=True)
     for file in files:
         if not file.is_file():
             raise UsageError(f"{key}={name} has no {file.name}. Weights are read from safetensors files only.")
@@ -64,12 +64,12 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names.values()))]
 
 
-def _download(name: str, revision: str | None, patterns: Sequence[str], key: str) -> Path:
+def _download(name: str, revision: str | None, patterns: Sequence[str], key: str, *, progress: bool) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     try:
-        with disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
+        with nullcontext() if progress else disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"))
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -28,16 +28,16 @@ _ENCODERS = ("encode", "_encode_plus")
 class Tokenizer:
     """The part of transformers' interface that we use, under its names."""
 
-    def __init__(self, described: dict[str, Any]) -> None:
-        self.backend_tokenizer = backend = tokenizers.Tokenizer.from_str(described["backend"])
+    def __init__(self, saved: dict[str, Any]) -> None:
+        self.backend_tokenizer = backend = tokenizers.Tokenizer.from_str(saved["backend"])
         backend.no_padding()
         backend.no_truncation()
-        backend.encode_special_tokens = described["split_special_tokens"]
+        backend.encode_special_tokens = saved["split_special_tokens"]
         self.added_tokens_decoder = backend.get_added_tokens_decoder()
-        self.special_tokens_map: dict[str, Any] = described["special_tokens_map"]
+        self.special_tokens_map: dict[str, Any] = saved["special_tokens_map"]
         self.bos_token: str | None = self.special_tokens_map.get("bos_token")
-        self.eos_token_id: int | None = described["eos_token_id"]
-        self._chat_template: str | None = described["chat_template"]
+        self.eos_token_id: int | None = saved["eos_token_id"]
+        self._chat_template: str | None = saved["chat_template"]
 
     def __len__(self) -> int:
         return int(self.backend_tokenizer.get_vocab_size())
@@ -61,16 +61,16 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     file = _cache_file(folder)
     with contextlib.suppress(Exception):  # missing or damaged; the Rust library raises plain Exceptions
         return Tokenizer(json.loads(file.read_bytes()))
-    theirs = _ask_transformers(folder)
-    described = _described(theirs)
-    if described is None:
-        return cast(Tokenizer, theirs)
+    original = _load_with_transformers(folder)
+    saved = _to_json(original)
+    if saved is None:
+        return cast(Tokenizer, original)
     with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-            Path(scratch, file.name).write_text(json.dumps(described))
+            Path(scratch, file.name).write_text(json.dumps(saved))
             Path(scratch, file.name).replace(file)
-    return Tokenizer(described)
+    return Tokenizer(saved)
 
 
 def _cache_file(folder: Path) -> Path:
@@ -83,7 +83,7 @@ def _cache_file(folder: Path) -> Path:
     return user_cache() / "tokenizers" / f"{digest.hexdigest()[:32]}.json"
 
 
-def _ask_transformers(folder: Path) -> Any:
+def _load_with_transformers(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
@@ -95,21 +95,22 @@ def _ask_transformers(folder: Path) -> Any:
     return tokenizer
 
 
-def _described(theirs: Any) -> dict[str, Any] | None:
-    """None for a class that does some of its encoding in Python, as Code Llama's does."""
+def _to_json(original: Any) -> dict[str, Any] | None:
+    """What `Tokenizer` is made from. None for a class that encodes partly in Python, as Code Llama's does."""
     from transformers import PreTrainedTokenizerFast
 
-    if any(getattr(type(theirs), name) is not getattr(PreTrainedTokenizerFast, name) for name in _ENCODERS):
+    kind = type(original)
+    if any(getattr(kind, name) is not getattr(PreTrainedTokenizerFast, name) for name in _ENCODERS):
         return None
-    theirs.encode("")  # some of its settings reach the back end only with the first call
+    original.encode("")  # some of its settings reach the back end only with the first call
     try:
-        template = theirs.get_chat_template()
+        template = original.get_chat_template()
     except ValueError:
         template = None
     return {
-        "backend": theirs.backend_tokenizer.to_str(),
-        "split_special_tokens": theirs.split_special_tokens,
-        "special_tokens_map": theirs.special_tokens_map,
-        "eos_token_id": theirs.eos_token_id,
+        "backend": original.backend_tokenizer.to_str(),
+        "split_special_tokens": original.split_special_tokens,
+        "special_tokens_map": original.special_tokens_map,
+        "eos_token_id": original.eos_token_id,
         "chat_template": template,
     }

@@ -20,26 +20,26 @@ Weights = Callable[[str, Shape], "Tensor"]  # a tensor on the host, by its name 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     file: Path
     shape: Shape
     dtype: str
 
 
-def list_tensors(files: Iterable[Path]) -> dict[str, Stored]:
+def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
     tensors = {}
     for file in files:
         try:
             with safe_open(file, "numpy") as opened:
                 for name in opened.keys():  # noqa: SIM118 (not a dict)
                     header = opened.get_slice(name)
-                    tensors[name] = Stored(file, tuple(header.get_shape()), header.get_dtype())
+                    tensors[name] = StoredTensor(file, tuple(header.get_shape()), header.get_dtype())
         except (SafetensorError, OSError) as error:
             raise UsageError(f"{file} is damaged or incomplete: {error}. Fetch it again.") from None
     return tensors
 
 
-def check_tensors(tensors: Mapping[str, Stored], model: Architecture, folder: Path) -> str:
+def check_tensors(tensors: Mapping[str, StoredTensor], model: Architecture, folder: Path) -> str:
     """Refuse a tensor that is missing, misshapen, quantised or would go unused. Returns the embedding's dtype."""
     expected = model.shapes()
     for name, shape in expected.items():

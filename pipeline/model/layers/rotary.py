@@ -21,10 +21,13 @@ _TURN = Decimal("6.283185307179586476925286766559")
 _DIGITS = decimal.Context(prec=30, rounding=decimal.ROUND_HALF_EVEN)
 _KINDS = ("default", "linear", "llama3", "longrope")
 _ROWS_AT_ONCE = 1024
+# The Taylor series of cos(x) and of sin(x) / x, as polynomials in -x^2 with the highest power first.
+_COSINE_SERIES = [1 / math.factorial(power) for power in range(22, -1, -2)]
+_SINE_SERIES = [1 / math.factorial(power) for power in range(23, 0, -2)]
 
 
 class Rotary(NamedTuple):
-    turns: tuple[float, ...]  # whole turns for each position, for each pair
+    turns: tuple[float, ...]  # each pair's frequency, in turns for each position
     scale: float  # of the cosines and sines
 
 
@@ -36,7 +39,7 @@ def _plain_turns(theta: float, pairs: int) -> tuple[Decimal, ...]:
 def read_rotary(parameters: Mapping[str, Any], head_size: int, context: int) -> Rotary:
     """LongRoPE's factors follow from the context limit alone, so that they never change within a sequence."""
     kind = parameters.get("rope_type") or parameters.get("type") or "default"
-    kind = "longrope" if kind == "su" else kind
+    kind = "longrope" if kind == "su" else kind  # its name in early Phi-3 checkpoints
     if kind not in _KINDS:
         raise UsageError(f"the rope_type {kind!r} is not implemented; {', '.join(_KINDS)} are.")
     pairs = int(head_size * parameters.get("partial_rotary_factor", 1)) // 2
@@ -45,32 +48,40 @@ def read_rotary(parameters: Mapping[str, Any], head_size: int, context: int) -> 
         if kind == "linear":
             turns = [turn / Decimal(parameters["factor"]) for turn in turns]
         elif kind == "llama3":
-            names = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
-            factor, low, high, trained = (Decimal(parameters[name]) for name in names)
-            kept = [min(max((trained * turn - low) / (high - low), Decimal(0)), Decimal(1)) for turn in turns]
-            turns = [turn * (share + (1 - share) / factor) for turn, share in zip(turns, kept, strict=True)]
+            turns = [_llama3(turn, parameters) for turn in turns]
         elif kind == "longrope":
             trained = Decimal(parameters["original_max_position_embeddings"])
             factors = parameters["long_factor" if context > trained else "short_factor"]
             turns = [turn / Decimal(factor) for turn, factor in zip(turns, factors, strict=True)]
-            stretch = max(
-                Decimal(parameters.get("factor") or parameters["max_position_embeddings"] / trained), Decimal(1)
-            )
-            scale = float(parameters.get("attention_factor") or (1 + stretch.ln() / trained.ln()).sqrt())
+            stretch = Decimal(parameters.get("factor") or parameters["max_position_embeddings"] / trained)
+            default_scale = (1 + max(stretch, Decimal(1)).ln() / trained.ln()).sqrt()
+            scale = float(parameters.get("attention_factor") or default_scale)
     return Rotary(tuple(map(float, turns)), scale)
 
 
+def _llama3(turn: Decimal, parameters: Mapping[str, Any]) -> Decimal:
+    """High frequencies stay, low ones are divided by the factor, and those between are blended."""
+    names = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+    factor, low, high, trained = (Decimal(parameters[name]) for name in names)
+    unscaled = min(max((trained * turn - low) / (high - low), Decimal(0)), Decimal(1))
+    return turn * (unscaled + (1 - unscaled) / factor)
+
+
 def rotary_table(rotary: Rotary, context: int) -> np.ndarray:
-    """[context, 2 (cos, sin), pairs] in float32, by Taylor series over at most half a turn."""
+    """[context, 2 (cos, sin), pairs] in float32."""
     table = np.empty((context, 2, len(rotary.turns)), np.float32)
     for first in range(0, context, _ROWS_AT_ONCE):
         rows = table[first : first + _ROWS_AT_ONCE]
         turns = np.arange(first, first + len(rows), dtype=np.float64)[:, None] * np.array(rotary.turns)
-        angle = (turns - np.rint(turns)) * float(_TURN)
-        square = angle * -angle
-        for odd in (0, 1):
-            series = np.zeros_like(angle)
-            for power in range(22 + odd, -1, -2):
-                series = series * square + 1 / math.factorial(power)
-            rows[:, odd] = (series * angle if odd else series) * rotary.scale
+        angle = (turns - np.rint(turns)) * float(_TURN)  # from -pi to pi
+        rows[:, 0] = _horner(_COSINE_SERIES, angle * -angle) * rotary.scale
+        rows[:, 1] = _horner(_SINE_SERIES, angle * -angle) * angle * rotary.scale
     return table
+
+
+def _horner(coefficients: list[float], x: np.ndarray) -> np.ndarray:
+    """Not `np.polyval`, which does not promise an order of operations."""
+    total = np.zeros_like(x)
+    for coefficient in coefficients:
+        total = total * x + coefficient
+    return total
