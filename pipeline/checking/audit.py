@@ -45,7 +45,8 @@ class Audit:
         self._reading = Reading(**run.manifest.reading)
         self._record_sum = 0
         self._input_hash: InputHash | None = None
-        self._rows_read = self._completions_expected = 0  # of those rows
+        self._rows_read = 0
+        self._completions_expected = 0  # that the job asks of those rows
         self._next_row = 0  # the row that should come next
         self._last_id: str | None = None
 
@@ -54,6 +55,7 @@ class Audit:
         return digest(self._record_sum)
 
     def rows(self) -> Iterator[StoredRow]:
+        """The rows that can be recomputed. The audit is complete once all have been taken."""
         self._check_manifest()
         for shard in self._shards():
             if self._run.summary is None:  # gaps between parts are work still to do

@@ -57,7 +57,8 @@ def verify(run: Run, options: VerifyOptions) -> int:
         print_line(line)
 
     forcer, renderer = _load(run, options)
-    ours, theirs = (numerics_key(each.numerics, each.probe) for each in (forcer.engine, manifest))
+    ours = numerics_key(forcer.engine.numerics, forcer.engine.probe)
+    theirs = numerics_key(manifest.numerics, manifest.probe)
     exact = ours == theirs
     if not exact:
         print_line(f"Other numerics: the run has {theirs}, and this machine {ours}. Near ties may fall the other way.")
@@ -110,9 +111,8 @@ def _load(run: Run, options: VerifyOptions) -> tuple[TeacherForcer, Renderer]:
     tokenizer = load_tokenizer(checkpoint.folder)
     engine = load_engine(checkpoint, tokenizer, config, DrafterConfig())
     print(f"Verifying with {engine.description}", file=sys.stderr)
-    return TeacherForcer(engine, ParamsCompiler(checkpoint, tokenizer), tokenizer), Renderer(
-        tokenizer, model.template_args
-    )
+    forcer = TeacherForcer(engine, ParamsCompiler(checkpoint, tokenizer), tokenizer)
+    return forcer, Renderer(tokenizer, model.template_args)
 
 
 def _checkpoint(run: Run, model: ModelConfig, moved: str | None) -> Checkpoint:
