@@ -72,7 +72,7 @@ class SamplingMetadata(NamedTuple):
     """
 
     seeds: NDArray[np.int64]  # [O]
-    indices: Ints  # [O] the place of the picked token in its completion
+    indices: Ints  # [O] the index of the picked token in its completion
     temperature: Floats  # [O] 0, or a normal float32
     top_k: Ints  # [O] 0 is off
     top_p: Floats  # [O] 1 is off
@@ -88,11 +88,11 @@ class SamplingMetadata(NamedTuple):
 class Step(NamedTuple):
     """One pass through the model: T tokens of S sequences, of which O are sampled from. O may be 0.
 
-    Row `starts[s] + i` has place `cached[s] + i` in its sequence, and its key and value are stored in slot
-    `blocks[s, place // block_size] * block_size + place % block_size`. It attends to the sequence's cached
-    tokens, to its ancestors in this step and to itself, in the order of their logical positions. A parent comes
-    before its children. Where `positions[row]` equals the place, all earlier rows of the sequence are the row's
-    ancestors, as in a prefill or a drafted path; only a tree has other rows.
+    Row `starts[s] + i` has the KV index `n = cached[s] + i` in its sequence, and its key and value are stored in the
+    slot `blocks[s, n // block_size] * block_size + n % block_size`. It attends to the sequence's cached tokens, to its
+    ancestors in this step and to itself, in the order of their positions. A parent comes before its children. Where a
+    row's position equals its KV index, all earlier rows of the sequence are its ancestors, as in a prefill or a
+    drafted path; only a tree has other rows.
     """
 
     tokens: Ints  # [T]
@@ -151,7 +151,7 @@ class Kernels(Protocol):
         """Allocate a 16-bit KV cache. A slot that was never written, or is stale, may hold anything, NaN too."""
 
     def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
-        """Upload the step, run `forward` on it and download its picks.
+        """Upload the step, run `forward` on it and download what was sampled.
 
         `forward` must make the same calls each time: a device may record them once and replay them.
         """
@@ -195,4 +195,4 @@ class Kernels(Protocol):
         """Gather the step's output rows from a TOKENS buffer into an OUTPUTS buffer of the same kind."""
 
     def sample(self, logits: Buffer) -> None:
-        """Make the step's draws from float32 logits, which it may overwrite in rows that have edits or masks."""
+        """Sample the step's tokens from float32 logits, which it may overwrite in rows that have edits or masks."""

@@ -96,7 +96,7 @@ def pick(logits: Tensor, sampling: SamplingMetadata, row: int) -> int:
     if x.max() == -torch.inf:
         return NOTHING_ALLOWED
     if sampling.temperature[row] > 0:
-        filters = int(sampling.top_k[row]), float(sampling.top_p[row]), float(sampling.min_p[row])
-        x = filtered(x, float(sampling.temperature[row]), *filters)
+        top_k, top_p, min_p = int(sampling.top_k[row]), float(sampling.top_p[row]), float(sampling.min_p[row])
+        x = filtered(x, float(sampling.temperature[row]), top_k, top_p, min_p)
         x += gumbel(int(sampling.seeds[row]), int(sampling.indices[row]), len(x))
     return int(x.argmax())

@@ -20,7 +20,7 @@ class Piece(NamedTuple):
 
 
 def plain_sampling(rows: int, **given: Any) -> SamplingMetadata:
-    """Greedy draws, but for the fields that are given. A single number stands for every row."""
+    """Greedy sampling, but for the fields that are given. A single number stands for every row."""
     sampling = SamplingMetadata(
         seeds=np.zeros(rows, np.int64),
         indices=np.zeros(rows, np.int32),

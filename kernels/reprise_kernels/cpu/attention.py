@@ -68,30 +68,34 @@ class _Task(NamedTuple):
     padded: int
     rows: int
     scores: F32  # a strip for each block
-    peaks: F32  # [rows, 16] the greatest scores so far, by lane
-    mixed: F32  # [rows, padded]
-    coming: I64  # for each block, the address of a page of the next task's
+    maxima: F32  # [rows, 16] the greatest scores so far, by lane
+    weighted: F32  # [rows, padded]
+    next_pages: I64  # for each block, the address of a page of the next task's
 
 
-def scratch_floats(group: int, padded: int, places: int, step_tokens: int) -> int:
-    return CHUNK * group * (2 * padded + 2 * LANES + places + BLOCK) + 2 * (places // BLOCK + 2 * STREAMS) + step_tokens
+def scratch_floats(group: int, padded: int, kv_indices: int, step_tokens: int) -> int:
+    return (
+        CHUNK * group * (2 * padded + 2 * LANES + kv_indices + BLOCK)
+        + 2 * (kv_indices // BLOCK + 2 * STREAMS)
+        + step_tokens
+    )
 
 
 @inlined
-def _offset(task: Any, row: int, place: int) -> int:
-    return (place // BLOCK * task.rows + row) * BLOCK + place % BLOCK
+def _offset(task: Any, row: int, kv_index: int) -> int:
+    return (kv_index // BLOCK * task.rows + row) * BLOCK + kv_index % BLOCK
 
 
 @inlined
-def _raise_peaks(task: Any, index: int) -> None:
+def _update_maxima(task: Any, index: int) -> None:
     strip = at(task.scores, index * task.rows * BLOCK)
     for i in range(0, task.rows * LANES, LANES):
-        store(task.peaks, i, maximum(load(strip, i), load(task.peaks, i)))
+        store(task.maxima, i, maximum(load(strip, i), load(task.maxima, i)))
 
 
 @inlined
-def _look_ahead(op: Any, step: Any, number: int, task: Any, first: int, stop: int) -> None:
-    """Pair the blocks [first, stop) with the last pages of the task `number`. Its first are the likeliest cached."""
+def _plan_prefetch(op: Any, step: Any, number: int, task: Any, first: int, stop: int) -> None:
+    """Have the blocks [first, stop) prefetch the last pages of the task `number`: its first may well be cached."""
     chunk = at(step.chunks, 3 * min(number // op.kv_heads, step.counts[Count.CHUNKS.value] - 1))
     last = (chunk[1] + chunk[2] + step.cached[chunk[0]] - step.starts[chunk[0]] - 1) // BLOCK
     blocks, pages = (
@@ -99,7 +103,7 @@ def _look_ahead(op: Any, step: Any, number: int, task: Any, first: int, stop: in
         at(op.layer, number % op.kv_heads * 2 * op.padded * BLOCK),
     )
     for index in range(first // STREAMS * STREAMS, stop + STREAMS):
-        task.coming[index] = address_of(
+        task.next_pages[index] = address_of(
             at(pages, blocks[min(max(index + last + 1 - stop, 0), last)] * task.block_stride)
         )
 
@@ -111,55 +115,59 @@ def _score(task: Any, queries: F32, index: int) -> None:
         out, x = at(task.scores, (index * task.rows + top) * BLOCK), at(queries, top * LANES)
         height, quarter = min(HEIGHT, task.rows - top), _NO_PREFETCH if top else index % STREAMS * strips
         multiply_keys(
-            height, out, x, task.rows * LANES, strips, keys, at(task.coming, index - index % STREAMS), quarter
+            height, out, x, task.rows * LANES, strips, keys, at(task.next_pages, index - index % STREAMS), quarter
         )
 
 
 @inlined
-def _hide(task: Any, row: int, index: int, first: int, stop: int) -> None:
+def _mask(task: Any, row: int, index: int, first: int, stop: int) -> None:
     """Select away a block's scores outside the positions [first, stop)."""
-    place, t = _offset(task, row, index * BLOCK), index * BLOCK
-    store(task.scores, place, where((lanes() >= first - t) & (lanes() < stop - t), load(task.scores, place), -np.inf))
+    kv_index, t = _offset(task, row, index * BLOCK), index * BLOCK
+    store(
+        task.scores,
+        kv_index,
+        where((lanes() >= first - t) & (lanes() < stop - t), load(task.scores, kv_index), -np.inf),
+    )
 
 
 @inlined
-def _soften(task: Any, first: int, stop: int, scale: float, sums: F32) -> None:
-    """Turn the scores of these blocks into weights. The scale is positive, so it keeps the greatest score so."""
+def _exponentiate(task: Any, first: int, stop: int, scale: float, sums: F32) -> None:
+    """Turn these blocks' scores into softmax weights. The scale is positive, so can be applied to the maximum."""
     for i in range(0, task.rows * LANES, LANES):
-        store(task.peaks, i, floats(greatest(load(task.peaks, i))) * scale)
+        store(task.maxima, i, floats(greatest(load(task.maxima, i))) * scale)
         store(sums, i, floats(0))
     for index in range(first, stop):
         strip = at(task.scores, index * task.rows * BLOCK)
         for i in range(0, task.rows * LANES, LANES):
-            weights = exp(load(strip, i) * scale - load(task.peaks, i))
+            weights = exp(load(strip, i) * scale - load(task.maxima, i))
             store(strip, i, weights)
             store(sums, i, load(sums, i) + weights)
 
 
 @called
-def _mix(task: Any, row: int, rows: int, first: int, stop: int, moved: int) -> None:
-    """Continue these rows' chains over the places [first, stop), whose weights lie `moved` floats from their own."""
+def _add_values(task: Any, row: int, rows: int, first: int, stop: int, moved: int) -> None:
+    """Add the weighted values at the KV indices [first, stop). Their weights lie `moved` floats further on."""
     padded, blocks, stride, step, begin = task.padded, task.blocks, task.block_stride, task.rows * BLOCK, first
     while begin < stop:
         end = min(begin // BLOCK * BLOCK + _SPAN, stop)
         for i in range(0, padded, LANES):
             values = at(task.pages, (padded + i) * BLOCK)
             for top in range(row, row + rows, HEIGHT):
-                out, x = at(task.mixed, top * padded + i), at(task.scores, top * BLOCK + moved)
+                out, x = at(task.weighted, top * padded + i), at(task.scores, top * BLOCK + moved)
                 height, quarter = (
                     min(HEIGHT, row + rows - top),
                     _NO_PREFETCH if top else (padded + i) // LANES * STREAMS,
                 )
-                add_paged(height, out, padded, x, step, values, blocks, stride, begin, end, task.coming, quarter)
+                add_paged(height, out, padded, x, step, values, blocks, stride, begin, end, task.next_pages, quarter)
         begin = end
 
 
 @inlined
-def _branch(step: Any, row: int, shift: int, places: I32) -> int:
-    """List the places of the row and its ancestors, nearest first, while they differ from their positions."""
+def _list_branch(step: Any, row: int, shift: int, kv_indices: I32) -> int:
+    """List the KV indices of the row and its ancestors, nearest first, while those are not their positions."""
     length = 0
     while step.positions[row] != row + shift:
-        places[length] = row + shift
+        kv_indices[length] = row + shift
         length += 1
         row = step.parents[row]
     return length
@@ -170,41 +178,43 @@ def attend(arguments: Any, view: Any, number: int, scratch: F32) -> None:
     op, step = arguments[0], view[0]
     chunk, head = number // op.kv_heads, number % op.kv_heads
     sequence, first_row, tokens = step.chunks[3 * chunk], step.chunks[3 * chunk + 1], step.chunks[3 * chunk + 2]
-    shift = step.cached[sequence] - step.starts[sequence]  # from a row to its place
+    shift = step.cached[sequence] - step.starts[sequence]  # from a row to its KV index
     rows, stop, page = tokens * op.group, first_row + tokens + shift, 2 * op.padded * BLOCK
-    queries, mixed, sums = scratch, at(scratch, rows * op.padded), at(scratch, 2 * rows * op.padded)
-    peaks, scores = at(sums, rows * LANES), at(sums, 2 * rows * LANES)
-    coming = retyped(at(scores, rows * (stop // BLOCK + 1) * BLOCK), np.int64)
-    branch = retyped(at(coming, stop // BLOCK + 2 * STREAMS), np.int32)
+    queries, weighted, sums = scratch, at(scratch, rows * op.padded), at(scratch, 2 * rows * op.padded)
+    maxima, scores = at(sums, rows * LANES), at(sums, 2 * rows * LANES)
+    next_pages = retyped(at(scores, rows * (stop // BLOCK + 1) * BLOCK), np.int64)
+    branch = retyped(at(next_pages, stop // BLOCK + 2 * STREAMS), np.int32)
     blocks = at(step.blocks, sequence * step.blocks_stride)
-    task = _Task(at(op.layer, head * page), blocks, op.kv_heads * page, op.padded, rows, scores, peaks, mixed, coming)
+    task = _Task(
+        at(op.layer, head * page), blocks, op.kv_heads * page, op.padded, rows, scores, maxima, weighted, next_pages
+    )
 
-    # Every token sees the places [shared_first, shared_stop), and has them in logical order.
+    # Every token sees the KV indices [shared_first, shared_stop), and has them in logical order.
     earliest, shared_first, shared_stop = stop, 0, stop
     for token in range(tokens):
         row = first_row + token
         first = max(step.positions[row] + 1 - op.window, 0)
         earliest, shared_first = min(earliest, first), max(shared_first, first)
-        shared_stop = min(shared_stop, step.positions[row] + 1 - _branch(step, row, shift, branch))
+        shared_stop = min(shared_stop, step.positions[row] + 1 - _list_branch(step, row, shift, branch))
         for member in range(op.group):
             query, own = at(op.qkv, row * op.stride + (head * op.group + member) * op.size), token * op.group + member
-            store(peaks, own * LANES, floats(-np.inf))
+            store(maxima, own * LANES, floats(-np.inf))
             for i in range(0, op.padded, LANES):
                 store(queries, i * rows + own * LANES, where(lanes() < op.size - i, load(query, i), 0.0))
-                store(mixed, own * op.padded + i, floats(0))
+                store(weighted, own * op.padded + i, floats(0))
     if shared_first >= shared_stop:
         shared_first = shared_stop = 0
 
     first_block, stop_block = earliest // BLOCK, (stop + BLOCK - 1) // BLOCK
     first_whole = max((shared_first + BLOCK - 1) // BLOCK, first_block)
     stop_whole = max(shared_stop // BLOCK, first_whole)
-    _look_ahead(op, step, number + 1, task, first_block, stop_block)
+    _plan_prefetch(op, step, number + 1, task, first_block, stop_block)
     for index in range(first_block, stop_block):
         _score(task, queries, index)
         if first_whole <= index < stop_whole:
-            _raise_peaks(task, index)
+            _update_maxima(task, index)
     for token in range(tokens):
-        position, length = step.positions[first_row + token], _branch(step, first_row + token, shift, branch)
+        position, length = step.positions[first_row + token], _list_branch(step, first_row + token, shift, branch)
         for row in range(token * op.group, (token + 1) * op.group):
             for back in range(min(length, op.window) - 1, -1, -1):
                 scores[_offset(task, row, position - back)] = scores[_offset(task, row, branch[back])]
@@ -212,28 +222,28 @@ def attend(arguments: Any, view: Any, number: int, scratch: F32) -> None:
         for index in range(begin, end):
             for row in range(rows):
                 position = step.positions[first_row + row // op.group]
-                _hide(task, row, index, max(position + 1 - op.window, 0), position + 1)
-            _raise_peaks(task, index)
-    _soften(task, first_block, stop_block, op.scale, sums)
+                _mask(task, row, index, max(position + 1 - op.window, 0), position + 1)
+            _update_maxima(task, index)
+    _exponentiate(task, first_block, stop_block, op.scale, sums)
 
-    zero = np.int64(0)  # a literal would compile `_mix` again
+    zero = np.int64(0)  # a literal would compile `_add_values` again
     for token in range(tokens):
         first = max(step.positions[first_row + token] + 1 - op.window, 0)
-        _mix(task, token * op.group, op.group, first, shared_first, zero)
-    _mix(task, zero, rows, shared_first, shared_stop, zero)
+        _add_values(task, token * op.group, op.group, first, shared_first, zero)
+    _add_values(task, zero, rows, shared_first, shared_stop, zero)
     for token in range(tokens):
-        position, length = step.positions[first_row + token], _branch(step, first_row + token, shift, branch)
+        position, length = step.positions[first_row + token], _list_branch(step, first_row + token, shift, branch)
         first, top = max(position + 1 - op.window, shared_stop), token * op.group
-        _mix(task, top, op.group, first, position + 1 - length, zero)
+        _add_values(task, top, op.group, first, position + 1 - length, zero)
         for back in range(min(length, op.window) - 1, -1, -1):
-            place = np.int64(branch[back])
-            moved = _offset(task, zero, position - back) - _offset(task, zero, place)
-            _mix(task, top, op.group, place, place + 1, moved)
+            kv_index = np.int64(branch[back])
+            moved = _offset(task, zero, position - back) - _offset(task, zero, kv_index)
+            _add_values(task, top, op.group, kv_index, kv_index + 1, moved)
         for member in range(op.group):
             target = at(op.out, (first_row + token) * op.out_stride + (head * op.group + member) * op.size)
             divisor = total(load(sums, (top + member) * LANES))
             for i in range(0, op.size, LANES):
-                quotients = load(mixed, (top + member) * op.padded + i) / divisor
+                quotients = load(weighted, (top + member) * op.padded + i) / divisor
                 if i + LANES <= op.size:
                     store(target, i, quotients)
                 else:  # what follows is another task's

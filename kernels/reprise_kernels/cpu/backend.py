@@ -28,15 +28,20 @@ _SMALL_CACHE_BYTES = 3 << 29
 
 @compiled
 def _plan(
-    starts: np.ndarray, cached: np.ndarray, blocks: np.ndarray, threads: int, slots: np.ndarray, chunks: np.ndarray
+    starts: np.ndarray,
+    cached: np.ndarray,
+    blocks: np.ndarray,
+    threads: int,
+    slot_mapping: np.ndarray,
+    chunks: np.ndarray,
 ) -> int:
     """Find each row's KV slot, and divide the rows into attention's chunks, enough for every thread. Counts them."""
     count, size = 0, min((starts[-1] + threads - 1) // threads, attention.CHUNK)
     for sequence in range(len(cached)):
         first, stop = starts[sequence], starts[sequence + 1]
         for row in range(first, stop):
-            place = cached[sequence] + row - first
-            slots[row] = blocks[sequence, place // kv.BLOCK] * kv.BLOCK + place % kv.BLOCK
+            kv_index = cached[sequence] + row - first
+            slot_mapping[row] = blocks[sequence, kv_index // kv.BLOCK] * kv.BLOCK + kv_index % kv.BLOCK
             if (row - first) % size == 0:
                 chunks[count, 0], chunks[count, 1], chunks[count, 2] = sequence, row, min(size, stop - row)
                 count += 1
@@ -56,10 +61,10 @@ class CpuKernels:
         self._programs: dict[Callable[[], None], Program] = {}
         self._recording = Program()
         self._counts = np.zeros(len(Count), np.int64)
-        self._slots = np.zeros(limits.tokens, np.int64)
+        self._slot_mapping = np.zeros(limits.tokens, np.int64)
         self._chunks = np.zeros((limits.tokens, 3), np.int32)
         one, several = (limits.outputs,), (limits.outputs, MAX_ALTERNATIVES)
-        self._picks = SamplerOutput(
+        self._sampler_output = SamplerOutput(
             np.zeros(one, "i4"), np.zeros(one, "f4"), np.zeros(several, "i4"), np.zeros(several, "f4")
         )
 
@@ -101,12 +106,13 @@ class CpuKernels:
             forward()
             self._programs[forward] = self._recording
         step, drawn = step._replace(blocks=np.ascontiguousarray(step.blocks)), len(step.outputs)
-        chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._slots, self._chunks)
+        chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._slot_mapping, self._chunks)
         self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies)
+        # In the order of a View's fields. A step's last field is `sampling`.
         given = [np.ascontiguousarray(array) for array in (*step[:-1], *step.sampling)]
-        arrays: tuple[Any, ...] = (self._counts, self._chunks, self._slots, *given, *self._picks)
+        arrays: tuple[Any, ...] = (self._counts, self._chunks, self._slot_mapping, *given, *self._sampler_output)
         self._team.run(self._programs[forward], arrays, step.blocks.shape[1])
-        return SamplerOutput._make([array[:drawn] for array in self._picks])
+        return SamplerOutput._make([array[:drawn] for array in self._sampler_output])
 
     def read(self, buffer: Activations) -> Tensor:
         return torch.from_numpy(buffer.data[: self._counts[buffer.rows], : buffer.width].copy())
@@ -119,8 +125,9 @@ class CpuKernels:
         self._recording.add(kv.copy_slots, arguments, Count.COPIES, _ALL, across=len(cache.data))
 
     def embed(self, matrix: Packed, scale: float, out: Activations) -> None:
-        weights = matrix.panels, matrix.plane, matrix.depth, matrix.bfloat
-        arguments = matmul.Lookup(*weights, float(scale), _GRAIN, out.data, out.stride)
+        arguments = matmul.Lookup(
+            matrix.panels, matrix.plane, matrix.depth, matrix.bfloat, float(scale), _GRAIN, out.data, out.stride
+        )
         self._recording.add(matmul.embed, arguments, Count.TOKENS, _GRAIN, scratch=LANES)
 
     def add_norm(
@@ -154,7 +161,7 @@ class CpuKernels:
     def gated(self, x: Activations, matrix: Packed, activation: Activation, out: Activations) -> None:
         self._product(x, matrix, {"silu": matmul.SILU, "gelu_tanh": matmul.GELU}[activation], out)
 
-    def _product(self, x: Activations, matrix: Packed, ending: int, out: Activations) -> None:
+    def _product(self, x: Activations, matrix: Packed, epilogue: int, out: Activations) -> None:
         across, depth = matrix.panels.shape[1] // matmul.TASK_PANELS, matrix.depth
         grain = round_up(min(max(_ROW_BLOCK_BYTES // (4 * depth), 48), 192), HEIGHT)
         arguments = matmul.Product(
@@ -167,7 +174,7 @@ class CpuKernels:
             across=across,
             rows=x.rows,
             grain=grain,
-            ending=ending,
+            epilogue=epilogue,
             bias=0 if matrix.bias is None else matrix.bias,
             out=out.data,
             out_stride=out.stride,
@@ -216,7 +223,7 @@ class CpuKernels:
             out=out.data,
             out_stride=out.stride,
         )
-        # A tree's places can pass the context's end, though its positions cannot.
+        # A tree's KV indices can pass the context's end, though its positions cannot.
         scratch = attention.scratch_floats(arguments.group, cache.padded, limits.context + limits.tokens, limits.tokens)
         self._recording.add(attention.attend, arguments, Count.CHUNKS, 1, heads.kv, scratch)
 

@@ -52,8 +52,8 @@ def _gumbel(w: Vec) -> Vec:
 
 
 @called
-def winner(x: F32, size: int, top: float, coldness: float, seed: int, index: int, spare: F32) -> int:
-    """The argmax of (x - top) * coldness + G, the lowest among ties. `top` is the greatest of x.
+def gumbel_argmax(x: F32, size: int, top: float, inv_temp: float, seed: int, index: int, spare: F32) -> int:
+    """The argmax of (x - top) * inv_temp + G, the lowest among ties. `top` is the greatest of x.
 
     Two bounds on G skip the tokens that cannot win: its largest value, and -log(w), read from w's exponent.
     """
@@ -61,11 +61,11 @@ def winner(x: F32, size: int, top: float, coldness: float, seed: int, index: int
     for first in range(0, size, GROUP):
         highest = maximum(load(x, first), load(x, first + LANES))
         highest = maximum(highest, maximum(load(x, first + 2 * LANES), load(x, first + 3 * LANES)))
-        if not any_of((highest - top) * coldness + LARGEST > best):
+        if not any_of((highest - top) * inv_temp + LARGEST > best):
             continue
         start = first
         for bits in _philox(seed, index, first):
-            z, w = (load(x, start) - top) * coldness, _uniform(bits)
+            z, w = (load(x, start) - top) * inv_temp, _uniform(bits)
             if any_of(z + fma(to_floats(bits_of(w) >> 23), -LN2, 127 * LN2 + 0.01) > best):
                 scores = z + _gumbel(w)
                 if any_of(scores > best):

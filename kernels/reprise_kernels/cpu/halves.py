@@ -47,11 +47,11 @@ def read_bfloat16(builder: Any, pointer: Any) -> Any:
     """
     half = LANES // 2
     if has_avx512(host_features()):
-        order = [place for lane in range(LANES) for place in (LANES, lane % half * 2 + lane // half)]
+        order = [index for lane in range(LANES) for index in (LANES, lane % half * 2 + lane // half)]
         return builder.bitcast(shuffle(builder, read(builder, pointer, _SHORTS), _SHORTS(None), order), _FLOATS)
     pairs = wide(ir.IntType(32), half)
-    places = builder.gep(pointer, [ir.IntType(64)(-1)]), pointer
-    low, high = (builder.and_(read(builder, place, pairs), _upper_halves(builder, pairs)) for place in places)
+    addresses = builder.gep(pointer, [ir.IntType(64)(-1)]), pointer
+    low, high = (builder.and_(read(builder, address, pairs), _upper_halves(builder, pairs)) for address in addresses)
     return builder.bitcast(shuffle(builder, low, high, list(range(LANES))), _FLOATS)
 
 

@@ -58,8 +58,8 @@ def rotate_store(arguments: Any, view: Any, task: int, scratch: F32) -> None:
     halves = retyped(scratch, np.uint16)
     rows = step.counts[Count.TOKENS.value]
     for row in range(task * op.grain, min((task + 1) * op.grain, rows)):
-        following = step.slots[min(row + 1, rows - 1)]
-        if following // BLOCK != step.slots[row] // BLOCK:  # a key is spread over all the lines of its half page
+        following = step.slot_mapping[min(row + 1, rows - 1)]
+        if following // BLOCK != step.slot_mapping[row] // BLOCK:  # a key is spread over all the lines of its half page
             for i in range(0, op.padded * BLOCK, 2 * BLOCK):
                 for head in range(op.kv_heads):
                     prefetch(_page(op.layer, following, head, op.kv_heads, op.padded), i)
@@ -69,7 +69,7 @@ def rotate_store(arguments: Any, view: Any, task: int, scratch: F32) -> None:
             if op.norms:
                 rms_norm(x, op.size, op.query_weight if head < op.query_heads else op.key_weight, op.eps, x)
             _rotate(x, at(op.rotary, step.positions[row] * 2 * op.pairs), op.pairs)
-        slot = step.slots[row]
+        slot = step.slot_mapping[row]
         for head in range(op.kv_heads):
             page = _page(op.layer, slot, head, op.kv_heads, op.padded)
             key = at(heads, (op.query_heads + head) * op.size)

@@ -14,7 +14,7 @@ from reprise_kernels.cpu.arithmetic import exp
 from reprise_kernels.cpu.halves import load_halves, read_bfloat16, read_float16
 from reprise_kernels.cpu.program import Count, kernel
 from reprise_kernels.cpu.simd import F32, LANES, U16, Vec, at, fma, load, store
-from reprise_kernels.cpu.tile import HEIGHT, PANELS, PLANE_LINES, PLANES, panel_product
+from reprise_kernels.cpu.tile import HEIGHT, PANELS, PLANE_LINES, PLANE_STRIP, PLANES, panel_product
 
 PLAIN, BIASED, SILU, GELU = range(4)
 TASK_PANELS = 2  # a gate's panel and its partner, or any two
@@ -31,7 +31,7 @@ class Product(NamedTuple):
     across: int  # tasks for each block of rows
     rows: int  # a `Count`
     grain: int  # the most rows in a block
-    ending: int
+    epilogue: int  # PLAIN, BIASED, SILU or GELU
     bias: F32
     out: F32
     out_stride: int
@@ -44,20 +44,20 @@ def scratch_floats(grain: int, depth: int) -> int:
 @inlined
 def _interleave(op: Any, x: F32, rows: int, strips: F32) -> None:
     """Copy the rows into strips, tile by tile. The tiles are of even height, as a short one is bound by latency."""
-    tiles, place = (rows + HEIGHT - 1) // HEIGHT, 0
+    tiles, index = (rows + HEIGHT - 1) // HEIGHT, 0
     for tile in range(tiles):
         first, stop = rows * tile // tiles, rows * (tile + 1) // tiles
         for k in range(0, op.depth, LANES):
             for row in range(first, stop):
-                store(strips, place, load(x, row * op.x_stride + k))
-                place += LANES
+                store(strips, index, load(x, row * op.x_stride + k))
+                index += LANES
 
 
 @called
 def _multiply_panels(op: Any, strips: F32, rows: int, panel: U16, out: F32, out_stride: int) -> None:
     """Together, the tiles prefetch the panels that come next."""
     tiles, count = (rows + HEIGHT - 1) // HEIGHT, op.depth // LANES
-    length = PANELS * PLANE_LINES * LANES  # of a strip's weights, in one plane
+    length = PANELS * PLANE_STRIP
     pace = 0 if tiles == 1 else (length + tiles - 1) // tiles
     ahead, first = at(panel, count * length), 0
     for tile in range(tiles):
@@ -71,9 +71,9 @@ def _multiply_panels(op: Any, strips: F32, rows: int, panel: U16, out: F32, out_
 
 
 @inlined
-def _activate(x: Vec, ending: int) -> Vec:
+def _activate(x: Vec, epilogue: int) -> Vec:
     """x * sigmoid(y), where y is x for SiLU, and twice the argument of tanh for GELU."""
-    negated = x * -1.0 if ending == SILU else x * fma(x * x, -0.07135481627, -1.5957691216)
+    negated = x * -1.0 if epilogue == SILU else x * fma(x * x, -0.07135481627, -1.5957691216)
     return x / (exp(negated) + 1.0)
 
 
@@ -89,18 +89,18 @@ def product(arguments: Any, view: Any, task: int, scratch: F32) -> None:
     if scratch[0] != block + 1:  # the block whose strips this thread holds
         scratch[0] = block + 1
         _interleave(op, at(op.x, first * op.x_stride), rows, strips)
-    target, stride = (both, TASK_PANELS * LANES) if op.ending >= SILU else (at(out, left), op.out_stride)
+    target, stride = (both, TASK_PANELS * LANES) if op.epilogue >= SILU else (at(out, left), op.out_stride)
     for offset in range(0, TASK_PANELS * LANES, PANELS * LANES):
         panel = at(op.panels, (left + offset) * op.depth // PLANES)
         _multiply_panels(op, strips, rows, panel, at(target, offset), stride)
-    if op.ending == BIASED:
+    if op.epilogue == BIASED:
         for row in range(rows):
-            for place in range(left, left + TASK_PANELS * LANES, LANES):
-                store(out, row * stride + place, load(out, row * stride + place) + load(op.bias, place))
-    if op.ending >= SILU:
+            for index in range(left, left + TASK_PANELS * LANES, LANES):
+                store(out, row * stride + index, load(out, row * stride + index) + load(op.bias, index))
+    if op.epilogue >= SILU:
         for row in range(rows):
             gate, up = load(both, 2 * row * LANES), load(both, (2 * row + 1) * LANES)
-            store(out, row * op.out_stride + column * LANES, _activate(gate, op.ending) * up)
+            store(out, row * op.out_stride + column * LANES, _activate(gate, op.epilogue) * up)
 
 
 class Lookup(NamedTuple):

@@ -44,7 +44,7 @@ class View(NamedTuple):
 
     counts: I64  # by `Count`
     chunks: I32  # [chunks, 3] for an attention task: a sequence, the first of its rows, and their number
-    slots: I64  # [T] where each row's key and value go
+    slot_mapping: I64  # [T] the KV slot of each row
     tokens: I32
     positions: I32
     parents: I32
@@ -65,8 +65,8 @@ class View(NamedTuple):
     edit_values: F32
     mask_rows: I32
     masks: I32
-    picked: I32
-    picked_logprobs: F32
+    sampled_tokens: I32
+    sampled_logprobs: F32
     top_tokens: I32
     top_logprobs: F32
     blocks_stride: int
@@ -202,7 +202,7 @@ class Team:
         calls, view, threads = program.calls, self._view, len(self._scratch)
         if len(self._scratch[0]) <= program.scratch_floats:
             self._scratch = [zeros((program.scratch_floats + 1,), np.float32) for _ in range(threads)]
-        # New counters each time: a thread that wakes after the end finds its own all spent, and touches nothing.
+        # New counters each time: a thread that wakes after the end finds no task left in the old ones.
         counters = np.zeros((len(calls), threads + 1, _LINE), np.int64)
         _open(calls, counters, view, arrays)
         view[-1] = blocks_stride

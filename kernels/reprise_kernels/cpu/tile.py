@@ -21,19 +21,20 @@ from numba.extending import intrinsic
 from reprise_kernels.cpu.halves import read_float16
 from reprise_kernels.cpu.simd import LANES, fused, has_avx512, host_features, prefetch_line, read, repeat, wide, write
 
-STREAMS = 4  # places in memory that a thread reads from at once: one alone gets two thirds of the bandwidth
+STREAMS = 4  # regions of memory that a thread reads from at once: one alone gets two thirds of the bandwidth
 PLANES = STREAMS  # of a matrix
 PLANE_LINES = LANES // PLANES  # values of k from each strip in one plane
 _LONG, _SUMS = ir.IntType(64), wide(ir.FloatType())
 _CACHE_LINE, _SQUARE = 32, LANES * LANES  # 16-bit elements
-_PLANE_STRIP = PLANE_LINES * LANES  # elements of a strip's weights in one plane
-_NEAR = 6 * _CACHE_LINE  # much further, and our prefetches wait for memory in place of the processor's own
+PLANE_STRIP = PLANE_LINES * LANES  # elements of a strip's weights in one plane
+# How far ahead a lone tile prefetches. Much further, and our prefetches wait for memory instead of the processor's own.
+_NEAR = 6 * _CACHE_LINE
 
 
 class Shape(NamedTuple):
     height: int
     panels: int
-    spreads: bool = False  # its prefetches among the sums. That helps with AVX2, and makes LLVM spill with NEON.
+    spreads: bool = False  # whether prefetches go between the sums: it helps with AVX2, and spills with NEON
 
 
 def shape_for(features: str) -> Shape:
@@ -73,7 +74,7 @@ class _Tile:
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def prefetch(self, first: Any, plane: Any, lines: int, level: int) -> None:
-        """So many cache lines from `first` on, and from the same place in the other planes."""
+        """So many cache lines from `first` on, and from the same offset in the other planes."""
         for which, line in itertools.product(range(PLANES), range(lines)):
             prefetch_line(self.builder, self.moved(self.moved(first, line, _CACHE_LINE), plane, which), level)
 
@@ -88,11 +89,11 @@ class _Tile:
             for branch, streams in zip(branches, (STREAMS, 0), strict=True):
                 with branch:
                     pages = [builder.inttoptr(builder.load(self.moved(group, i)), square.type) for i in range(streams)]
-                    places = [self.moved(page, quarter, _SQUARE // STREAMS) for page in pages]
+                    addresses = [self.moved(page, quarter, _SQUARE // STREAMS) for page in pages]
                     for k in range(LANES):
-                        if places and k % 2 == 0:  # spread out, so that the sums go on while they wait
+                        if addresses and k % 2 == 0:  # spread out, so that the sums go on while they wait
                             line, page = divmod(k // 2, STREAMS)
-                            prefetch_line(builder, self.moved(places[page], line, _CACHE_LINE))
+                            prefetch_line(builder, self.moved(addresses[page], line, _CACHE_LINE))
                         self.add(self.moved(strip, k), [read_float16(builder, self.moved(square, k, LANES))])
 
     def finish(self) -> None:
@@ -140,23 +141,23 @@ def panel_product(read_line: Callable[[Any, Any], Any], shape: Shape = SHAPE) ->
             alone = builder.icmp_signed("==", pace, _LONG(0))
 
             def add_strips(tile: _Tile, *, spread: bool) -> None:
-                panels = [tile.moved(panel, strips, each * _PLANE_STRIP) for each in range(shape.panels)]
+                panels = [tile.moved(panel, strips, each * PLANE_STRIP) for each in range(shape.panels)]
                 with cgutils.for_range(builder, strips) as loop:
                     strip = tile.moved(x, loop.index, tile.shape.height * LANES)
-                    starts = [tile.moved(each, loop.index, _PLANE_STRIP) for each in panels]
+                    starts = [tile.moved(each, loop.index, PLANE_STRIP) for each in panels]
                     if not spread:
                         with builder.if_else(alone) as (near, far):
                             with near:
                                 for start in starts:
-                                    tile.prefetch(tile.moved(start, _NEAR), plane, _PLANE_STRIP // _CACHE_LINE, level=1)
+                                    tile.prefetch(tile.moved(start, _NEAR), plane, PLANE_STRIP // _CACHE_LINE, level=1)
                             with far:
                                 tile.prefetch(tile.moved(ahead, loop.index, pace), plane, shape.panels, level=2)
                     for k in range(LANES):
                         which, line = divmod(k, PLANE_LINES)
-                        places = [tile.moved(tile.moved(start, plane, which), line, LANES) for start in starts]
-                        for place in places if spread and k % 2 == 0 else ():
-                            prefetch_line(builder, tile.moved(place, _NEAR), level=1)
-                        tile.add(tile.moved(strip, k), [read_line(builder, place) for place in places])
+                        addresses = [tile.moved(tile.moved(start, plane, which), line, LANES) for start in starts]
+                        for address in addresses if spread and k % 2 == 0 else ():
+                            prefetch_line(builder, tile.moved(address, _NEAR), level=1)
+                        tile.add(tile.moved(strip, k), [read_line(builder, address) for address in addresses])
 
             def emit(tile: _Tile) -> None:
                 if tile.shape == shape or not shape.spreads:  # a full tile would spill too
@@ -208,16 +209,16 @@ def add_paged(
     block_stride: Any,
     first: Any,
     stop: Any,
-    coming: Any,
+    next_pages: Any,
     quarter: Any,
 ) -> Any:
     """Continue the chains in out[rows, 16] for k in [first, stop), with line k in the panel of `blocks[k // 16]`.
 
-    Each four blocks prefetch from their four entries of `coming`, as `add_square` does, from `quarter` on.
+    Each four blocks prefetch from their four entries of `next_pages`, as `add_square` does, from `quarter` on.
     """
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        x, x_step, panels, blocks, block_stride, first, stop, coming, quarter = values[3:]
+        x, x_step, panels, blocks, block_stride, first, stop, next_pages, quarter = values[3:]
         size = _LONG(LANES)
 
         def emit(tile: _Tile) -> None:
@@ -231,7 +232,7 @@ def add_paged(
                 with builder.if_else(builder.and_(from_top, to_foot)) as (whole, part):
                     with whole:
                         member = builder.urem(index, _LONG(STREAMS))
-                        group = tile.moved(coming, builder.sub(index, member))
+                        group = tile.moved(next_pages, builder.sub(index, member))
                         tile.add_square(strip, square, group, builder.add(quarter, member))
                     with part:
                         lines = builder.select(from_top, _LONG(0), begin), builder.select(to_foot, size, end)
@@ -241,4 +242,4 @@ def add_paged(
         _for_each_height(builder, Shape(HEIGHT, 1), values, emit)
 
     long = types.int64
-    return types.void(long, out, long, x, long, panels, blocks, long, long, long, coming, long), lower
+    return types.void(long, out, long, x, long, panels, blocks, long, long, long, next_pages, long), lower
