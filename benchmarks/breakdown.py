@@ -7,9 +7,7 @@ import argparse
 from benchmarks.paired import Contender
 from benchmarks.stopwatch import Stopwatch
 from benchmarks.workloads import WORKLOADS
-from pipeline.model.checkpoint import resolve
 from pipeline.model.model_config import ModelConfig
-from pipeline.model.tokenizer import load_tokenizer
 
 
 def main() -> None:
@@ -19,8 +17,7 @@ def main() -> None:
     parser.add_argument("--drafter", default="suffix")
     args = parser.parse_args()
 
-    checkpoint = resolve(ModelConfig(args.model))
-    one = Contender(args.drafter, WORKLOADS[args.workload], checkpoint, load_tokenizer(checkpoint.folder))
+    one = Contender(args.drafter, WORKLOADS[args.workload], args.model)
     watch, steps = Stopwatch(one.engine.decoder), 0
     while not one.engine.idle:
         one.step()

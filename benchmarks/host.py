@@ -10,21 +10,20 @@ import time
 
 import numpy as np
 
+from benchmarks.measuring import open_model
 from pipeline.engine.build import load_engine
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.request import Request
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.engine.speculation.drafter_config import DRAFTERS
-from pipeline.model.checkpoint import resolve
 from pipeline.model.model_config import ModelConfig
-from pipeline.model.tokenizer import load_tokenizer
 from reprise_kernels.interface import SamplerOutput, Step
 
 SEQUENCES, PROMPT, OUTPUT, REQUESTS = 256, 200, 200, 768
 
 
 class PretendDecoder:
-    """Takes as long as an 8B model's step on a GPU might, so that the scheduler drafts as it would there."""
+    """Takes as long as an 8B model's step on a GPU might, so that the budget drafts as it would there."""
 
     def __init__(self, random: np.random.Generator) -> None:
         phrases = random.integers(100, 40_000, (3000, 4), np.int32)
@@ -41,16 +40,15 @@ class PretendDecoder:
 
 
 def main() -> None:
-    checkpoint = resolve(ModelConfig())
-    tokenizer = load_tokenizer(checkpoint.folder)
+    checkpoint, tokenizer = open_model(ModelConfig().name)
     config = EngineConfig("cpu", max_sequences=SEQUENCES, max_step_tokens=8192, kv_cache_gb=3)
     print("| Drafter | Median, ms | Mean, ms | Tokens per step |\n|---|---|---|---|")
     for name in ("none", "suffix"):
         engine, random = load_engine(checkpoint, tokenizer, config, DRAFTERS[name]()), np.random.default_rng(0)
-        engine._runner.decoder.run = decoder = PretendDecoder(random)  # type: ignore[method-assign]
+        engine.decoder.run = decoder = PretendDecoder(random)  # type: ignore[method-assign]
         for key in range(REQUESTS):
-            settings = SamplingParams(max_tokens=int(random.integers(OUTPUT // 2, 3 * OUTPUT // 2)))
-            engine.submit(Request(key, random.integers(100, 40_000, PROMPT).tolist(), key, settings))
+            params = SamplingParams(max_tokens=int(random.integers(OUTPUT // 2, 3 * OUTPUT // 2)))
+            engine.submit(Request(key, random.integers(100, 40_000, PROMPT).tolist(), key, params))
         times = []
         while not engine.room:
             began = time.perf_counter()

@@ -62,8 +62,10 @@ def _task(workload: Workload, model: str, results: Results) -> Task:
 def task_of(workload: Workload, model: str, threads: int) -> Task:
     checkpoint, tokenizer = open_model(model)
     chats, prompts = workload.chats(tokenizer), workload.prompts(tokenizer)[:: workload.samples]
-    sizes = workload.samples, workload.in_flight, workload.max_tokens
-    return Task(model, str(checkpoint.folder), chats, prompts, *sizes, TEMPERATURE, threads)
+    folder = str(checkpoint.folder)
+    return Task(
+        model, folder, chats, prompts, workload.samples, workload.in_flight, workload.max_tokens, TEMPERATURE, threads
+    )
 
 
 def _checked(runner: Runner, task: Task) -> Timed:

@@ -15,12 +15,11 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.engines.reprise_job import running_job, workload_keys
-from benchmarks.measuring import open_model, task_of
+from benchmarks.engines.reprise_job import FinishedJob, running_job, workload_keys
+from benchmarks.engines.serve_bare import job_seed
+from benchmarks.measuring import task_of
 from benchmarks.paired import Contender
 from benchmarks.workloads import WORKLOADS
-from pipeline.data.seeds import completion_seed
-from pipeline.data.store.reader import open_run
 from pipeline.model.model_config import ModelConfig
 from reprise_kernels.system import usable_cores
 
@@ -34,16 +33,26 @@ def _signal(processes: list[psutil.Process], number: signal.Signals) -> None:
             process.send_signal(number)
 
 
+def _process_tree(pid: int) -> list[psutil.Process]:
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
+
+
+def unpaused_seconds(began: float, ended: float, pauses: list[tuple[float, float]]) -> float:
+    paused = sum(max(min(stop, ended) - max(start, began), 0) for start, stop in pauses)
+    return ended - began - paused
+
+
 def _round(scratch: Path) -> tuple[float, float]:
     """The seconds of the job and of the bare engine."""
     workload, model, folder = WORKLOADS["chat"], ModelConfig().name, scratch / "job"
     task = task_of(workload, model, usable_cores())
-    seeds = [completion_seed(0, str(row), None, 0, 0) for row in range(len(task.prompts))]
-    bare, pauses = Contender("suffix", workload, *open_model(model), seeds), []
+    seeds = [job_seed(row, 0) for row in range(len(task.prompts))]
+    bare, pauses = Contender("suffix", workload, model, seeds), []
     with running_job(folder, workload_keys(task, scratch / "rows.jsonl")) as job:
         time.sleep(_START_UP_S)
         while not bare.engine.idle:
-            family = [] if job.poll() is not None else [root := psutil.Process(job.pid), *root.children(recursive=True)]
+            family = _process_tree(job.pid) if job.poll() is None else []
             stopped = time.time()
             try:
                 _signal(family, signal.SIGSTOP)
@@ -53,13 +62,10 @@ def _round(scratch: Path) -> tuple[float, float]:
                 _signal(family, signal.SIGCONT)
             pauses.append((stopped, time.time()))
             time.sleep(pauses[-1][1] - stopped)
-    run = open_run(folder, finished=True)
-    assert run.summary
-    if [row["token_ids"] for row in run.completions(["token_ids"])] != [one for _, one in sorted(bare.outputs.items())]:
+    finished = FinishedJob(folder)
+    if finished.outputs() != [tokens for _, tokens in sorted(bare.outputs.items())]:
         raise SystemExit("The job and the bare engine gave different outputs.")
-    ended = max(stats.ended for stats in run.stats())
-    began = ended - run.summary["seconds"]
-    return ended - began - sum(max(min(stop, ended) - max(start, began), 0) for start, stop in pauses), bare.seconds
+    return unpaused_seconds(finished.began, finished.ended, pauses), bare.seconds
 
 
 def main() -> None:

@@ -15,31 +15,29 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from benchmarks.measuring import open_model
 from benchmarks.workloads import MAX_TOKENS, TEMPERATURE, WORKLOADS, Workload
 from pipeline.engine.build import load_engine
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.request import Completion, Request
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.engine.speculation.drafter_config import DRAFTERS
-from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
-from pipeline.model.tokenizer import Tokenizer, load_tokenizer
 
 
 class Contender:
-    def __init__(
-        self, name: str, workload: Workload, checkpoint: Checkpoint, tokenizer: Tokenizer, seeds: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, name: str, workload: Workload, model: str, seeds: Sequence[int] = ()) -> None:
+        checkpoint, tokenizer = open_model(model)
         choice, _, given = name.partition(" ")
         keys: dict[str, Any] = json.loads(given or "{}")
         own = {key.name: keys.pop(key.name) for key in fields(DRAFTERS[choice]) if key.name in keys}
-        settings = SamplingParams(temperature=TEMPERATURE, max_tokens=MAX_TOKENS).updated(keys)
+        params = SamplingParams(temperature=TEMPERATURE, max_tokens=MAX_TOKENS).updated(keys)
         config = EngineConfig(max_sequences=workload.in_flight)
         self.name, self.seconds = name, 0.0
         self.engine = load_engine(checkpoint, tokenizer, config, DRAFTERS[choice](**own))
         self.done: list[Completion] = []
         for key, prompt in enumerate(workload.prompts(tokenizer)):
-            self.engine.submit(Request(key, prompt, seeds[key] if seeds else key, settings))
+            self.engine.submit(Request(key, prompt, seeds[key] if seeds else key, params))
 
     def step(self) -> None:
         began = time.perf_counter()
@@ -66,9 +64,7 @@ def main() -> None:
     parser.add_argument("--model", default=ModelConfig().name)
     args = parser.parse_args()
 
-    checkpoint = resolve(ModelConfig(args.model))
-    tokenizer = load_tokenizer(checkpoint.folder)
-    field = [Contender(name, WORKLOADS[args.workload], checkpoint, tokenizer) for name in args.contenders]
+    field = [Contender(name, WORKLOADS[args.workload], args.model) for name in args.contenders]
     while running := [one for one in field if not one.engine.idle]:
         min(running, key=lambda one: one.progress).step()
 

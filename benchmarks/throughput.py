@@ -21,7 +21,7 @@ import time
 from pathlib import Path
 
 from benchmarks import chart, machine, markdown
-from benchmarks.engines.choice import NAMES, Places, open_runner, spelt
+from benchmarks.engines.choice import NAMES, PeerPaths, open_runner, spelt
 from benchmarks.measuring import measure, open_model
 from benchmarks.results import CHECKS, Case, Results
 from benchmarks.schedule import steps
@@ -31,7 +31,7 @@ from pipeline.model.model_config import ModelConfig
 from reprise_kernels.system import usable_cores
 
 _EVERYTHING = ("chat", "best-of-8", "single", "chat@HuggingFaceTB/SmolLM2-360M-Instruct", "prefill", *CHECKS)
-_PLACES = {
+_PEER_PATHS = {
     "vllm_python": "the interpreter that has vLLM",
     "llama_server": "llama.cpp's server; unset: the one on the PATH",
     "gguf_dir": "a folder with NAME.gguf for each model OWNER/NAME",
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--results", type=Path, metavar="FILE", help="written after every measurement; one that exists is continued")
     add("--chart", type=Path, metavar="FILE", help="an .svg or a .png; default: beside the results")
     add("--redraw", action="store_true", help="measure nothing: give the tables and the chart of --results")
-    for name, meaning in _PLACES.items():
+    for name, meaning in _PEER_PATHS.items():
         variable = f"BENCH_{name.upper()}"
         add(
             f"--{name.replace('_', '-')}",
@@ -89,14 +89,14 @@ def _checked(args: argparse.Namespace) -> tuple[list[Case], list[str], Results]:
 
 
 def _run(args: argparse.Namespace, cases: list[Case], engines: list[str], results: Results) -> None:
-    began, places = time.monotonic(), Places(**{name: getattr(args, name) for name in _PLACES})
+    began, paths = time.monotonic(), PeerPaths(**{name: getattr(args, name) for name in _PEER_PATHS})
     again = {(*case, engine) for case in cases for engine in engines}
     results.problems = [one for one in results.problems if (one.workload, one.model, one.engine) not in again]
     workloads = [case for case in cases if case.workload in WORKLOADS]
     checks = [case for case in cases if case.workload in CHECKS]
     with contextlib.ExitStack() as held:
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="reprise-bench-")))
-        runners = {name: held.enter_context(contextlib.closing(open_runner(name, places, scratch))) for name in engines}
+        runners = {name: held.enter_context(contextlib.closing(open_runner(name, paths, scratch))) for name in engines}
         if workloads:
             results.peaks.append(list(machine.measure_peaks()))
         for step in steps(results, workloads, checks, engines, args.repeats):

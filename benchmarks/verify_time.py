@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.engines.reprise_job import watch_job, workload_keys
+from benchmarks.engines.reprise_job import WatchedJob, workload_keys
 from benchmarks.measuring import task_of
 from benchmarks.workloads import WORKLOADS
 from pipeline.model.model_config import ModelConfig
@@ -27,7 +27,7 @@ def main() -> None:
         keys = [*workload_keys(task, Path(scratch, "rows.jsonl")), *options.keys]
         for number in range(options.rounds):
             folder = Path(scratch, f"run-{number}")
-            job = watch_job(folder, keys)
+            job = WatchedJob(folder, keys)
             between = time.time()
             said = subprocess.check_output([sys.executable, "-m", "pipeline.verify", folder], text=True)
             ran, checked = between - job.launched, time.time() - between

@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines.reprise_job import run_job
+from benchmarks.engines.reprise_job import WatchedJob
 
 _TASKS = (
     "Write a polite email to a customer whose {} arrived late, and offer a refund.",
@@ -34,7 +34,7 @@ def measure(folder: Path, name: str) -> dict[str, Any]:
     prompts = [task.format(thing) for thing, task in product(_THINGS.split(","), _TASKS)]
     rows.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     keys = ["dataset=file", f"dataset.path={rows}", "output.shard_rows=4", "engine.kv_cache_gb=0.25", "tracking=none"]
-    return run_job(folder / name, [*keys, *_JOB, *_SETTINGS[name]])
+    return WatchedJob(folder / name, [*keys, *_JOB, *_SETTINGS[name]]).summary
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from benchmarks.results import BARE, OURS
 NAMES = (OURS, BARE, "vLLM", "llama.cpp", "transformers")
 
 
-class Places(NamedTuple):
+class PeerPaths(NamedTuple):
     """Where the peers are installed."""
 
     vllm_python: str | None
@@ -37,16 +37,16 @@ def spelt(engine: str) -> str:
     return shlex.join([name, *words])
 
 
-def open_runner(engine: str, places: Places, scratch: Path) -> Runner:
+def open_runner(engine: str, paths: PeerPaths, scratch: Path) -> Runner:
     name, *words = shlex.split(engine)
     if name == OURS:
         return Reprise(scratch, words)
     if name == "llama.cpp":
-        return LlamaCpp(places.llama_server, places.gguf_dir, words)
+        return LlamaCpp(paths.llama_server, paths.gguf_dir, words)
     python, hint = {
         BARE: (sys.executable, "the project's installation"),
-        "vLLM": (places.vllm_python, "--vllm-python"),
-        "transformers": (places.transformers_python or sys.executable, "--transformers-python"),
+        "vLLM": (paths.vllm_python, "--vllm-python"),
+        "transformers": (paths.transformers_python or sys.executable, "--transformers-python"),
     }[name]
     options = {key: _value(text) for key, _, text in (word.partition("=") for word in words)}
     return Served(python, hint, f"benchmarks.engines.serve_{name.lower()}", options, kept=name != BARE)

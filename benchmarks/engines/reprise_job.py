@@ -11,19 +11,33 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from benchmarks.engines.runner import Failed, Task, Timed, last_lines
+from benchmarks.engines.runner import Failed, Outputs, Task, Timed, last_lines
 from benchmarks.engines.watch import Watch
-from pipeline.data.store.reader import Run, open_run
+from pipeline.data.store.reader import open_run
 
 
-class Job(NamedTuple):
-    run: Run
-    summary: dict[str, Any]
-    launched: float  # Unix time of the command
-    ended: float  # and of the last token
-    watch: Watch
+class FinishedJob:
+    def __init__(self, folder: Path) -> None:
+        self.run = open_run(folder, finished=True)
+        assert self.run.summary
+        self.summary: dict[str, Any] = self.run.summary
+        self.ended = max(stats.ended for stats in self.run.stats())  # Unix time of the last token
+        self.began = self.ended - self.summary["seconds"]  # and of the first prefill
+
+    def outputs(self) -> Outputs:
+        return [row["token_ids"] for row in self.run.completions(["token_ids"])]
+
+
+class WatchedJob(FinishedJob):
+    """Runs the job, and samples its processes' memory and CPU time meanwhile."""
+
+    def __init__(self, folder: Path, keys: Sequence[str]) -> None:
+        self.launched = time.time()
+        with running_job(folder, keys) as process, Watch(process.pid) as self.watch:
+            process.wait()
+        super().__init__(folder)
 
 
 @contextmanager
@@ -41,19 +55,6 @@ def running_job(folder: Path, keys: Sequence[str]) -> Iterator[subprocess.Popen[
         if process.returncode:
             log.seek(0)
             raise Failed(f"`{' '.join(command)}` ended with {process.returncode}:\n{last_lines(log.read())}")
-
-
-def watch_job(folder: Path, keys: Sequence[str]) -> Job:
-    launched = time.time()
-    with running_job(folder, keys) as process, Watch(process.pid) as watch:
-        process.wait()
-    run = open_run(folder, finished=True)
-    assert run.summary
-    return Job(run, run.summary, launched, max(stats.ended for stats in run.stats()), watch)
-
-
-def run_job(folder: Path, keys: Sequence[str]) -> dict[str, Any]:
-    return watch_job(folder, keys).summary
 
 
 def workload_keys(task: Task, rows: Path) -> list[str]:
@@ -76,19 +77,19 @@ class Reprise:
         """In `keys`, FIRST stands for the folder of the first job under `scratch`."""
         self._scratch, self._keys = scratch, keys
 
-    def job(self, keys: Sequence[str]) -> Job:
+    def job(self, keys: Sequence[str]) -> WatchedJob:
         folder = self._scratch / f"job-{len(list(self._scratch.glob('job-*')))}"
-        return watch_job(folder, [*keys, *(key.replace("FIRST", str(self._scratch / "job-0")) for key in self._keys)])
+        return WatchedJob(folder, [*keys, *(key.replace("FIRST", str(self._scratch / "job-0")) for key in self._keys)])
 
     def run(self, task: Task) -> Timed:
         keys = workload_keys(task, self._scratch / "rows.jsonl")
-        # Left to choose, the scheduler would hardly draft in a batch, and the comparison would show nothing.
+        # Left to choose, the budget would hardly draft in a batch, and the comparison would show nothing.
         drafter = [] if task.drafts is None else ["drafter.adaptive=false" if task.drafts else "drafter=none"]
         job = self.job([*keys, *drafter])
-        outputs = [row["token_ids"] for row in job.run.completions(["token_ids"])]
-        seconds = job.summary["seconds"]
         setting = " ".join([_commit(), *drafter, *self._keys])
-        return Timed(outputs, seconds, job.watch.peak, setting, job.watch.aside(job.ended - seconds, job.ended))
+        return Timed(
+            job.outputs(), job.summary["seconds"], job.watch.peak, setting, job.watch.aside(job.began, job.ended)
+        )
 
     def close(self) -> None:
         """No job outlives its task."""

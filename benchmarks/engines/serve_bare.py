@@ -18,6 +18,11 @@ from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 
 
+def job_seed(row: int, child: int) -> int:
+    """The seed that a job with `seed=0` gives the first turn of a row that has no id."""
+    return completion_seed(0, str(row), None, child, 0)
+
+
 def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Callable[[], Outputs]]]:
     """The options are `engine` keys. The process serves one task, since its caches cannot be emptied."""
     checkpoint = resolve(ModelConfig(first.folder))
@@ -25,10 +30,10 @@ def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Ca
     engine = load_engine(checkpoint, load_tokenizer(checkpoint.folder), config, SuffixConfig())
 
     def generate(task: Task) -> Outputs:
-        settings = SamplingParams(temperature=task.temperature, max_tokens=task.max_tokens)
+        params = SamplingParams(temperature=task.temperature, max_tokens=task.max_tokens)
         for row, prompt in enumerate(task.prompts):
             for child in range(task.samples):
-                engine.submit(Request((row, child), prompt, completion_seed(0, str(row), None, child, 0), settings))
+                engine.submit(Request((row, child), prompt, job_seed(row, child), params))
         done = []
         while not engine.idle:
             done += engine.step()
