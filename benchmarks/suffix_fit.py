@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from drafters.compiled import entry, wide
+from drafters.compiled import as_intp, entry
 from drafters.protocol import Floats, Ints
 from drafters.simulator import Recorded
 from drafters.suffix import SuffixDrafter
 from drafters.suffix.cache import COMMON
 from drafters.suffix.vote_weights import FACTORS, WEIGHTS
-from drafters.suffix.votes import LISTED, Ballot, gather, load_contexts
+from drafters.suffix.votes import LISTED, VoteBuffers, find_voters, load_contexts
 from pipeline.replay import read
 
 Run = Sequence[tuple[Recorded, bool]]  # with whether it is fitted
@@ -28,12 +28,12 @@ _RIDGE = 0.5
 
 
 @entry
-def _observe(index: Any, store: Any, records: Any, slot: int, ballot: Ballot, token: int, seen: Floats) -> None:
+def _observe(index: Any, store: Any, records: Any, seq_id: int, buffers: VoteBuffers, token: int, seen: Floats) -> None:
     """For each voter: its cell, its share for the true token, and its share for all the tokens that it lists."""
-    load_contexts(records[slot], ballot)
-    for i in range(gather(index, store, records[slot], wide(0), ballot)[0]):
-        count, choice = ballot.voters[i, 1], ballot.voters[i, 2]
-        seen[0, i] = ballot.voters[i, 0]
+    load_contexts(records[seq_id], buffers)
+    for i in range(find_voters(index, store, records[seq_id], as_intp(0), buffers)[0]):
+        count, choice = buffers.voters[i, 1], buffers.voters[i, 2]
+        seen[0, i] = buffers.voters[i, 0]
         if choice >= 0:
             seen[1, i], seen[2, i] = choice == token, 1
             continue
@@ -44,27 +44,27 @@ def _observe(index: Any, store: Any, records: Any, slot: int, ballot: Ballot, to
 
 
 def observations(run: Run, in_flight: int, warm: bool) -> Iterator[Floats]:
-    drafter, ballot = SuffixDrafter(in_flight, max_tokens=10**7, tree=True), Ballot.of(WEIGHTS, 1)
+    drafter, buffers = SuffixDrafter(in_flight, max_tokens=10**7, tree=True), VoteBuffers.of(WEIGHTS, 1)
     for recorded, _ in run if warm else ():
         drafter.add(recorded.output)
     waiting, running = list(reversed(run)), dict[int, tuple[Ints, bool, int]]()
     while waiting or running:
-        for slot in range(in_flight):
-            if slot not in running and waiting:
+        for seq_id in range(in_flight):
+            if seq_id not in running and waiting:
                 recorded, fitted = waiting.pop()
-                drafter.start(slot, recorded.prompt, 0, None)
-                running[slot] = (recorded.output, fitted, 0)
-        for slot, (output, fitted, done) in list(running.items()):
-            if done and fitted and not (warm and done > 32 and done % 8):  # locked-on places would swamp the rest
-                seen = np.zeros((3, len(ballot.voters)), np.float32)
+                drafter.start(seq_id, recorded.prompt, 0, None)
+                running[seq_id] = (recorded.output, fitted, 0)
+        for seq_id, (output, fitted, done) in list(running.items()):
+            if done and fitted and not (warm and done > 32 and done % 8):  # locked-on positions would swamp the rest
+                seen = np.zeros((3, len(buffers.voters)), np.float32)
                 cache = drafter.cache
-                _observe(cache.index, cache.store, drafter.histories.records, slot, ballot, output[done], seen)
+                _observe(cache.index, cache.store, drafter.histories.records, seq_id, buffers, output[done], seen)
                 yield seen
-            drafter.extend(np.array([slot], np.int32), np.array([0, 1], np.int32), output[done : done + 1])
-            running[slot] = (output, fitted, done + 1)
+            drafter.extend(np.array([seq_id], np.int32), np.array([0, 1], np.int32), output[done : done + 1])
+            running[seq_id] = (output, fitted, done + 1)
             if done + 1 == len(output):
-                drafter.finish(slot)
-                del running[slot]
+                drafter.finish(seq_id)
+                del running[seq_id]
 
 
 def fit(runs: Sequence[Run]) -> tuple[Factors, float]:
@@ -73,11 +73,11 @@ def fit(runs: Sequence[Run]) -> tuple[Factors, float]:
     cells, hits, listed = torch.from_numpy(
         np.stack([s for r in runs for way in ways for s in observations(r, *way)], 1)
     )
-    places, voters = listed.nonzero().T
+    positions, voters = listed.nonzero().T
     missed = hits.sum(1) == 0
-    # A token that no voter lists has the chance of "none of these", and of what the voters' lists leave out.
-    shares = torch.where(missed[:, None], 1 - listed, hits)[places, voters]
-    voter_cells = cells[places, voters].long()
+    # A token that no voter lists has the probability of "none of these", and of what the voters' lists leave out.
+    shares = torch.where(missed[:, None], 1 - listed, hits)[positions, voters]
+    voter_cells = cells[positions, voters].long()
     logs = {
         kind: [torch.zeros(len(values), requires_grad=True) for values in axes.values()]
         for kind, axes in FACTORS.items()
@@ -89,8 +89,8 @@ def fit(runs: Sequence[Run]) -> tuple[Factors, float]:
         optimiser.zero_grad()
         tables = [torch.stack(torch.meshgrid(*axes, indexing="ij")).sum(0).flatten() for axes in logs.values()]
         weights = torch.cat(tables).exp().index_select(0, voter_cells)
-        total = torch.ones(len(missed)).index_add(0, places, weights)
-        won = missed.float().index_add(0, places, weights * shares)
+        total = torch.ones(len(missed)).index_add(0, positions, weights)
+        won = missed.float().index_add(0, positions, weights * shares)
         ridge = sum(values.diff().square().sum() + values.square().sum() / 100 for values in flat)
         value = ((total / won).log().sum() + _RIDGE * ridge) / len(missed)
         value.backward()

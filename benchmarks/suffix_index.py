@@ -38,27 +38,28 @@ def measure(tokens: int) -> dict[str, str]:
         drafter.add(next(outputs))
     filling = (perf_counter() - began) / tokens
 
-    slots, starts = np.arange(SEQUENCES, dtype=np.int32), np.arange(SEQUENCES + 1, dtype=np.int32)
+    seq_ids, starts = np.arange(SEQUENCES, dtype=np.int32), np.arange(SEQUENCES + 1, dtype=np.int32)
     limits, running = np.full(SEQUENCES, 16, np.int32), np.zeros((SEQUENCES, LENGTH), np.int32)
-    floors = (0.0, 0.1, 0.3)
+    min_probs = (0.0, 0.1, 0.3)
     turning, extending = 0.0, []
-    proposing, drafted = ({floor: list[float]() for floor in floors} for _ in range(2))
+    proposing, drafted = ({min_prob: list[float]() for min_prob in min_probs} for _ in range(2))
     for step in range(steps):
-        places = (slots + step) % LENGTH
+        positions = (seq_ids + step) % LENGTH
         began = perf_counter()
-        for slot in np.flatnonzero((places == 0) | (step == 0)).tolist():
+        for seq_id in np.flatnonzero((positions == 0) | (step == 0)).tolist():
             if step:
-                drafter.finish(slot)
-            running[slot] = next(outputs)
-            drafter.start(slot, next(outputs), 0, None)
+                drafter.finish(seq_id)
+            running[seq_id] = next(outputs)
+            drafter.start(seq_id, next(outputs), 0, None)
         turning += (perf_counter() - began) * (step > 0) / steps
-        gained, began = running[slots, places], perf_counter()
-        drafter.extend(slots, starts, gained)
+        gained, began = running[seq_ids, positions], perf_counter()
+        drafter.extend(seq_ids, starts, gained)
         extending.append(perf_counter() - began)
-        floor, began = floors[step % len(floors)], perf_counter()  # one a step: a second would find its memory cached
-        drafts = drafter.propose(slots, limits, floor)
-        proposing[floor].append(perf_counter() - began)
-        drafted[floor].append(drafts.counts.sum())
+        min_prob = min_probs[step % len(min_probs)]  # one call a step: a second would find its memory cached
+        began = perf_counter()
+        drafts = drafter.propose(seq_ids, limits, min_prob)
+        proposing[min_prob].append(perf_counter() - began)
+        drafted[min_prob].append(drafts.counts.sum())
 
     def settled(values: list[float]) -> float:
         return float(np.mean(values[len(values) // 2 :]))
@@ -69,10 +70,10 @@ def measure(tokens: int) -> dict[str, str]:
         "Draft a tree of 16, µs a token": f"{settled(proposing[0]) / settled(drafted[0]) * 1e6:.2f}",
         "Bytes for a cached token": f"{drafter.cache.memory_bytes / drafter.cached_tokens:.0f}",
     }
-    for floor in floors[1:]:
-        step_ms = (turning + settled(extending) + settled(proposing[floor])) * 1e3
-        figures[f"All calls of a step with a floor of {floor}, ms (tokens drafted)"] = (
-            f"{step_ms:.2f} ({settled(drafted[floor]):.0f})"
+    for min_prob in min_probs[1:]:
+        step_ms = (turning + settled(extending) + settled(proposing[min_prob])) * 1e3
+        figures[f"All calls of a step with probabilities from {min_prob}, ms (tokens drafted)"] = (
+            f"{step_ms:.2f} ({settled(drafted[min_prob]):.0f})"
         )
     return figures
 

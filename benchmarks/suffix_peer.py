@@ -30,30 +30,29 @@ class Arctic(Drafter):
         self._cache = importlib.import_module("arctic_inference.suffix_decoding").SuffixDecodingCache(24)
         self._options, self._request, self._text = options, 0, list[int]()
 
-    def start(self, slot: int, prompt: Ints, seed: int, settings: Any) -> None:
+    def start(self, seq_id: int, prompt: Ints, seed: int, params: Any) -> None:
         self._request, self._text = self._request + 1, prompt.tolist()
         self._cache.start_request(self._request, self._text)
 
-    def extend(self, slots: Ints, starts: Ints, tokens: Ints, hidden: object) -> None:
+    def extend(self, seq_ids: Ints, starts: Ints, tokens: Ints, hidden: object) -> None:
         self._text += tokens.tolist()
         self._cache.add_active_response(self._request, tokens.tolist())
 
-    def finish(self, slot: int) -> None:
+    def finish(self, seq_id: int) -> None:
         self._cache.stop_request(self._request)
 
-    def propose(self, slots: Ints, limits: Ints, floor: float) -> Drafts:
+    def propose(self, seq_ids: Ints, limits: Ints, min_prob: float) -> Drafts:
         draft = self._cache.speculate(self._request, self._text[-24:], int(limits[0]), **self._options)
-        return Drafts(
-            *(np.array([part]) for part in (len(draft.token_ids), draft.token_ids, draft.parents, draft.probs))
-        )
+        counts = np.array([len(draft.token_ids)])
+        return Drafts(counts, np.array([draft.token_ids]), np.array([draft.parents]), np.array([draft.probs]))
 
 
 def suffix(tree: bool) -> SuffixDrafter:
     return SuffixDrafter(1, max_tokens=2_000_000, tree=tree)
 
 
-def replay(drafter: Drafter, run: Sequence[Recorded], max_draft: int, floor: float = 0.0) -> Tally:
-    return Tally.of(passes(drafter, run, max_draft, floor))
+def replay(drafter: Drafter, run: Sequence[Recorded], max_draft: int, min_prob: float = 0.0) -> Tally:
+    return Tally.of(passes(drafter, run, max_draft, min_prob))
 
 
 def drafted_per_step(score: Tally) -> float:
@@ -61,26 +60,26 @@ def drafted_per_step(score: Tally) -> float:
 
 
 def within(budget: float, run: Sequence[Recorded], max_draft: int, tree: bool) -> Tally:
-    """Our score at the lowest floor that drafts no more than `budget` tokens a step."""
+    """Our score at the lowest min_prob that drafts no more than `budget` tokens a step."""
     low, high, best = 0.002, 0.5, Tally()
     for _ in range(7):
-        floor = (low * high) ** 0.5
-        score = replay(suffix(tree), run, max_draft, floor)
-        low, high, best = (floor, high, best) if drafted_per_step(score) > budget else (low, floor, score)
+        min_prob = (low * high) ** 0.5
+        score = replay(suffix(tree), run, max_draft, min_prob)
+        low, high, best = (min_prob, high, best) if drafted_per_step(score) > budget else (low, min_prob, score)
     return best
 
 
 def calibration(run: Sequence[Recorded]) -> None:
-    """Stated chances against what came, for a tree of 16 at every fourth place."""
+    """The drafter's probabilities against the acceptance rates, for a tree of 16 at every fourth position."""
     drafter, stated, kept = suffix(tree=True), list[float](), list[bool]()
-    slots = np.zeros(1, np.int32)
+    seq_ids = np.zeros(1, np.int32)
     for prompt, output, _ in run:
         drafter.start(0, prompt, 0, None)
         for done in range(4, len(output), 4):
-            drafter.extend(slots, np.array([0, 4]), output[done - 4 : done])
-            drafts = drafter.propose(slots, np.array([min(16, len(output) - done)]), 0.0)
+            drafter.extend(seq_ids, np.array([0, 4]), output[done - 4 : done])
+            drafts = drafter.propose(seq_ids, np.array([min(16, len(output) - done)]), 0.0)
             accepted = accepted_nodes(drafts, 0, output[done:].tolist())
-            stated += drafts.chances[0, : drafts.counts[0]].tolist()
+            stated += drafts.probs[0, : drafts.counts[0]].tolist()
             kept += [node in accepted for node in range(drafts.counts[0])]
         drafter.finish(0)
     bins = np.digitize(stated, (0.03, 0.1, 0.2, 0.4, 0.6, 0.8))
@@ -109,7 +108,7 @@ def compare(run: Sequence[Recorded]) -> None:
     warmed = suffix(tree=True)
     for recorded in run:
         warmed.add(recorded.output)
-    show("Ours, tree of 16, warmed with the same outputs, floor 0.3", replay(warmed, run, 16, 0.3))
+    show("Ours, tree of 16, warmed with the same outputs, probabilities from 0.3", replay(warmed, run, 16, 0.3))
     print()
     calibration(run)
 

@@ -30,14 +30,14 @@ def as_tokens(name: str, values: ArrayLike) -> Ints:
     return tokens
 
 
-def as_limits(limits: ArrayLike, sequences: int, floor: float) -> tuple[Ints, int]:
+def as_limits(limits: ArrayLike, sequences: int, min_prob: float) -> tuple[Ints, int]:
     """The limits of a call to `propose`, and the greatest of them."""
     ints = as_ints("limits", limits)
     if len(ints) != sequences:
-        raise ValueError(f"There are {len(ints)} limits for {sequences} slots. Give one for each.")
-    width = int(ints.view(np.uint32).max(initial=0))
+        raise ValueError(f"There are {len(ints)} limits for {sequences} sequences. Give one for each.")
+    width = int(ints.view(np.uint32).max(initial=0))  # as unsigned, a negative limit is too large as well
     if width > MAX_LIMIT:
         raise ValueError(f"limits must be from 0 to {MAX_LIMIT}, not from {ints.min()} to {ints.max()}.")
-    if not floor >= 0:
-        raise ValueError(f"floor must be 0 or more, not {floor}.")
+    if not min_prob >= 0:
+        raise ValueError(f"min_prob must be 0 or more, not {min_prob}.")
     return ints, width

@@ -17,8 +17,9 @@ PAIRS = 16
 _FOLDERS = (Path(__file__).parent, Path(__file__).parent / "suffix")
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
-# numba compiles a function anew for each type of its arguments, and each literal is a type. This makes them one.
-wide = cast(Callable[[Any], int], np.intp)
+# numba compiles a function anew for each type of its arguments, and each literal is a type. Integers that pass
+# through this share one compilation.
+as_intp = cast(Callable[[Any], int], np.intp)
 
 
 def entry(function: Callable[..., Any]) -> Any:
@@ -75,7 +76,8 @@ def first_of_pairs(_: Any, pairs: Any, start: Any, value: Any) -> Any:
         loaded = builder.load(builder.bitcast(address, vector.as_pointer()), align=4)
         wanted = builder.insert_element(vector(None), arguments[2], ir.IntType(32)(0))
         equal = builder.icmp_signed("==", loaded, builder.shuffle_vector(wanted, wanted, vector([0] * lanes)))
-        firsts = builder.and_(builder.bitcast(equal, mask), mask(4**PAIRS // 3))
+        even_lanes = mask(int("01" * PAIRS, 2))
+        firsts = builder.and_(builder.bitcast(equal, mask), even_lanes)
         return builder.zext(builder.lshr(builder.cttz(firsts, ir.IntType(1)(0)), mask(1)), ir.IntType(64))
 
     return types.int64(pairs, types.int64, types.int32), generate

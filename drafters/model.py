@@ -1,7 +1,7 @@
 """Drafts with a smaller model that has the target's tokenizer.
 
-It samples with the target's own noise and settings. Where its distribution is close to the target's it then picks
-the same token, at any temperature.
+It samples with the target's own noise and sampling parameters. Where its distribution is close to the target's it
+then picks the same token, at any temperature.
 """
 
 from __future__ import annotations
@@ -15,83 +15,87 @@ from drafters.protocol import Drafter, Drafts, Floats, Ints
 if TYPE_CHECKING:
     from torch import Tensor
 
-_BANDS = 10  # of the draft model's probability for its own token
-_TRUST = 4.0  # the first estimate in a band counts as this many guesses
+_BINS = 10  # of the draft model's probability for its own token
+_PRIOR_TOKENS = 4.0  # the first estimate in a bin counts as this many tokens
 
 
-class Sampler(Protocol):
-    """A model with a token sequence in each slot. The engine provides it."""
+class DraftModel(Protocol):
+    """A model with its own copy of each sequence. The engine provides it."""
 
     context: int
 
-    def open(self, slot: int, prompt: Ints, seed: int, settings: Any) -> None: ...
+    def open(self, seq_id: int, prompt: Ints, seed: int, params: Any) -> None: ...
 
-    def close(self, slot: int) -> None: ...
+    def close(self, seq_id: int) -> None: ...
 
-    def replace_from(self, slot: int, place: int, tokens: Ints) -> None:
-        """Make these the sequence's last tokens, from `place` on."""
+    def replace_from(self, seq_id: int, position: int, tokens: Ints) -> None:
+        """Make these the sequence's last tokens, from `position` on."""
 
-    def draw(self, slots: Ints) -> tuple[Ints, Floats]:
+    def sample(self, seq_ids: Ints) -> tuple[Ints, Floats]:
         """Append one token to each, and return them with their log-probabilities. A token is negative if it cannot."""
 
-    def is_end(self, slot: int, token: int) -> bool: ...
+    def is_end(self, seq_id: int, token: int) -> bool: ...
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+    def __init__(self, model: DraftModel) -> None:
+        self._model = model
         self._lengths: dict[int, int] = {}  # of the real tokens, for the sequences that fit the draft model's context
-        self._untold: dict[int, list[int]] = {}  # the last of them, which the sampler gets when it is next needed
-        self._guesses: dict[int, list[tuple[int, int]]] = {}  # the last draft, as (token, band)
-        self._tries = np.full(_BANDS, _TRUST)
-        self._hits = _TRUST * np.linspace(0.45, 0.95, _BANDS)
+        self._unsent: dict[int, list[int]] = {}  # the last of them, which the model gets when it is next needed
+        self._guesses: dict[int, list[tuple[int, int]]] = {}  # the last draft, as (token, bin)
+        # The acceptance rate in each bin is learned, as hits over tries.
+        self._tries = np.full(_BINS, _PRIOR_TOKENS)
+        self._hits = _PRIOR_TOKENS * np.linspace(0.45, 0.95, _BINS)
 
-    def start(self, slot: int, prompt: Ints, seed: int, settings: Any) -> None:
-        if len(prompt) < self._sampler.context:
-            self._sampler.open(slot, prompt, seed, settings)
-            self._lengths[slot], self._untold[slot] = len(prompt), []
+    def start(self, seq_id: int, prompt: Ints, seed: int, params: Any) -> None:
+        if len(prompt) < self._model.context:
+            self._model.open(seq_id, prompt, seed, params)
+            self._lengths[seq_id], self._unsent[seq_id] = len(prompt), []
 
-    def extend(self, slots: Ints, starts: Ints, tokens: Ints, hidden: Tensor | None) -> None:
+    def extend(self, seq_ids: Ints, starts: Ints, tokens: Ints, hidden: Tensor | None) -> None:
         every, bounds = tokens.tolist(), starts.tolist()
-        for slot, first, stop in zip(slots.tolist(), bounds, bounds[1:], strict=False):
-            if slot not in self._lengths:
+        for seq_id, first, stop in zip(seq_ids.tolist(), bounds, bounds[1:], strict=False):
+            if seq_id not in self._lengths:
                 continue
-            for real, (guess, band) in zip(every[first:stop], self._guesses.pop(slot, ()), strict=False):
-                self._tries[band] += 1
-                self._hits[band] += real == guess
-            self._untold[slot] += every[first:stop]
-            self._lengths[slot] += stop - first
-            if self._lengths[slot] >= self._sampler.context:
-                self.finish(slot)
+            for real, (guess, bin_) in zip(every[first:stop], self._guesses.pop(seq_id, ()), strict=False):
+                self._tries[bin_] += 1
+                self._hits[bin_] += real == guess
+            self._unsent[seq_id] += every[first:stop]
+            self._lengths[seq_id] += stop - first
+            if self._lengths[seq_id] >= self._model.context:
+                self.finish(seq_id)
 
-    def finish(self, slot: int) -> None:
-        if slot in self._lengths:
-            self._sampler.close(slot)
-            del self._lengths[slot], self._untold[slot]
-            self._guesses.pop(slot, None)
+    def finish(self, seq_id: int) -> None:
+        if seq_id in self._lengths:
+            self._model.close(seq_id)
+            del self._lengths[seq_id], self._unsent[seq_id]
+            self._guesses.pop(seq_id, None)
 
-    def propose(self, slots: Ints, limits: Ints, floor: float) -> Drafts:
-        """One batched pass for each depth. A sequence drops out when a typical next token would be under the floor."""
-        drafts = Drafts.empty(len(slots), int(limits.max()))
+    def propose(self, seq_ids: Ints, limits: Ints, min_prob: float) -> Drafts:
+        """One batched pass for each depth. A sequence drops out when a typical next token would be too unlikely."""
+        drafts = Drafts.empty(len(seq_ids), int(limits.max()))
         drafts.parents[:] = np.arange(drafts.parents.shape[1]) - 1
-        live = np.flatnonzero([bool(self._untold.get(slot)) for slot in slots.tolist()])
-        for slot in slots[live].tolist():
-            untold = self._untold[slot]
-            self._sampler.replace_from(slot, self._lengths[slot] - len(untold), np.array(untold, np.int32))
-            self._untold[slot], self._guesses[slot] = [], []
-        chances, rates, typical = np.ones(len(slots)), self._hits / self._tries, self._hits.sum() / self._tries.sum()
+        live = np.flatnonzero([bool(self._unsent.get(seq_id)) for seq_id in seq_ids.tolist()])
+        for seq_id in seq_ids[live].tolist():
+            unsent = self._unsent[seq_id]
+            self._model.replace_from(seq_id, self._lengths[seq_id] - len(unsent), np.array(unsent, np.int32))
+            self._unsent[seq_id], self._guesses[seq_id] = [], []
+        rates, mean_rate = self._hits / self._tries, self._hits.sum() / self._tries.sum()
+        probs = np.ones(len(seq_ids))
         while len(live):
-            tokens, logprobs = self._sampler.draw(slots[live])
+            tokens, logprobs = self._model.sample(seq_ids[live])
             going = []
             for i, token, logprob in zip(live.tolist(), tokens.tolist(), logprobs.tolist(), strict=True):
-                if token >= 0:
-                    slot, depth = int(slots[i]), drafts.counts[i]
-                    band = min(int(np.exp(logprob) * _BANDS), _BANDS - 1)
-                    chances[i] *= rates[band]
-                    drafts.tokens[i, depth], drafts.chances[i, depth], drafts.counts[i] = token, chances[i], depth + 1
-                    self._guesses[slot].append((token, band))
-                    promising = depth + 1 < limits[i] and chances[i] * typical >= floor
-                    if promising and not self._sampler.is_end(slot, token):
-                        going.append(i)
+                if token < 0:
+                    continue
+                seq_id, depth = int(seq_ids[i]), drafts.counts[i]
+                bin_ = min(int(np.exp(logprob) * _BINS), _BINS - 1)
+                probs[i] *= rates[bin_]
+                drafts.tokens[i, depth], drafts.probs[i, depth] = token, probs[i]
+                drafts.counts[i] += 1
+                self._guesses[seq_id].append((token, bin_))
+                promising = depth + 1 < limits[i] and probs[i] * mean_rate >= min_prob
+                if promising and not self._model.is_end(seq_id, token):
+                    going.append(i)
             live = np.array(going, np.int64)
         return drafts

@@ -21,14 +21,14 @@ class DrafterError(Exception):
 class Drafts(NamedTuple):
     """A path or a tree of guesses for each of S sequences, likeliest first.
 
-    A parent comes before its children, siblings differ, and chances never rise along a row. So any first part
+    A parent comes before its children, siblings differ, and probabilities never rise along a row. So any first part
     of a row is a draft too, and the best of its size.
     """
 
     counts: Ints  # [S]
     tokens: Ints  # [S, W]
     parents: Ints  # [S, W] an index into the row, or -1 for a child of the sequence's last token
-    chances: Floats  # [S, W] that the token and all its ancestors are accepted
+    probs: Floats  # [S, W] the drafter's estimate that the token and all its ancestors are accepted
 
     @staticmethod
     def empty(sequences: int, width: int) -> Drafts:
@@ -71,7 +71,7 @@ class OutputCache(Protocol):
 class Drafter(Protocol):
     """Hears of each sequence's start, new tokens and end, and guesses what follows.
 
-    A sequence is known by its slot, a number below the engine's `max_sequences` that is reused after `finish`.
+    A sequence is known by its `seq_id`, a number below the engine's `max_sequences` that is reused after `finish`.
     """
 
     wants_hidden: bool = False
@@ -81,20 +81,20 @@ class Drafter(Protocol):
         """For a drafter that drafts from other outputs."""
         return None
 
-    def start(self, slot: int, prompt: Ints, seed: int, settings: Any) -> None:
-        """A sequence begins. `settings` are its sampling settings, for a drafter that samples as the target does."""
+    def start(self, seq_id: int, prompt: Ints, seed: int, params: Any) -> None:
+        """A sequence begins. `params` are its sampling parameters, for a drafter that samples as the target does."""
 
-    def extend(self, slots: Ints, starts: Ints, tokens: Ints, hidden: Tensor | None) -> None:
-        """Sequence `slots[i]` gained `tokens[starts[i]:starts[i + 1]]`, at least one.
+    def extend(self, seq_ids: Ints, starts: Ints, tokens: Ints, hidden: Tensor | None) -> None:
+        """Sequence `seq_ids[i]` gained `tokens[starts[i]:starts[i + 1]]`, at least one.
 
         If `wants_hidden`, `hidden[i]` is the target's final, normed state from which the last of them was drawn.
         """
 
-    def finish(self, slot: int) -> None:
+    def finish(self, seq_id: int) -> None:
         """A sequence ended, and all its tokens have been told."""
 
-    def propose(self, slots: Ints, limits: Ints, floor: float) -> Drafts:
-        """Guess at most `limits[i]` tokens for `slots[i]`, which has at least one output token.
+    def propose(self, seq_ids: Ints, limits: Ints, min_prob: float) -> Drafts:
+        """Guess at most `limits[i]` tokens for `seq_ids[i]`, which has at least one output token.
 
-        Tokens with a chance under `floor` will not be used, so need not be looked for.
+        Tokens with a probability under `min_prob` will not be used, so need not be looked for.
         """

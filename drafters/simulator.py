@@ -25,7 +25,7 @@ class Pass(NamedTuple):
 
 
 def accepted_nodes(drafts: Drafts, row: int, following: list[int]) -> list[int]:
-    """The places in a row of the drafted tokens that the real continuation keeps."""
+    """The nodes of a row's draft that the real continuation keeps."""
     count, path = drafts.counts[row], [-1]
     nodes = zip(drafts.tokens[row, :count].tolist(), drafts.parents[row, :count].tolist(), strict=True)
     for node, (token, parent) in enumerate(nodes):
@@ -34,9 +34,9 @@ def accepted_nodes(drafts: Drafts, row: int, following: list[int]) -> list[int]:
     return path[1:]
 
 
-def passes(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, floor: float = 0.0) -> Iterator[Pass]:
-    """Run the completions through the drafter's slot 0, in order. The drafter must need no hidden state."""
-    slots, limits, starts = np.zeros(1, np.int32), np.zeros(1, np.int32), np.zeros(2, np.int32)
+def passes(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, min_prob: float = 0.0) -> Iterator[Pass]:
+    """Run the completions through the drafter in order, as sequence 0. The drafter must need no hidden state."""
+    seq_ids, limits, starts = np.zeros(1, np.int32), np.zeros(1, np.int32), np.zeros(2, np.int32)
     for prompt, output, allowed in completions:
         drafter.start(0, prompt, 0, None)
         tokens, done = output.tolist(), 0
@@ -44,10 +44,10 @@ def passes(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, fl
             drafted = accepted = 0
             limits[0] = limit = min(max_draft, allowed - done - 1)
             if done and limit > 0:
-                drafts = drafter.propose(slots, limits, floor)
+                drafts = drafter.propose(seq_ids, limits, min_prob)
                 drafted, accepted = int(drafts.counts[0]), len(accepted_nodes(drafts, 0, tokens[done : done + limit]))
             starts[1] = kept = min(accepted + 1, len(tokens) - done)
-            drafter.extend(slots, starts, output[done : done + kept], None)
+            drafter.extend(seq_ids, starts, output[done : done + kept], None)
             done += kept
             yield Pass(kept, drafted, accepted)
         drafter.finish(0)

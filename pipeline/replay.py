@@ -5,16 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from pipeline.command import guarded, leave, parser_for
-from pipeline.engine.speculation.drafter_config import SuffixConfig
+from pipeline.engine.speculation.drafter_config import NgramConfig, SuffixConfig
 from pipeline.errors import UsageError
 
 if TYPE_CHECKING:
-    from drafters.protocol import Drafter
     from drafters.simulator import Recorded
 
 _COLUMNS = {
@@ -50,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _replay(options: argparse.Namespace) -> int:
     for max_draft in options.max_draft:
-        SuffixConfig(max_draft=max_draft, max_tokens=options.max_tokens)
+        SuffixConfig(max_draft=max_draft, max_tokens=options.max_tokens)  # refuses bad values
     if options.limit is not None and not 1 <= options.limit <= sys.maxsize:
         raise UsageError(f"--limit must be a number of completions from 1, not {options.limit}.")
     completions = [recorded for _, recorded in islice(read(options.folder, options.model), options.limit)]
@@ -82,8 +81,8 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
         if row["error"] is not None:
             continue
         sample = reading.sample(row["row"], row["input"])
-        settings = sampling_params_of(sample, manifest.sampling)
-        if not warned and settings.constraint:
+        params = sampling_params_of(sample, manifest.sampling)
+        if not warned and params.constraint:
             warned = True
             print("Warning: a run also drafts the tokens that a grammar forces, and replay does not.", file=sys.stderr)
         prompt = renderer.encode(row["prompt"], chat=sample.text is None)
@@ -93,24 +92,25 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
                 f"of the prompt of id {row['id']!r}, which had {row['prompt_tokens']}. "
                 "Name the run's own with --model."
             )
-        allowed = min(settings.max_tokens, manifest.identity["model.max_context"] - len(prompt))
+        allowed = min(params.max_tokens, manifest.identity["model.max_context"] - len(prompt))
         yield row["row"], Recorded(np.array(prompt, np.int32), np.array(row["token_ids"], np.int32), allowed)
 
 
 def _scores(completions: list[Recorded], max_drafts: list[int], max_tokens: int) -> Iterator[dict[str, Any]]:
-    from drafters.ngram import NgramDrafter
     from drafters.simulator import passes
-    from drafters.suffix import SuffixDrafter
     from pipeline.data.store.stats import Tally
+    from pipeline.engine.speculation.drafter_factory import make_model_free_drafter
 
-    makers: dict[str, Callable[[], Drafter]] = {
-        "ngram": lambda: NgramDrafter(1),
-        "suffix path": lambda: SuffixDrafter(1, max_tokens=max_tokens, tree=False),
-        "suffix tree": lambda: SuffixDrafter(1, max_tokens=max_tokens, tree=True),
+    configs = {
+        "ngram": NgramConfig(),
+        "suffix path": SuffixConfig(max_tokens=max_tokens, tree=False),
+        "suffix tree": SuffixConfig(max_tokens=max_tokens, tree=True),
     }
-    for name, make in makers.items():
+    for name, config in configs.items():
         for max_draft in max_drafts:
-            tally = Tally.of(passes(make(), completions, max_draft))
+            drafter = make_model_free_drafter(config, max_sequences=1)
+            assert drafter is not None
+            tally = Tally.of(passes(drafter, completions, max_draft))
             yield {"drafter": name, "max_draft": max_draft} | tally.figures()
 
 
@@ -118,7 +118,9 @@ def _table(lines: list[dict[str, Any]]) -> str:
     def shown(value: Any) -> str:
         if isinstance(value, list):
             return " ".join(f"{share:.2f}" for share in value[:_POSITIONS_SHOWN])
-        return f"{value:.3f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value
+        if isinstance(value, float):
+            return f"{value:.3f}"
+        return f"{value:,}" if isinstance(value, int) else value
 
     rows = [list(_COLUMNS.values())] + [[shown(line[key]) for key in _COLUMNS] for line in lines]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -1,1 +1,1 @@
-"""MLP speculators in the layout of IBM's accelerators. `config` imports no torch, so that a driver can check one."""
+"""MLP speculators in the layout of IBM's accelerators. `speculator_config` needs no torch: a driver imports it."""

@@ -72,20 +72,20 @@ class Speculator:
 
 
 def _open_weights(folder: Path, files: ExitStack) -> Callable[[str, tuple[int, ...]], Tensor]:
-    holders: dict[str, tuple[Any, str]] = {}
+    sources: dict[str, tuple[Any, str]] = {}
     for path in sorted(folder.glob("*.safetensors")):
         try:
             file = files.enter_context(safe_open(path, "pt"))
         except (OSError, SafetensorError) as error:
             raise DrafterError(f"Cannot read {path}: {error}. Fetch the speculator again.") from None
-        holders |= {name.removeprefix("speculator."): (file, name) for name in file.keys()}  # noqa: SIM118
-    if not holders:
+        sources |= {name.removeprefix("speculator."): (file, name) for name in file.keys()}  # noqa: SIM118
+    if not sources:
         raise DrafterError(f"{folder} has no weights in a .safetensors file. Convert them: no other format is read.")
 
     def read(name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in holders:
+        if name not in sources:
             raise DrafterError(f"The speculator in {folder} lacks {name}, which its config.json calls for.")
-        file, stored = holders[name]
+        file, stored = sources[name]
         tensor: Tensor = file.get_tensor(stored)
         if tensor.shape != shape or not tensor.is_floating_point():
             raise DrafterError(

@@ -11,22 +11,36 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.compiled import entry, inner, wide
+from drafters.compiled import as_intp, entry, inner
 from drafters.history import DEPTH, PAD
 from drafters.protocol import Ints
-from drafters.suffix.index import ENTRY, LEAD, ORDERS, SIZES, Index, anticipate, insert, look_up, rehash, remove
+from drafters.suffix.index import (
+    ENTRY,
+    ORDERS,
+    PREFETCH_LEAD,
+    SIZES,
+    Index,
+    insert,
+    look_up,
+    prefetch_context,
+    rehash,
+    remove,
+)
 from drafters.suffix.updates import Updates
 
 WIDTH = 32  # new tokens in a row
 STRIDE = DEPTH + WIDTH
 UNKNOWN = -2  # stands for the context of a stream that was joined late, where PAD marks an output's true start
-COMMON = 16
+COMMON = 16  # tokens kept of those that usually follow a rare one: the guesses of last resort
 MAX_TOKENS = 10**8
-_LOAD = 0.7
-_SAMPLE_ROWS = 256
+_MAX_LOAD = 0.7  # of the hash table
+_SAMPLE_ROWS = 256  # from which the common tokens are counted
+_RARE = 3  # a token is rare if it occurs at most so often in those rows
+_TWIN_WINDOW = 64  # about so many of the latest tokens make up `twin_rate`
 
 ROW = np.dtype([("output", "i8"), ("offset", "i4"), ("fill", "i4")])
 STREAM = np.dtype([("output", "i8"), ("row", "i8"), ("length", "i8"), ("tail", "i4", (DEPTH,))])
+# A twin is a cached output that equals a running one so far. `twin_rate` is how often it has its next token too.
 STATE = np.dtype(
     [(name, "i8") for name in ("max_tokens", "tokens", "appended", "first_row", "next_row")] + [("twin_rate", "f8")]
 )
@@ -49,9 +63,9 @@ def twin_level(index: Index, length: int) -> int:
 
 
 @inner
-def offset_of(store: Store, place: int) -> int:
+def offset_of(store: Store, position: int) -> int:
     """How far into its output an occurrence lies."""
-    return store.rows[place // STRIDE].offset + place % STRIDE - DEPTH
+    return store.rows[position // STRIDE].offset + position % STRIDE - DEPTH
 
 
 @entry
@@ -59,16 +73,16 @@ def _evict(index: Index, store: Store) -> None:
     state = store.state[0]
     row = state.first_row % len(store.rows)
     first, fill = row * STRIDE + DEPTH, store.rows[row].fill
-    for i in range(-2 * LEAD, fill):
-        for step in range(2):
-            ahead = i + (2 - step) * LEAD
+    for i in range(-2 * PREFETCH_LEAD, fill):
+        for stage in range(2):  # the loop starts early, so that the first tokens are prefetched for too
+            ahead = i + (2 - stage) * PREFETCH_LEAD
             if 0 <= ahead < fill:
-                anticipate(index, index.text, first + ahead, step)
+                prefetch_context(index, index.text, first + ahead, stage)
         if i >= 0:
             remove(index, first + i)
     state.tokens -= store.rows[row].fill
     state.first_row += 1
-    index.sizes[0].oldest_place = state.first_row % len(store.rows) * STRIDE
+    index.sizes[0].oldest_position = state.first_row % len(store.rows) * STRIDE
 
 
 @inner
@@ -84,14 +98,14 @@ def _append(index: Index, store: Store, streams: Ints, starts: Ints, tokens: Int
     for i in range(len(streams)):
         stream = store.streams[streams[i]]
         for k in range(max(done, starts[i]), starts[i + 1]):
-            for step in range(2):
-                ahead = (2 - step) * LEAD
+            for stage in range(2):  # prefetch for this stream's next tokens, or else for the next streams' first
+                ahead = (2 - stage) * PREFETCH_LEAD
                 if starts[i] + DEPTH <= k < starts[i + 1] - ahead:
-                    anticipate(index, tokens, k + ahead, step)
+                    prefetch_context(index, tokens, k + ahead, stage)
                 elif k == starts[i] and i + ahead < len(streams):
-                    anticipate(index, store.streams[streams[i + ahead]].tail, wide(DEPTH), step)
-            while True:
-                if index.sizes[0].entries > _LOAD * len(index.table) or _lists_needed(index) > len(index.lists):
+                    prefetch_context(index, store.streams[streams[i + ahead]].tail, as_intp(DEPTH), stage)
+            while True:  # evict until there is room for the token
+                if index.sizes[0].entries > _MAX_LOAD * len(index.table) or _lists_needed(index) > len(index.lists):
                     return k, _lists_needed(index)
                 row = stream.row % len(store.rows)
                 fresh = stream.row < state.first_row or store.rows[row].fill == WIDTH
@@ -104,13 +118,13 @@ def _append(index: Index, store: Store, streams: Ints, starts: Ints, tokens: Int
                 store.rows[row].output, store.rows[row].offset, store.rows[row].fill = stream.output, stream.length, 0
                 for back in range(DEPTH):
                     text[row * STRIDE + back] = stream.tail[back]
-            place = row * STRIDE + DEPTH + store.rows[row].fill
-            text[place] = tokens[k]
-            twin = insert(index, place, twin_level(index, stream.length))
+            position = row * STRIDE + DEPTH + store.rows[row].fill
+            text[position] = tokens[k]
+            twin = insert(index, position, twin_level(index, stream.length))
             if own and twin >= 0 and offset_of(store, twin) == stream.length:
-                state.twin_rate += ((text[twin] == tokens[k]) - state.twin_rate) / 64
+                state.twin_rate += ((text[twin] == tokens[k]) - state.twin_rate) / _TWIN_WINDOW
             for back in range(DEPTH):
-                stream.tail[back] = text[np.uintp(place + 1 - DEPTH + back)]
+                stream.tail[back] = text[np.uintp(position + 1 - DEPTH + back)]
             store.rows[row].fill += 1
             stream.length += 1
             state.tokens += 1
@@ -127,7 +141,8 @@ class Cache:
     """Owns the arrays, and grows them as they fill. Arguments must have been checked."""
 
     def __init__(self, streams: int, max_tokens: int, depth: int) -> None:
-        # Outputs end in a part-filled row. With more rows than this, they could cost more than their tokens do.
+        # Enough for rows that are three quarters full, as an output's last row is only partly filled. Outputs much
+        # shorter than a row use the rows up before `max_tokens`, which bounds their memory too.
         rows = max_tokens // 24 + min(max_tokens, 4096) + 1
         self.index = Index(
             orders=np.unique(np.minimum(ORDERS, depth)).astype(np.int32),
@@ -188,20 +203,22 @@ class Cache:
         return np.arange(first if most is None else max(first, end - most), end) % len(self.store.rows)
 
     def snapshot(self, max_tokens: int) -> Updates:
-        places = self.live_rows(max_tokens)
-        kept = np.cumsum(self.store.rows["fill"][places][::-1])[::-1] <= max_tokens
-        places = places[kept][np.argsort(self.store.rows["output"][places[kept]], kind="stable")]
-        rows = self.store.rows[places]
-        outputs, firsts = np.unique(rows["output"], return_index=True)
-        ends = np.concatenate([[0], np.cumsum(rows["fill"])])
-        starts = ends[np.append(firsts, len(rows))].astype(np.int32)
-        tokens = self.index.text.reshape(-1, STRIDE)[places, DEPTH:][np.arange(WIDTH) < rows["fill"][:, None]]
-        # Negative, so that they are never taken for streams that this worker publishes.
-        return Updates(-outputs, rows["offset"][firsts], starts, tokens, np.ones(len(outputs), bool))
+        """The newest rows that hold at most so many tokens, joined into one piece for each output."""
+        newest = self.live_rows(max_tokens)
+        tokens_from_here = np.cumsum(self.store.rows["fill"][newest][::-1])[::-1]
+        newest = newest[tokens_from_here <= max_tokens]
+        by_output = newest[np.argsort(self.store.rows["output"][newest], kind="stable")]
+        rows = self.store.rows[by_output]
+        outputs, first_rows = np.unique(rows["output"], return_index=True)
+        row_starts = np.concatenate([[0], np.cumsum(rows["fill"])])
+        starts = row_starts[np.append(first_rows, len(rows))].astype(np.int32)
+        tokens = self.index.text.reshape(-1, STRIDE)[by_output, DEPTH:][np.arange(WIDTH) < rows["fill"][:, None]]
+        # The streams' numbers are negative, so that they are never taken for those that this worker publishes.
+        return Updates(-outputs, rows["offset"][first_rows], starts, tokens, np.ones(len(outputs), bool))
 
     def _grow(self, lists_needed: int) -> None:
         table, lists = self.index.table, self.index.lists
-        if self.sizes["entries"] > _LOAD * len(table):
+        if self.sizes["entries"] > _MAX_LOAD * len(table):
             table = np.zeros(len(table) * 4 // 3, ENTRY)
             rehash(self.index.table, table)
         if lists_needed > len(lists):
@@ -213,11 +230,11 @@ class Cache:
         """The guesses of last resort change slowly, so they are recounted now and then, from the newest rows."""
         appended = int(self.state["appended"])
         self._next_sample = appended + min(appended // 2, int(self.state["max_tokens"]), 1 << 17)
-        places = self.live_rows(_SAMPLE_ROWS)
-        text = self.index.text.reshape(-1, STRIDE)[places]
-        filled = np.arange(WIDTH) < self.store.rows["fill"][places, None]
+        rows = self.live_rows(_SAMPLE_ROWS)
+        text = self.index.text.reshape(-1, STRIDE)[rows]
+        filled = np.arange(WIDTH) < self.store.rows["fill"][rows, None]
         _, kinds, frequencies = np.unique(text[:, DEPTH - 1 : -1][filled], return_inverse=True, return_counts=True)
-        tokens, counts = np.unique(text[:, DEPTH:][filled][frequencies[kinds] <= 3], return_counts=True)
+        tokens, counts = np.unique(text[:, DEPTH:][filled][frequencies[kinds] <= _RARE], return_counts=True)
         best = np.argsort(-counts, kind="stable")[:COMMON]
         self.store.common[0] = counts.sum(), len(best)
         self.store.common[1 : 1 + len(best)] = np.stack([tokens[best], counts[best]], axis=1)

@@ -9,7 +9,7 @@ import numpy as np
 from drafters.suffix.cache import Cache
 from drafters.suffix.updates import Updates
 
-MOST_STREAMS = 1 << 15  # followed at once. The longest silent is forgotten, which costs one context if it goes on.
+MOST_STREAMS = 1 << 15  # followed at once. The least recently updated is dropped, and if it goes on is opened anew.
 
 
 class Inbox:
@@ -28,9 +28,8 @@ class Inbox:
         for theirs, offset, count, ended in zip(
             updates.streams.tolist(), updates.offsets.tolist(), counts, updates.ended.tolist(), strict=True
         ):
-            known = (source, theirs) in self._followed
-            stream, length = self._followed.pop((source, theirs)) if known else (self._take(), -1)
-            if length != offset:
+            stream, length = self._followed.pop((source, theirs), None) or (self._free_stream(), None)
+            if length != offset:  # it is new, or a piece of it was lost
                 self._cache.open(stream, offset)
             streams.append(stream)
             if ended:
@@ -42,7 +41,7 @@ class Inbox:
         while len(self._followed) > MOST_STREAMS:
             self._free.append(self._followed.popitem(last=False)[1][0])
 
-    def _take(self) -> int:
+    def _free_stream(self) -> int:
         if self._free:
             return self._free.pop()
         self._next_stream += 1

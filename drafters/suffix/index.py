@@ -1,6 +1,6 @@
 """Exact counts of the tokens that follow each context, for contexts of a few fixed lengths (the levels).
 
-An occurrence is the place in `text` of a token, with its context before it. A hash table has an entry for a context
+An occurrence is the position in `text` of a token, with its context before it. A hash table has an entry for a context
 if its next shorter context occurs at least twice. Longer contexts of a lone occurrence are read from the text, so a
 token of ordinary text takes fewer than two entries.
 
@@ -16,17 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.compiled import PAIRS, entry, first_of_pairs, inner, prefetch, wide
+from drafters.compiled import PAIRS, as_intp, entry, first_of_pairs, inner, prefetch
 from drafters.history import DEPTH, shared_suffix
 from drafters.protocol import Ints
 
 ORDERS = (1, 2, 3, 5, 10, DEPTH)  # the context length of each level
 ENTRY = np.dtype([("key", "u8"), ("count", "i4"), ("value", "i4")], align=True)
 SIZES = np.dtype(
-    [(name, "i8") for name in ("entries", "lists_end", "largest_block", "oldest_place")] + [("free", "i8", (32,))]
+    [(name, "i8") for name in ("entries", "lists_end", "largest_block", "oldest_position")] + [("free", "i8", (32,))]
 )
-FACTORS = np.random.PCG64(1).random_raw(DEPTH) | np.uint64(1)
-LEAD = 2  # contexts between the steps of `anticipate`, and between its last and their use
+_HASH_FACTORS = np.random.PCG64(1).random_raw(DEPTH) | np.uint64(1)  # odd, one for each distance from the end
+PREFETCH_LEAD = 2  # contexts from stage 0 of `prefetch_context` to stage 1, and from there to the use
 _AHEAD = 3  # levels whose entries are fetched together
 
 
@@ -43,7 +43,7 @@ class Index(NamedTuple):
 def _sum(text: Ints, end: int, low: int, high: int) -> np.uint64:
     total = np.uint64(0)
     for back in range(low, high):
-        total += np.uint64(text[np.uintp(end - 1 - back)] + 3) * FACTORS[np.uintp(back)]  # pads are -1 and -2
+        total += np.uint64(text[np.uintp(end - 1 - back)] + 3) * _HASH_FACTORS[np.uintp(back)]  # pads: -1, -2
     return total
 
 
@@ -53,22 +53,22 @@ def _mix(total: np.uint64) -> np.uint64:
 
 
 @inner
-def _key(index: Index, place: int, level: int) -> np.uint64:
-    return _mix(_sum(index.text, place, wide(0), wide(index.orders[level])))
+def _key(index: Index, position: int, level: int) -> np.uint64:
+    return _mix(_sum(index.text, position, as_intp(0), as_intp(index.orders[level])))
 
 
 @inner
 def _home(table: NDArray[Any], key: np.uint64) -> int:
-    return wide((key >> np.uint64(32)) * np.uint64(len(table)) >> np.uint64(32))
+    return as_intp((key >> np.uint64(32)) * np.uint64(len(table)) >> np.uint64(32))
 
 
 @inner
 def fetch_keys(index: Index, text: Ints, end: int, level: int) -> None:
     """Make the keys of the levels from `level` ready, a few at a time so that their cache misses overlap."""
     if level % _AHEAD == 0:
-        total, low = np.uint64(0), wide(0)
+        total, low = np.uint64(0), as_intp(0)
         for ahead in range(level, min(level + _AHEAD, len(index.orders))):
-            high = wide(index.orders[ahead])
+            high = as_intp(index.orders[ahead])
             total += _sum(text, end, low, high)
             low = high
             index.keys[ahead] = _mix(total)
@@ -85,14 +85,14 @@ def _find(table: NDArray[Any], key: np.uint64) -> int:
 
 
 @inner
-def anticipate(index: Index, text: Ints, end: int, step: int) -> None:
-    """Start loading what a context will soon need: at step 0 its first entries, and at step 1 what they point to."""
-    total, low = np.uint64(0), wide(0)
+def prefetch_context(index: Index, text: Ints, end: int, stage: int) -> None:
+    """Start loading what a context will soon need: at stage 0 its first entries, and at stage 1 what they point to."""
+    total, low = np.uint64(0), as_intp(0)
     for level in range(min(_AHEAD, len(index.orders))):
-        high = wide(index.orders[level])
+        high = as_intp(index.orders[level])
         total += _sum(text, end, low, high)
         low = high
-        if step == 0:
+        if stage == 0:
             prefetch(index.table, 16 * _home(index.table, _mix(total)))
         else:
             value = index.table[_find(index.table, _mix(total))].value
@@ -101,14 +101,15 @@ def anticipate(index: Index, text: Ints, end: int, step: int) -> None:
 
 
 @inner
-def _put(index: Index, key: np.uint64, place: int) -> None:
+def _put(index: Index, key: np.uint64, position: int) -> None:
     item = index.table[_find(index.table, key)]
-    item.key, item.count, item.value = key, 1, place
+    item.key, item.count, item.value = key, 1, position
     index.sizes[0].entries += 1
 
 
 @inner
 def _delete(index: Index, hole: int) -> None:
+    """Backward-shift deletion: an entry that was probed past the hole moves into it, and leaves the next hole."""
     table, at = index.table, hole
     while True:
         at = at + 1 if at + 1 < len(table) else 0
@@ -124,6 +125,7 @@ def _delete(index: Index, hole: int) -> None:
 
 @inner
 def _size_class(successors: int) -> int:
+    """A list's block has `1 << size` pairs: the least power of two, from 4, for its header and its successors."""
     size = 2
     while successors >> size:
         size += 1
@@ -145,7 +147,7 @@ def _allocate(index: Index, successors: int) -> int:
 
 @inner
 def _release(index: Index, block: int) -> None:
-    size = _size_class(wide(index.lists[block, 1]))
+    size = _size_class(as_intp(index.lists[block, 1]))
     index.lists[block, 0] = index.sizes[0].free[size]
     index.sizes[0].free[size] = block
 
@@ -154,8 +156,8 @@ def _release(index: Index, block: int) -> None:
 def _resize(index: Index, block: int, successors: int) -> int:
     """Give a list one successor more or fewer, in a block of the size for that number."""
     lists = index.lists
-    before = wide(lists[block, 1])
-    if min(before, successors) > 2 and before & successors == 0:
+    before = as_intp(lists[block, 1])
+    if min(before, successors) > 2 and before & successors == 0:  # they lie either side of a power of two
         moved = _allocate(index, successors)
         for i in range(1 + min(before, successors)):
             lists[moved + i, 0], lists[moved + i, 1] = lists[block + i, 0], lists[block + i, 1]
@@ -177,7 +179,7 @@ def _recount(lists: Ints, block: int, token: int, change: int) -> bool:
     if at >= high:
         return False
     count = lists[at, 1]
-    # It trades places with the first of its equals when it rises, and with the last when it falls.
+    # It swaps with the first of its equals when it rises, and with the last when it falls.
     edge = count if change > 0 else count - 1
     low, high = (low, at) if change > 0 else (at + 1, high)
     while low < high:
@@ -191,55 +193,56 @@ def _recount(lists: Ints, block: int, token: int, change: int) -> bool:
 
 @inner
 def newest(index: Index, value: int) -> int:
-    return wide(value if value >= 0 else index.lists[~value, 0])
+    return as_intp(value if value >= 0 else index.lists[~value, 0])
 
 
 @inner
-def _newer(index: Index, place: int, other: int) -> int:
-    oldest = index.sizes[0].oldest_place
-    return max(place, other) if (place < oldest) == (other < oldest) else min(place, other)
+def _newer(index: Index, position: int, other: int) -> int:
+    """The later of two positions in the ring, which wraps around."""
+    oldest = index.sizes[0].oldest_position
+    return max(position, other) if (position < oldest) == (other < oldest) else min(position, other)
 
 
 @inner
-def insert(index: Index, place: int, watched: int) -> int:
-    """Count an occurrence. Returns an earlier one, if all at the level `watched` had the same successor, else -1."""
-    text, lists, token, agreed = index.text, index.lists, index.text[place], -1
+def insert(index: Index, position: int, twin_level: int) -> int:
+    """Count an occurrence. Returns an earlier one, if all at `twin_level` had the same successor, else -1."""
+    text, lists, token, agreed = index.text, index.lists, index.text[position], -1
     for level in range(len(index.orders)):
-        fetch_keys(index, text, place, level)
+        fetch_keys(index, text, position, level)
         item = index.table[_find(index.table, index.keys[level])]
         if not item.count:
-            _put(index, index.keys[level], place)
+            _put(index, index.keys[level], position)
             break
         other = newest(index, item.value)
         if item.count == 1 and level + 1 < len(index.orders):
             _put(index, _key(index, other, level + 1), other)
-        if level == watched and item.value >= 0:
+        if level == twin_level and item.value >= 0:
             agreed = other
         if item.value >= 0 and text[other] == token:
-            item.value = _newer(index, place, other)
+            item.value = _newer(index, position, other)
         else:
-            block = wide(~item.value)
+            block = as_intp(~item.value)
             if item.value >= 0:
-                block = _allocate(index, wide(1))
+                block = _allocate(index, as_intp(1))
                 lists[block, 1], lists[block + 1, 0], lists[block + 1, 1] = 1, text[other], item.count
-            if not _recount(lists, block, token, wide(1)):
+            if not _recount(lists, block, token, as_intp(1)):
                 successors = lists[block, 1] + 1
                 block = _resize(index, block, successors)
                 lists[block + successors, 0], lists[block + successors, 1] = token, 1
-            lists[block, 0], item.value = _newer(index, place, other), ~block
+            lists[block, 0], item.value = _newer(index, position, other), ~block
         item.count += 1
     return agreed
 
 
 @inner
-def remove(index: Index, place: int) -> None:
+def remove(index: Index, position: int) -> None:
     """Forget the oldest occurrence."""
     lists, survivor = index.lists, -1
     for level in range(len(index.orders)):
-        fetch_keys(index, index.text, place, level)
+        fetch_keys(index, index.text, position, level)
         at = _find(index.table, index.keys[level])
         item = index.table[at]
-        count, block = item.count, wide(~item.value)
+        count, block = item.count, as_intp(~item.value)
         if not count:
             raise RuntimeError("The suffix cache has lost an entry.")
         if count == 1 or survivor >= 0:
@@ -255,7 +258,7 @@ def remove(index: Index, place: int) -> None:
         if count == 2:  # a lone occurrence remains, which needs no entries below this level
             survivor = newest(index, item.value)
         if block >= 0:
-            _recount(lists, block, index.text[place], wide(-1))
+            _recount(lists, block, index.text[position], as_intp(-1))
             successors = lists[block, 1]
             if lists[block + successors, 1] == 0:
                 if successors == 2:
@@ -281,7 +284,7 @@ def look_up(index: Index, context: Ints, end: int, levels: int, found: Ints) -> 
             return level
         found[level, 0], found[level, 1] = item.count, item.value
         if item.count == 1:
-            matched = shared_suffix(index.text, item.value, context, end, wide(DEPTH))
+            matched = shared_suffix(index.text, item.value, context, end, as_intp(DEPTH))
         else:
             prefetch(index.lists, 8 * max(~item.value, 0))
             prefetch(index.text, 4 * max(item.value, 0))

@@ -65,7 +65,7 @@ class Outbox:
     def __init__(self, histories: Histories) -> None:
         self.publishing = False
         self._histories = histories
-        self._running: dict[int, tuple[int, int]] = {}  # slot: stream, tokens drained
+        self._running: dict[int, tuple[int, int]] = {}  # seq_id: stream, tokens drained
         self._streams = 0
         self._finished: deque[_Piece] = deque()
         self._backlog = 0
@@ -74,14 +74,14 @@ class Outbox:
     def memory_bytes(self) -> int:
         return 4 * self._backlog
 
-    def start(self, slot: int) -> None:
-        self._running[slot] = (self._streams, 0)
+    def start(self, seq_id: int) -> None:
+        self._running[seq_id] = (self._streams, 0)
         self._streams += 1
 
-    def finish(self, slot: int) -> None:
-        stream, drained = self._running.pop(slot)
+    def finish(self, seq_id: int) -> None:
+        stream, drained = self._running.pop(seq_id)
         if self.publishing:
-            tokens = self._histories.output(slot)[drained:].copy()
+            tokens = self._histories.output(seq_id)[drained:].copy()
             self._finished.append((stream, drained, tokens, True))
             self._backlog += len(tokens) + _PIECE_COST
             while self._backlog > BACKLOG:
@@ -93,9 +93,9 @@ class Outbox:
         pieces = list(self._finished)
         self._finished.clear()
         self._backlog = 0
-        for slot, (stream, drained) in self._running.items():
-            output = self._histories.output(slot)
+        for seq_id, (stream, drained) in self._running.items():
+            output = self._histories.output(seq_id)
             if len(output) > drained:
                 pieces.append((stream, drained, output[drained:], False))
-                self._running[slot] = (stream, len(output))
+                self._running[seq_id] = (stream, len(output))
         return Updates.of(pieces)

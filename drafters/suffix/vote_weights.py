@@ -25,7 +25,7 @@ FACTORS: dict[str, dict[str, list[float]]] = {
     "own": {
         "length": [-2.54, -1.19, -0.82, -0.77, -0.28, 0.72, 1.2, 2.04, 3.14],  # from 1, 2, 3, 4, 5, 7, 10, 16, 32
         # up to 8, 40, 160, more back; in the output, then in the prompt
-        "place": [-0.18, 0.37, 0.17, -0.86, 0.0, 1.16, 0.3, 0.53],
+        "distance": [-0.18, 0.37, 0.17, -0.86, 0.0, 1.16, 0.3, 0.53],
         "matches": [0.93, 0.31, 0.26],  # 1, up to 3, more
         "outmatched": [0.75, -0.04, 0.47, 0.32],  # not, by an own match, by the cache, by both
     },

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import os
-import sys
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
@@ -30,13 +30,16 @@ def _cache_folder(*folders: Path) -> str:
     return str(Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache() / "numba") / digest.hexdigest()[:16])
 
 
+def _folder_of(definition: Any) -> Path:
+    return Path(inspect.getfile(definition)).parent
+
+
 def cached(decorator: Callable[[Any], Any], function: Callable[..., Any], uses: Iterable[Path] = (_HERE,)) -> Any:
     """Apply a numba decorator that has `cache=True`, pointing it at our folder.
 
     `uses` are the folders, beside the function's own, whose code or constants it is compiled from.
     """
-    own = Path(str(sys.modules[function.__module__].__file__)).parent
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder(own, *uses)
+    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder(_folder_of(function), *uses)
     try:
         return decorator(function)
     finally:
@@ -45,7 +48,10 @@ def cached(decorator: Callable[[Any], Any], function: Callable[..., Any], uses: 
 
 def compiled(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It runs without the GIL."""
-    return cached(numba.njit(cache=True, nogil=True, error_model="numpy"), function)
+    # The order of a named tuple's fields is compiled in, so the folders of those that its module has count too.
+    records = [kind for kind in function.__globals__.values() if isinstance(kind, type) and issubclass(kind, tuple)]
+    uses = [_HERE, *map(_folder_of, records)]
+    return cached(numba.njit(cache=True, nogil=True, error_model="numpy"), function, uses)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

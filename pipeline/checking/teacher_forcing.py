@@ -82,46 +82,46 @@ class _ForcedTokenDrafter(Drafter):
     """Drafts each sequence's next forced tokens, as a path."""
 
     def __init__(self, sequences: Sequences) -> None:
-        self.by_slot: dict[int, _ForcedSequence] = {}
+        self.by_seq_id: dict[int, _ForcedSequence] = {}
         self._sequences = sequences
 
-    def output_length(self, slot: int) -> int:
-        return int(self._sequences.length[slot] - self._sequences.prompt_length[slot])
+    def output_length(self, seq_id: int) -> int:
+        return int(self._sequences.length[seq_id] - self._sequences.prompt_length[seq_id])
 
-    def remaining(self, slot: int) -> np.ndarray:
-        return self.by_slot[slot].tokens[self.output_length(slot) :]
+    def remaining(self, seq_id: int) -> np.ndarray:
+        return self.by_seq_id[seq_id].tokens[self.output_length(seq_id) :]
 
-    def start(self, slot: int, prompt: np.ndarray, seed: int, settings: Any) -> None:
+    def start(self, seq_id: int, prompt: np.ndarray, seed: int, params: Any) -> None:
         pass
 
-    def extend(self, slots: np.ndarray, starts: np.ndarray, tokens: np.ndarray, hidden: Tensor | None) -> None:
+    def extend(self, seq_ids: np.ndarray, starts: np.ndarray, tokens: np.ndarray, hidden: Tensor | None) -> None:
         pass
 
-    def finish(self, slot: int) -> None:
-        del self.by_slot[slot]
+    def finish(self, seq_id: int) -> None:
+        del self.by_seq_id[seq_id]
 
-    def propose(self, slots: np.ndarray, limits: np.ndarray, floor: float) -> Drafts:
-        drafts = Drafts.empty(len(slots), MAX_DRAFT)
+    def propose(self, seq_ids: np.ndarray, limits: np.ndarray, min_prob: float) -> Drafts:
+        drafts = Drafts.empty(len(seq_ids), MAX_DRAFT)
         drafts.parents[:] = np.arange(MAX_DRAFT) - 1
-        drafts.chances[:] = 1
-        for i, slot in enumerate(slots.tolist()):
-            path = self.remaining(slot)[:-1][: limits[i]]  # nothing is drawn after the last token
+        drafts.probs[:] = 1
+        for i, seq_id in enumerate(seq_ids.tolist()):
+            path = self.remaining(seq_id)[:-1][: limits[i]]  # nothing is drawn after the last token
             drafts.counts[i] = len(path)
             drafts.tokens[i, : len(path)] = path
         return drafts
 
 
 class _ForcingSpecDecoder(SpecDecoder):
-    """Tells the drafter which request has which slot, as the drafter protocol does not."""
+    """Tells the drafter which request has which seq_id, as the drafter protocol does not."""
 
     def __init__(
         self, runner: ModelRunner, drafter: _ForcedTokenDrafter, by_key: dict[Hashable, _ForcedSequence]
     ) -> None:
         super().__init__(runner, drafter, MAX_DRAFT, adaptive=False)
-        self._by_slot, self._by_key = drafter.by_slot, by_key
+        self._by_seq_id, self._by_key = drafter.by_seq_id, by_key
 
     def start(self, state: RequestState) -> None:
-        self._by_slot[state.slot] = self._by_key[state.request.key]
+        self._by_seq_id[state.seq_id] = self._by_key[state.request.key]
         super().start(state)
 
 
@@ -134,7 +134,7 @@ class _ForcingRunner(ModelRunner):
 
     def run(self, scheduled: SchedulerOutput, drafts: Drafts) -> ModelRunnerOutput:
         output = super().run(scheduled, drafts)
-        differing = list(self._differing(scheduled, drafts, output))
+        differing = list(self._differing(scheduled, output.drafts, output))
         if not differing:
             return output
         sampled = SamplerOutput._make(array.copy() for array in output.sampler_output)
@@ -153,8 +153,8 @@ class _ForcingRunner(ModelRunner):
     ) -> Iterator[tuple[_ForcedSequence, int, int]]:
         """The sequence, the position in its output, and the step's output row, where another token was drawn."""
         for i in np.flatnonzero(scheduled.sampled).tolist():
-            slot, first_row = int(scheduled.slots[i]), int(output.first_outputs[i])
-            forced = self._drafter.remaining(slot)[: drafts.counts[i] + 1]
+            seq_id, first_row = int(scheduled.seq_ids[i]), int(output.output_starts[i])
+            forced = self._drafter.remaining(seq_id)[: drafts.counts[i] + 1]
             # A grammar may replace or bar a drafted token. The rows after it did not see the forced tokens.
             inputs = forced[:-1]
             replaced = np.flatnonzero(drafts.tokens[i, : len(inputs)] != inputs)
@@ -162,7 +162,7 @@ class _ForcingRunner(ModelRunner):
                 forced = forced[: replaced[0] + 1]
             drawn = output.sampler_output.tokens[first_row : first_row + len(forced)]
             for k in np.flatnonzero((drawn != forced) & (drawn >= 0)).tolist():  # a negative one is an error's code
-                yield self._drafter.by_slot[slot], self._drafter.output_length(slot) + k, first_row + k
+                yield self._drafter.by_seq_id[seq_id], self._drafter.output_length(seq_id) + k, first_row + k
 
     def _unedited_logits(self, step: Step) -> Tensor:
         """A sampler may overwrite rows that have edits or masks. The step is then run again without them."""

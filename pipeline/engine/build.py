@@ -20,9 +20,8 @@ from pipeline.engine.speculation.drafter_config import (
     DraftingConfig,
     DraftModelConfig,
     NgramConfig,
-    SuffixConfig,
 )
-from pipeline.engine.speculation.drafter_factory import draft_checkpoint, make_drafter
+from pipeline.engine.speculation.drafter_factory import draft_checkpoint, make_drafter, make_model_free_drafter
 from pipeline.engine.speculation.spec_decoder import SpecDecoder
 from pipeline.errors import JobError, UsageError
 from pipeline.model.checkpoint import Checkpoint
@@ -52,7 +51,7 @@ def assemble(
     weights: Weights,
     tokenizer: Tokenizer,
     engine: EngineConfig,
-    drafter: DrafterConfig,
+    drafting: DrafterConfig,
     *,
     share: float = 1.0,
     make: Callable[[Checkpoint, DrafterConfig, int, str], Drafter | None] = make_drafter,
@@ -61,33 +60,35 @@ def assemble(
     try:
         device = resolve_device(engine.device)
         threads = engine.threads or max(int(usable_cores() * share), 1)
+        memory_share = share if device == "cpu" else 1.0
         proof = _prove(checkpoint, device, threads)
         limits = _limits(engine, device, checkpoint.max_context)
-        decoders = [_load(checkpoint, weights, device, limits, threads)]
-        rules = ParamsCompiler(checkpoint, tokenizer)
-        if isinstance(drafter, DraftModelConfig):
-            draft = draft_checkpoint(checkpoint, drafter)
+        decoder = _load(checkpoint, weights, device, limits, threads)
+        compiler = ParamsCompiler(checkpoint, tokenizer)
+        drafter: Drafter | None
+        if isinstance(drafting, DraftModelConfig):
+            draft = draft_checkpoint(checkpoint, drafting)
             draft_limits = limits._replace(outputs=min(limits.sequences, limits.tokens), context=draft.max_context)
-            decoders.append(_load(draft, reader(weight_files(draft.folder)), device, draft_limits, threads))
-        guesser = make(checkpoint, drafter, limits.sequences, device)
-        runner, *others = _runners(decoders, engine, share if device == "cpu" else 1.0)
-        if others:
-            guesser = ModelDrafter(DraftModelRunner(others[0], ParamsCompiler(draft, tokenizer)))
-        model_free = isinstance(drafter, SuffixConfig | NgramConfig)
-        spare = make_drafter(checkpoint, drafter if model_free else NgramConfig(), 1, device) if guesser else None
-        for each in (runner, *others):
-            _warm_up(each, rules, tokenizer, spare if each is runner else None)
+            draft_decoder = _load(draft, reader(weight_files(draft.folder)), device, draft_limits, threads)
+            runner, draft_runner = _runners([decoder, draft_decoder], engine, memory_share)
+            drafter = ModelDrafter(DraftModelRunner(draft_runner, ParamsCompiler(draft, tokenizer)))
+            _warm_up(draft_runner, compiler, tokenizer, None)
+        else:
+            drafter = make(checkpoint, drafting, limits.sequences, device)  # first, as it may take device memory
+            [runner] = _runners([decoder], engine, memory_share)
+        _warm_up(runner, compiler, tokenizer, _throwaway_drafter(drafting) if drafter else None)
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
-    drafting = drafter if isinstance(drafter, DraftingConfig) else DraftingConfig()
-    speculation = SpecDecoder(runner, guesser, drafting.max_draft, adaptive=drafting.adaptive)
-    kernels, block_manager = runner.decoder.kernels, runner.block_manager
+    if not isinstance(drafting, DraftingConfig):
+        drafting = DraftingConfig()
+    spec_decoder = SpecDecoder(runner, drafter, drafting.max_draft, adaptive=drafting.adaptive)
+    kernels = decoder.kernels
     description = (
         f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.dtype} weights; "
-        f"KV cache of {block_manager.pool.size * block_manager.block_size:,} tokens; "
+        f"KV cache of {runner.block_manager.pool.size * kernels.block_size:,} tokens; "
         f"up to {limits.sequences} sequences"
     )
-    return Engine(runner, speculation, rules, tokenizer, proof, description)
+    return Engine(runner, spec_decoder, compiler, tokenizer, proof, description)
 
 
 def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
@@ -133,7 +134,8 @@ def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> lis
             f"{max(free, 0) / _GIB:.3g} GiB is free beside the model. Change engine.kv_cache_gb, or the model."
         )
     limits = kernels.limits
-    blocks = min(int(budget // block_bytes), 2 * limits.sequences * (limits.context // size + 2))
+    full_batch_blocks = limits.sequences * (limits.context // size + 2)
+    blocks = min(int(budget // block_bytes), 2 * full_batch_blocks)  # at most as much again for the prefix cache
     runners = []
     for decoder in decoders:
         decoder.allocate_cache(blocks)
@@ -142,9 +144,14 @@ def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> lis
     return runners
 
 
-def _warm_up(runner: ModelRunner, rules: ParamsCompiler, tokenizer: Tokenizer, spare: Drafter | None) -> None:
+def _throwaway_drafter(config: DrafterConfig) -> Drafter | None:
+    """For the warm-up, whose tokens the job's drafter must not learn. N-grams stand in for a drafter with weights."""
+    return make_model_free_drafter(config, 1) or make_model_free_drafter(NgramConfig(), 1)
+
+
+def _warm_up(runner: ModelRunner, compiler: ParamsCompiler, tokenizer: Tokenizer, drafter: Drafter | None) -> None:
     """Load or compile what a step needs, so that neither a run's clock nor the cost of a step counts it."""
-    engine = Engine(runner, SpecDecoder(runner, spare, 1, adaptive=True), rules, tokenizer, "", "")
+    engine = Engine(runner, SpecDecoder(runner, drafter, 1, adaptive=True), compiler, tokenizer, "", "")
     engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
     while not engine.idle:
         engine.step()

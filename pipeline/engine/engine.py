@@ -24,8 +24,8 @@ class Engine:
     def __init__(
         self,
         runner: ModelRunner,
-        speculation: SpecDecoder,
-        rules: ParamsCompiler,
+        spec_decoder: SpecDecoder,
+        compiler: ParamsCompiler,
         tokenizer: Tokenizer,
         probe: str,
         description: str,
@@ -33,24 +33,24 @@ class Engine:
         kernels = runner.decoder.kernels
         self.numerics, self.probe, self.description = kernels.numerics, probe, description
         self.counters = EngineStats()
-        self.decoder, self.block_manager = runner.decoder, runner.block_manager
-        self._runner, self._speculation, self._rules, self._sequences = runner, speculation, rules, runner.sequences
+        self.decoder, self.block_manager, self._sequences = runner.decoder, runner.block_manager, runner.sequences
+        self._runner, self._spec_decoder, self._compiler = runner, spec_decoder, compiler
         self._scheduler = Scheduler(runner.block_manager, kernels.limits.tokens, self._start, self.counters)
-        self._transcripts = OutputProcessor(runner.sequences, tokenizer, self.counters)
+        self._output_processor = OutputProcessor(runner.sequences, tokenizer, self.counters)
         self._refused: list[Completion] = []
 
     @property
     def drafter(self) -> Drafter | None:
-        return self._speculation.drafter
+        return self._spec_decoder.drafter
 
     @property
     def idle(self) -> bool:
-        return not (self._scheduler.tickets or self._scheduler.waiting or self._refused)
+        return not (self._scheduler.started or self._scheduler.waiting or self._refused)
 
     @property
     def room(self) -> int:
         """How many more requests it takes to keep the batch full."""
-        return max(len(self._sequences.length) - len(self._scheduler.tickets) - len(self._scheduler.waiting), 0)
+        return max(self._sequences.capacity - len(self._scheduler.started) - len(self._scheduler.waiting), 0)
 
     @property
     def kv_use(self) -> float:
@@ -59,50 +59,53 @@ class Engine:
     def submit(self, request: Request, *, urgent: bool = False) -> None:
         """Queue a request, at the front if it is urgent. One that cannot run comes back as an error."""
         try:
-            rules = self._rules.compile(request.settings)
+            compiled = self._compiler.compile(request.params)
             prompt = checked_prompt(request.prompt, self._sequences.context, self._sequences.vocabulary)
         except (SamplingParamsError, RowError) as error:
             failure = error if isinstance(error, RowError) else RowError("bad_setting", str(error))
             self._refused.append(Completion(request.key, "error", error=str(failure)))
             return
-        ticket, waiting = RequestState(request, rules, prompt), self._scheduler.waiting
-        waiting.appendleft(ticket) if urgent else waiting.append(ticket)
+        enqueue = self._scheduler.waiting.appendleft if urgent else self._scheduler.waiting.append
+        enqueue(RequestState(request, compiled, prompt))
 
     def cancel(self, keys: Collection[Hashable]) -> None:
         self._refused = [completion for completion in self._refused if completion.key not in keys]
-        for slot in self._scheduler.withdraw(keys):
-            self._close(slot)
+        for seq_id in self._scheduler.cancel(keys):
+            self._close(seq_id)
 
     def step(self) -> list[Completion]:
         """One pass through the model. Prefill, decoding and verification differ only in the tokens they bring."""
-        plan = self._scheduler.schedule()
-        finished, self._refused = self._refused, []
-        if not len(plan.slots):
-            return finished
-        drafts = self._speculation.draft(plan)
+        scheduled = self._scheduler.schedule()
+        refused, self._refused = self._refused, []
+        if not len(scheduled.seq_ids):
+            return refused
+        drafts = self._spec_decoder.draft(scheduled)
         began = perf_counter()
-        outcome = self._runner.run(plan, drafts)
-        kept = verify(self._sequences, plan, drafts, outcome)
-        self._transcripts.cut_at_stops(plan, kept)
-        self._transcripts.record(plan, drafts, outcome, kept)
-        commit(self.block_manager, plan, kept)
-        self._speculation.learn(plan, drafts, kept, perf_counter() - began)
-        return finished + self._retire(plan, outcome, kept)
+        output = self._runner.run(scheduled, drafts)
+        accepted = verify(self._sequences, scheduled, output)
+        accepted = self._output_processor.cut_at_stop_strings(scheduled, accepted)
+        self._output_processor.record(scheduled, output, accepted)
+        commit(self.block_manager, scheduled, accepted)
+        self._spec_decoder.observe(scheduled, drafts, accepted, perf_counter() - began)
+        return refused + self._finish(scheduled, output, accepted)
 
-    def _start(self, ticket: RequestState) -> None:
-        self._transcripts.open(ticket.slot, ticket.request)
-        self._speculation.start(ticket)
+    def _start(self, state: RequestState) -> None:
+        self._output_processor.open(state.seq_id, state.request)
+        self._spec_decoder.start(state)
 
-    def _retire(self, plan: SchedulerOutput, outcome: ModelRunnerOutput, kept: AcceptedTokens) -> list[Completion]:
-        finished = []
-        for i in kept.status.nonzero()[0].tolist():
-            slot = int(plan.slots[i])
-            request = self._scheduler.tickets[slot].request
-            finished.append(self._transcripts.completion(slot, request, kept.status[i], outcome.failures.get(slot)))
-            self._close(slot)
-        return finished
+    def _finish(
+        self, scheduled: SchedulerOutput, output: ModelRunnerOutput, accepted: AcceptedTokens
+    ) -> list[Completion]:
+        """Complete the sequences that this step has ended."""
+        completions = []
+        for i in accepted.status.nonzero()[0].tolist():
+            seq_id = int(scheduled.seq_ids[i])
+            request, error = self._scheduler.started[seq_id].request, output.grammar_errors.get(seq_id)
+            completions.append(self._output_processor.completion(seq_id, request, accepted.status[i], error))
+            self._close(seq_id)
+        return completions
 
-    def _close(self, slot: int) -> None:
-        self._speculation.finish(slot)
-        self._transcripts.close(slot)
-        self._scheduler.finish(slot)
+    def _close(self, seq_id: int) -> None:
+        self._spec_decoder.finish(seq_id)
+        self._output_processor.close(seq_id)
+        self._scheduler.finish(seq_id)

@@ -1,4 +1,4 @@
-"""What is kept of each sequence beyond its tokens: text, log-probabilities and effort. Makes its Completion."""
+"""What is kept of each sequence beside its tokens: text, log-probabilities and drafting figures. Makes completions."""
 
 from __future__ import annotations
 
@@ -6,129 +6,141 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from drafters.protocol import Drafts
 from pipeline.engine.detokenizer import Detokenizer
 from pipeline.engine.engine_config import MAX_DRAFT
-from pipeline.engine.model_runner import ModelRunnerOutput, among
+from pipeline.engine.model_runner import ModelRunnerOutput
 from pipeline.engine.request import Completion, EngineStats, Request, SpecDecodeStats
 from pipeline.engine.scheduler import SchedulerOutput
 from pipeline.engine.sequences import Sequences
-from pipeline.engine.speculation.verification import ENDED, FULL, STOPPED, AcceptedTokens
+from pipeline.engine.speculation.verification import END_TOKEN, MAX_LENGTH, STOP_STRING, AcceptedTokens
 from pipeline.errors import RowError
 from pipeline.model.tokenizer import Tokenizer
 from reprise_kernels.compiling import compiled
 from reprise_kernels.interface import NOT_FINITE
 
+_SPEC_STATS = np.dtype(
+    [("passes", "i4"), ("drafts", "i4"), ("draft_tokens", "i4"), ("accepted_per_position", "i4", (MAX_DRAFT,))]
+)
+
 
 @dataclass
-class _Scores:
+class _Logprobs:
     alternatives: int
-    own: list[float] = field(default_factory=list)
+    sampled: list[float] = field(default_factory=list)
     top: list[list[tuple[int, float]]] = field(default_factory=list)
 
 
 @compiled
-def _tally(
-    slots: np.ndarray,
-    counts: np.ndarray,
-    nodes: np.ndarray,
+def _count(
+    seq_ids: np.ndarray,
     draft_counts: np.ndarray,
+    accepted: AcceptedTokens,
     lengths: np.ndarray,
-    totals: np.ndarray,
-    by_position: np.ndarray,
+    spec_stats: np.ndarray,
     from_draft: np.ndarray,
 ) -> tuple[int, int, int, int, int]:
-    outputs = passes = drafts = drafted = accepted = 0
-    for i in range(len(slots)):
-        slot = slots[i]
-        if counts[i] == 0:
+    """Add a step to each sequence's `spec_stats` and `from_draft`, and return the step's totals."""
+    output_tokens = passes = drafts = draft_tokens = accepted_tokens = 0
+    for i, seq_id in enumerate(seq_ids):
+        if accepted.counts[i] == 0:
             continue
-        totals[slot, 0] += 1
-        totals[slot, 1] += draft_counts[i] > 0
-        totals[slot, 2] += draft_counts[i]
-        outputs, passes = outputs + counts[i], passes + 1
-        drafts, drafted = drafts + (draft_counts[i] > 0), drafted + draft_counts[i]
-        for depth in range(counts[i]):
-            from_draft[slot, lengths[slot] + depth] = nodes[i, depth] >= 0
-            if nodes[i, depth] >= 0:
-                by_position[slot, depth] += 1
-                accepted += 1
-    return outputs, passes, drafts, drafted, accepted
+        stats = spec_stats[seq_id]
+        stats.passes += 1
+        stats.drafts += draft_counts[i] > 0
+        stats.draft_tokens += draft_counts[i]
+        output_tokens += accepted.counts[i]
+        passes += 1
+        drafts += draft_counts[i] > 0
+        draft_tokens += draft_counts[i]
+        for depth in range(accepted.counts[i]):
+            was_drafted = accepted.nodes[i, depth] >= 0
+            from_draft[seq_id, lengths[seq_id] + depth] = was_drafted
+            if was_drafted:
+                stats.accepted_per_position[depth] += 1
+                accepted_tokens += 1
+    return output_tokens, passes, drafts, draft_tokens, accepted_tokens
 
 
 class OutputProcessor:
     def __init__(self, sequences: Sequences, tokenizer: Tokenizer, counters: EngineStats) -> None:
         self._sequences, self._tokenizer, self._counters = sequences, tokenizer, counters
-        slots = len(sequences.length)
-        self._totals = np.zeros((slots, 3), np.int32)  # passes, drafts, drafted tokens
-        self._by_position = np.zeros((slots, MAX_DRAFT), np.int32)
+        self._spec_stats = np.zeros(sequences.capacity, _SPEC_STATS)
         self._from_draft = np.zeros(sequences.tokens.shape, np.bool_)
-        self._texts: dict[int, Detokenizer] = {}
-        self._with_stops: set[int] = set()
-        self._scores: dict[int, _Scores] = {}
+        self._detokenizers: dict[int, Detokenizer] = {}
+        self._with_stop_strings: set[int] = set()
+        self._logprobs: dict[int, _Logprobs] = {}
 
-    def open(self, slot: int, request: Request) -> None:
-        self._totals[slot], self._by_position[slot] = 0, 0
-        self._texts[slot] = Detokenizer(self._tokenizer, int(request.prompt[-1]), request.settings)
-        if request.settings.stop:
-            self._with_stops.add(slot)
-        if request.settings.logprobs is not None:
-            self._scores[slot] = _Scores(min(request.settings.logprobs, self._sequences.vocabulary))
+    def open(self, seq_id: int, request: Request) -> None:
+        self._spec_stats[seq_id] = 0
+        self._detokenizers[seq_id] = Detokenizer(self._tokenizer, int(request.prompt[-1]), request.params)
+        if request.params.stop:
+            self._with_stop_strings.add(seq_id)
+        if request.params.logprobs is not None:
+            self._logprobs[seq_id] = _Logprobs(min(request.params.logprobs, self._sequences.vocabulary))
 
-    def close(self, slot: int) -> None:
-        del self._texts[slot]
-        self._with_stops.discard(slot)
-        self._scores.pop(slot, None)
+    def close(self, seq_id: int) -> None:
+        del self._detokenizers[seq_id]
+        self._with_stop_strings.discard(seq_id)
+        self._logprobs.pop(seq_id, None)
 
-    def cut_at_stops(self, plan: SchedulerOutput, kept: AcceptedTokens) -> None:
-        """Drop what follows a stop string, a later failure too: plain decoding would not have met it."""
-        for i, slot in among(plan, self._with_stops):
-            tokens = kept.tokens[i, : kept.counts[i] - (kept.status[i] == ENDED)].tolist()
-            for count, token in enumerate(tokens, 1):
-                if self._texts[slot].stops_at(token):
-                    kept.counts[i], kept.status[i] = count, STOPPED
+    def cut_at_stop_strings(self, scheduled: SchedulerOutput, accepted: AcceptedTokens) -> AcceptedTokens:
+        """Without what follows a stop string, a later failure too: plain decoding would not have met it."""
+        if not self._with_stop_strings:
+            return accepted
+        counts, status = accepted.counts.copy(), accepted.status.copy()
+        for i, seq_id in scheduled.sampled_among(self._with_stop_strings):
+            text_tokens = counts[i] - 1 if status[i] == END_TOKEN else counts[i]
+            for count, token in enumerate(accepted.tokens[i, :text_tokens].tolist(), 1):
+                if self._detokenizers[seq_id].stops_at(token):
+                    counts[i], status[i] = count, STOP_STRING
                     break
+        return accepted._replace(counts=counts, status=status)
 
-    def record(self, plan: SchedulerOutput, drafts: Drafts, outcome: ModelRunnerOutput, kept: AcceptedTokens) -> None:
-        """Call this before the kept tokens are appended."""
-        books = self._sequences.length, self._totals, self._by_position, self._from_draft
-        outputs, passes, drafted, draft_tokens, accepted = _tally(
-            plan.slots, kept.counts, kept.nodes, drafts.counts, *books
+    def record(self, scheduled: SchedulerOutput, output: ModelRunnerOutput, accepted: AcceptedTokens) -> None:
+        """Call this before the accepted tokens are appended."""
+        output_tokens, passes, drafts, draft_tokens, accepted_tokens = _count(
+            scheduled.seq_ids,
+            output.drafts.counts,
+            accepted,
+            self._sequences.length,
+            self._spec_stats,
+            self._from_draft,
         )
-        counters, sampler_output = self._counters, outcome.sampler_output
+        counters, sampled = self._counters, output.sampler_output
         counters.steps += 1
-        counters.output_tokens += outputs
+        counters.output_tokens += output_tokens
         counters.passes += passes
-        counters.drafts += drafted
+        counters.drafts += drafts
         counters.draft_tokens += draft_tokens
-        counters.accepted_tokens += accepted
-        for i, slot in among(plan, self._scores):
-            scores = self._scores[slot]
-            for row in kept.rows[i, : kept.counts[i]].tolist():
-                scores.own.append(sampler_output.logprobs.item(row))
-                if count := scores.alternatives:
-                    best = (
-                        sampler_output.top_tokens[row, :count].tolist(),
-                        sampler_output.top_logprobs[row, :count].tolist(),
-                    )
-                    scores.top.append(list(zip(*best, strict=True)))
+        counters.accepted_tokens += accepted_tokens
+        for i, seq_id in scheduled.sampled_among(self._logprobs):
+            logprobs = self._logprobs[seq_id]
+            for row in accepted.rows[i, : accepted.counts[i]].tolist():
+                logprobs.sampled.append(sampled.logprobs.item(row))
+                if count := logprobs.alternatives:
+                    tokens, values = sampled.top_tokens[row, :count], sampled.top_logprobs[row, :count]
+                    logprobs.top.append(list(zip(tokens.tolist(), values.tolist(), strict=True)))
 
-    def completion(self, slot: int, request: Request, status: int, failure: RowError | None) -> Completion:
-        sequences, tokens = self._sequences, self._sequences.output(slot)
+    def completion(self, seq_id: int, request: Request, status: int, grammar_error: RowError | None) -> Completion:
+        sequences, tokens = self._sequences, self._sequences.output_tokens(seq_id)
         if status < 0:
-            return Completion(request.key, "error", error=str(failure or _no_token(status, len(tokens))))
-        text, scores = self._texts[slot], self._scores.get(slot)
-        drafted = np.flatnonzero(self._from_draft[slot, sequences.prompt_length[slot] : sequences.length[slot]])
-        passes, drafts, draft_tokens = self._totals[slot].tolist()
-        by_position = [count for count in self._by_position[slot].tolist() if count]
+            return Completion(request.key, "error", error=str(grammar_error or _no_token(status, len(tokens))))
+        detokenizer, logprobs = self._detokenizers[seq_id], self._logprobs.get(seq_id)
+        if status == STOP_STRING:
+            text = detokenizer.before_stop
+        else:
+            text = detokenizer.decode(tokens[:-1] if status == END_TOKEN else tokens)
+        drafted = np.flatnonzero(self._from_draft[seq_id, sequences.prompt_length[seq_id] : sequences.length[seq_id]])
+        passes, drafts, draft_tokens, by_position = self._spec_stats[seq_id].item()
+        accepted_per_position = [count for count in by_position.tolist() if count]
         return Completion(
             key=request.key,
-            finish_reason="length" if status == FULL else "stop",
+            finish_reason="length" if status == MAX_LENGTH else "stop",
             token_ids=tokens,
-            text=text.before_stop if status == STOPPED else text.whole(tokens[:-1] if status == ENDED else tokens),
-            logprobs=scores.own if scores else None,
-            top_logprobs=scores.top if scores and scores.alternatives else None,
-            spec_stats=SpecDecodeStats(passes, drafts, draft_tokens, by_position, drafted.tolist()),
+            text=text,
+            logprobs=logprobs.sampled if logprobs else None,
+            top_logprobs=logprobs.top if logprobs and logprobs.alternatives else None,
+            spec_stats=SpecDecodeStats(passes, drafts, draft_tokens, accepted_per_position, drafted.tolist()),
         )
 
 

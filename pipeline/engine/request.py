@@ -13,23 +13,23 @@ from pipeline.errors import RowError
 
 @dataclass(frozen=True)
 class Request:
-    """One completion to generate. `settings.n` is the caller's business: it submits a request for each child."""
+    """One completion to generate. `params.n` is the caller's business: it submits a request for each child."""
 
     key: Hashable  # the caller's name for it, handed back with the completion
     prompt: Sequence[int]
     seed: int  # the completion seed, from 0 to 2**63 - 1
-    settings: SamplingParams
+    params: SamplingParams
 
 
 @dataclass(frozen=True)
 class SpecDecodeStats:
-    """What a completion took. Unlike its content, this varies with the drafter and the schedule."""
+    """How a completion was drafted. Unlike its content, this varies with the drafter and the schedule."""
 
     passes: int = 0  # through the model, that gave at least one token
     drafts: int = 0  # passes that verified a draft
     draft_tokens: int = 0
     accepted_per_position: Sequence[int] = ()  # how many drafts had at least 1, 2, ... tokens accepted and kept
-    drafted: Sequence[int] = ()  # the places in `token_ids` of the tokens that came from a draft
+    drafted: Sequence[int] = ()  # the indices in `token_ids` of the tokens that came from a draft
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Container, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,29 +15,35 @@ from pipeline.engine.sampling.compiled_params import CompiledParams
 from pipeline.errors import JobError
 from reprise_kernels.compiling import compiled
 
+_NOT_STARTED = -1
+
 
 class SchedulerOutput(NamedTuple):
-    """The known tokens of a step, before any drafts."""
+    """The S sequences of a step, before any drafts."""
 
-    slots: np.ndarray
-    counts: np.ndarray
-    sampled: np.ndarray  # whether they reach the sequence's end, so that a token is drawn
+    seq_ids: np.ndarray  # [S]
+    counts: np.ndarray  # [S] tokens to compute
+    sampled: np.ndarray  # [S] whether they reach the sequence's end, so that a token is sampled
+
+    def sampled_among(self, seq_ids: Container[int]) -> list[tuple[int, int]]:
+        """The (index in the step, seq_id) of those of these sequences that sample a token."""
+        if not seq_ids:
+            return []
+        return [(i, seq_id) for i, seq_id in enumerate(self.seq_ids.tolist()) if seq_id in seq_ids and self.sampled[i]]
 
 
 @dataclass(eq=False)
 class RequestState:
-    """A request's place in the scheduler. Once it has a slot it keeps it, also while it is preempted."""
-
     request: Request
-    rules: CompiledParams
+    compiled: CompiledParams
     prompt: np.ndarray
-    slot: int = -1
-    waits_for: RequestState | None = None
+    seq_id: int = _NOT_STARTED  # it keeps this while it is preempted
+    waits_for: RequestState | None = None  # the request whose prefill it has been deferred to share
 
 
 @compiled
-def share_out(wanted: np.ndarray, budget: int) -> np.ndarray:
-    """Grant each wish in order, while the budget lasts."""
+def grant_in_order(wanted: np.ndarray, budget: int) -> np.ndarray:
+    """Give each entry the tokens that it wants, from the first on, until the budget is used up."""
     granted = np.empty_like(wanted)
     for i in range(len(wanted)):
         granted[i] = min(wanted[i], budget)
@@ -53,99 +59,101 @@ class Scheduler:
         on_start: Callable[[RequestState], None],
         counters: EngineStats,
     ) -> None:
-        self.block_manager, self.sequences = block_manager, block_manager.sequences
         self.waiting: deque[RequestState] = deque()
-        self.tickets: dict[int, RequestState] = {}  # by slot
+        self.started: dict[int, RequestState] = {}  # running or preempted, by seq_id
+        self._block_manager, self._sequences = block_manager, block_manager.sequences
         self._step_tokens, self._on_start, self._counters = step_tokens, on_start, counters
-        self._running = np.empty(0, np.int32)  # oldest first, so only the last ones can be in their prefill
-        self._paused: deque[RequestState] = deque()
-        self._free_slots = list(range(len(block_manager.held) - 1, -1, -1))
+        self._running = np.empty(0, np.int32)  # seq_ids, oldest first, so only the last ones can be in their prefill
+        self._preempted: deque[RequestState] = deque()
+        self._free_ids = list(reversed(range(self._sequences.capacity)))
 
     def schedule(self) -> SchedulerOutput:
-        self._make_room()
-        if self._paused or (self.waiting and self._free_slots):
-            self._admit(self._step_tokens - int(self._pending().sum()))
-        pending = self._pending()
-        counts = share_out(pending, self._step_tokens)
+        self._grow_or_preempt()
+        if self._preempted or (self.waiting and self._free_ids):
+            self._admit(self._step_tokens - int(self._uncomputed().sum()))
+        uncomputed = self._uncomputed()
+        counts = grant_in_order(uncomputed, self._step_tokens)
         taken = np.count_nonzero(counts)
-        return SchedulerOutput(self._running[:taken], counts[:taken], (counts == pending)[:taken])
+        return SchedulerOutput(self._running[:taken], counts[:taken], (counts == uncomputed)[:taken])
 
-    def finish(self, slot: int) -> None:
-        ticket = self.tickets.pop(slot)
-        ticket.waits_for = None
-        if ticket in self._paused:
-            self._paused.remove(ticket)
-        self._running = self._running[self._running != slot]
-        self.block_manager.release(slot)
-        self.sequences.close(slot)
-        self._free_slots.append(slot)
+    def finish(self, seq_id: int) -> None:
+        state = self.started.pop(seq_id)
+        state.waits_for = None
+        if state in self._preempted:
+            self._preempted.remove(state)
+        self._running = self._running[self._running != seq_id]
+        self._block_manager.release(seq_id)
+        self._sequences.close(seq_id)
+        self._free_ids.append(seq_id)
 
-    def withdraw(self, keys: Collection[Hashable]) -> list[int]:
-        """Drop these requests from the queue, and return the slots of those that have started."""
-        self.waiting = deque(ticket for ticket in self.waiting if ticket.request.key not in keys)
-        return [slot for slot, ticket in self.tickets.items() if ticket.request.key in keys]
+    def cancel(self, keys: Collection[Hashable]) -> list[int]:
+        """Drop these requests from the queue, and return the seq_ids of those that have started."""
+        self.waiting = deque(state for state in self.waiting if state.request.key not in keys)
+        return [seq_id for seq_id, state in self.started.items() if state.request.key in keys]
 
-    def _pending(self) -> np.ndarray:
-        return (self.sequences.length - self.block_manager.computed)[self._running]
+    def _uncomputed(self) -> np.ndarray:
+        return (self._sequences.length - self._block_manager.computed)[self._running]
 
-    def _make_room(self) -> None:
-        """Preempt the youngest sequences until the others have blocks for their known tokens."""
+    def _grow_or_preempt(self) -> None:
+        """Preempt the youngest sequences until the others have blocks for their tokens."""
         while True:
-            lengths = self.sequences.length[self._running]
-            if (self.block_manager.grow(self._running, lengths) >= lengths).all():
+            lengths = self._sequences.length[self._running]
+            if (self._block_manager.grow(self._running, lengths) >= lengths).all():
                 return
-            slot, self._running = int(self._running[-1]), self._running[:-1]
-            self.block_manager.release(slot)
-            self._paused.appendleft(self.tickets[slot])
+            youngest, self._running = int(self._running[-1]), self._running[:-1]
+            self._block_manager.release(youngest)
+            self._preempted.appendleft(self.started[youngest])
             self._counters.preemptions += 1
 
-    def _admit(self, budget: int) -> None:
+    def _admit(self, token_budget: int) -> None:
+        """Resume preempted sequences, and then start waiting ones."""
         deferred: list[RequestState] = []
-        while budget > 0 and (self._paused or (self.waiting and len(deferred) < len(self._free_slots))):
-            queue = self._paused or self.waiting
-            ticket = queue[0]
-            text = ticket.prompt if ticket.slot < 0 else self.sequences.known(ticket.slot)
-            prefix = self.block_manager.find(text)
-            if ticket.slot < 0 and self._should_wait(ticket, prefix):
+        while token_budget > 0 and (self._preempted or (self.waiting and len(deferred) < len(self._free_ids))):
+            queue = self._preempted or self.waiting
+            state = queue[0]
+            is_new = state.seq_id == _NOT_STARTED
+            tokens = state.prompt if is_new else self._sequences.all_tokens(state.seq_id)
+            prefix = self._block_manager.find_prefix(tokens)
+            if is_new and self._should_defer(state, prefix):
+                state.waits_for = self.started[prefix.pending_seq_id]
                 deferred.append(queue.popleft())
                 continue
-            if not self._fits(prefix, len(text)):
+            if not self._fits(prefix, len(tokens)):
                 break
             queue.popleft()
-            if ticket.slot < 0:
-                ticket.slot = self._free_slots.pop()
-                self.tickets[ticket.slot] = ticket
-                self.sequences.open(ticket.slot, text, ticket.request.seed, ticket.rules)
-                self._on_start(ticket)
-            self.block_manager.open(ticket.slot, prefix)
-            self._running = np.concatenate([self._running, [ticket.slot]], dtype=np.int32)
-            self._counters.prefill_tokens += len(text) - prefix.length
-            budget -= len(text) - prefix.length
+            if is_new:
+                state.seq_id = self._free_ids.pop()
+                self.started[state.seq_id] = state
+                self._sequences.open(state.seq_id, tokens, state.request.seed, state.compiled)
+                self._on_start(state)
+            self._block_manager.allocate(state.seq_id, prefix)
+            self._running = np.concatenate([self._running, [state.seq_id]], dtype=np.int32)
+            self._counters.prefill_tokens += len(tokens) - prefix.length
+            token_budget -= len(tokens) - prefix.length
         self.waiting.extendleft(reversed(deferred))
 
-    def _should_wait(self, ticket: RequestState, prefix: CachedPrefix) -> bool:
-        """Whether to let another sequence's prefill do the work first.
+    def _should_defer(self, state: RequestState, prefix: CachedPrefix) -> bool:
+        """Whether to wait for another sequence's prefill, and share it.
 
-        That sequence may end at once and take its partial block along. Then nobody waits again for so little,
-        or children of one token each would run one at a time.
+        It pays for a block or more, and for the whole prompt. That other sequence may finish in its first step, and
+        its partial block is then lost. So a request waits for less than a block behind one sequence only: otherwise
+        children of one token each would run one at a time.
         """
-        gain = prefix.coming - prefix.length
+        gain = prefix.pending_length - prefix.length
         if gain <= 0:
             return False
-        source = self.tickets[prefix.source]
-        sibling = prefix.coming == len(ticket.prompt) - 1 and ticket.waits_for in (None, source)
-        if sibling or (gain >= self.block_manager.block_size and self.block_manager.prefix_cache):
-            ticket.waits_for = source
+        if gain >= self._block_manager.block_size and self._block_manager.prefix_cache:
             return True
-        return False
+        whole_prompt = prefix.pending_length == len(state.prompt) - 1
+        return whole_prompt and state.waits_for in (None, self.started[prefix.pending_seq_id])
 
     def _fits(self, prefix: CachedPrefix, length: int) -> bool:
-        """A spare block for each running sequence keeps a newcomer from being preempted at once."""
-        pool = self.block_manager.pool
-        if self.block_manager.blocks_for(length) > pool.size:
+        """A spare block for each running sequence keeps a new one from being preempted at once."""
+        manager = self._block_manager
+        if manager.blocks_for(length) > manager.pool.size:
             raise JobError(
                 f"A sequence of {length} tokens does not fit in the KV cache, which holds "
-                f"{pool.size * self.block_manager.block_size}. "
+                f"{manager.pool.size * manager.block_size}. "
                 "Raise engine.kv_cache_gb, and run the job again to resume it."
             )
-        return self.block_manager.cost(prefix, length) + len(self._running) <= pool.free
+        return manager.blocks_needed(prefix, length) + len(self._running) <= manager.pool.free

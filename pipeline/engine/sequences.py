@@ -1,4 +1,7 @@
-"""The sequences in flight, as columns with one entry for each slot, so that a step needs no Python loop."""
+"""The sequences in flight, as arrays indexed by `seq_id`, so that a step needs no Python loop.
+
+A `seq_id` is a number below `engine.max_sequences`, and is given to another sequence when its own has finished.
+"""
 
 from __future__ import annotations
 
@@ -8,55 +11,55 @@ import numpy as np
 
 from pipeline.engine.sampling.compiled_params import CompiledParams
 from pipeline.engine.sampling.grammar import GrammarCursor
+from pipeline.engine.sampling.logit_edits import EditParams
 
-_SKEW = 80  # rows a power of two apart would all compete for the same few cache sets
-_COLDEST = 1e-30  # keeps a positive temperature, and its inverse, normal in float32
+_ROW_PADDING = 80  # rows a power of two apart would all compete for the same few cache sets
+_MIN_TEMPERATURE = 1e-30  # keeps a positive temperature, and its inverse, normal in float32
 
 
 class Sequences:
-    def __init__(self, slots: int, context: int, vocabulary: int) -> None:
-        self.context, self.vocabulary = context, vocabulary
-        self.tokens = np.zeros((slots, context + _SKEW), np.int32)  # the prompt, then the output
-        self.length = np.zeros(slots, np.int32)
-        self.prompt_length = np.zeros(slots, np.int32)
-        self.max_length = np.zeros(slots, np.int32)
-        self.ends = np.full((slots, 1), -1, np.int32)  # end tokens, after any padding; widened as needed
-        self.seeds = np.zeros(slots, np.int64)
-        self.temperature = np.zeros(slots, np.float32)
-        self.top_k = np.zeros(slots, np.int32)
-        self.top_p = np.zeros(slots, np.float32)
-        self.min_p = np.zeros(slots, np.float32)
-        self.logprobs = np.zeros(slots, np.int32)
-        # Only the slots that use these settings are here, and only they cost any Python in a step.
-        self.edits: dict[int, tuple[object, ...]] = {}
+    def __init__(self, capacity: int, context: int, vocabulary: int) -> None:
+        self.capacity, self.context, self.vocabulary = capacity, context, vocabulary
+        self.tokens = np.zeros((capacity, context + _ROW_PADDING), np.int32)  # the prompt, then the output
+        self.length = np.zeros(capacity, np.int32)
+        self.prompt_length = np.zeros(capacity, np.int32)
+        self.max_length = np.zeros(capacity, np.int32)
+        self.end_tokens = np.full((capacity, 1), -1, np.int32)  # padded with -1, and widened as needed
+        self.seeds = np.zeros(capacity, np.int64)
+        self.temperature = np.zeros(capacity, np.float32)
+        self.top_k = np.zeros(capacity, np.int32)
+        self.top_p = np.zeros(capacity, np.float32)
+        self.min_p = np.zeros(capacity, np.float32)
+        self.logprobs = np.zeros(capacity, np.int32)
+        # Only the sequences that use these are here, and only they cost any Python in a step.
+        self.edits: dict[int, EditParams] = {}
         self.grammars: dict[int, GrammarCursor] = {}
 
-    def open(self, slot: int, prompt: Sequence[int] | np.ndarray, seed: int, rules: CompiledParams) -> None:
-        settings = rules.settings
-        self.tokens[slot, : len(prompt)] = prompt
-        self.length[slot] = self.prompt_length[slot] = len(prompt)
-        self.max_length[slot] = min(len(prompt) + settings.max_tokens, self.context)
-        if (spare := self.ends.shape[1] - len(rules.ends)) < 0:
-            self.ends, spare = np.pad(self.ends, ((0, 0), (-spare, 0)), constant_values=-1), 0
-        self.ends[slot, :spare], self.ends[slot, spare:] = -1, rules.ends
-        self.seeds[slot] = seed
-        self.temperature[slot] = settings.temperature and max(settings.temperature, _COLDEST)
-        self.top_k[slot], self.top_p[slot], self.min_p[slot] = settings.top_k, settings.top_p, settings.min_p
-        self.logprobs[slot] = -1 if settings.logprobs is None else settings.logprobs
-        if rules.edits is not None:
-            self.edits[slot] = rules.edits
-        if rules.grammar is not None:
-            self.grammars[slot] = GrammarCursor(rules.grammar)
+    def open(self, seq_id: int, prompt: Sequence[int] | np.ndarray, seed: int, compiled: CompiledParams) -> None:
+        params = compiled.params
+        self.tokens[seq_id, : len(prompt)] = prompt
+        self.length[seq_id] = self.prompt_length[seq_id] = len(prompt)
+        self.max_length[seq_id] = min(len(prompt) + params.max_tokens, self.context)
+        missing_columns = len(compiled.end_tokens) - self.end_tokens.shape[1]
+        if missing_columns > 0:
+            self.end_tokens = np.pad(self.end_tokens, ((0, 0), (0, missing_columns)), constant_values=-1)
+        self.end_tokens[seq_id] = -1
+        self.end_tokens[seq_id, : len(compiled.end_tokens)] = compiled.end_tokens
+        self.seeds[seq_id] = seed
+        self.temperature[seq_id] = max(params.temperature, _MIN_TEMPERATURE) if params.temperature else 0
+        self.top_k[seq_id], self.top_p[seq_id], self.min_p[seq_id] = params.top_k, params.top_p, params.min_p
+        self.logprobs[seq_id] = -1 if params.logprobs is None else params.logprobs
+        if compiled.edits is not None:
+            self.edits[seq_id] = compiled.edits
+        if compiled.grammar is not None:
+            self.grammars[seq_id] = GrammarCursor(compiled.grammar)
 
-    def close(self, slot: int) -> None:
-        self.edits.pop(slot, None)
-        self.grammars.pop(slot, None)
+    def close(self, seq_id: int) -> None:
+        self.edits.pop(seq_id, None)
+        self.grammars.pop(seq_id, None)
 
-    def known(self, slot: int) -> np.ndarray:
-        return self.tokens[slot, : self.length[slot]]
+    def all_tokens(self, seq_id: int) -> np.ndarray:
+        return self.tokens[seq_id, : self.length[seq_id]]
 
-    def output(self, slot: int) -> list[int]:
-        return self.tokens[slot, self.prompt_length[slot] : self.length[slot]].tolist()
-
-    def is_end(self, slot: int, token: int) -> bool:
-        return token in self.ends[slot]
+    def output_tokens(self, seq_id: int) -> list[int]:
+        return self.tokens[seq_id, self.prompt_length[seq_id] : self.length[seq_id]].tolist()

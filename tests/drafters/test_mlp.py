@@ -75,8 +75,8 @@ def test_each_drafted_token_has_the_chance_that_the_speculator_gives_its_path(tm
         torch.randn(4, HIDDEN, generator=torch.Generator().manual_seed(1)),
         {3: [9, 5], 0: [6], 4: [7], 1: [8]},
     )
-    for slot in gains:
-        drafter.start(slot, ints([1]), 0, None)
+    for seq_id in gains:
+        drafter.start(seq_id, ints([1]), 0, None)
     feed(drafter, gains, hidden)
     limits = ints([16, 0, 1, 6])
     drafts = drafter.propose(ints(gains), limits, 0.0)
@@ -87,11 +87,11 @@ def test_each_drafted_token_has_the_chance_that_the_speculator_gives_its_path(tm
         for node in range(drafts.counts[row]):
             path = paths[node] = [*paths[drafts.parents[row, node]], int(drafts.tokens[row, node])]
             shares = [logits.softmax(-1) for logits in reference.logits(hidden[row], path[:-1])]
-            chance = math.prod(float(share[token]) for share, token in zip(shares, path[1:], strict=True))
-            assert drafts.chances[row, node] == pytest.approx(chance, rel=1e-3)
+            prob = math.prod(float(share[token]) for share, token in zip(shares, path[1:], strict=True))
+            assert drafts.probs[row, node] == pytest.approx(prob, rel=1e-3)
             assert node or path[1] == shares[0].argmax()
-    floor = float(drafts.chances[0, 2:4].mean())
-    assert drafter.propose(ints([3]), ints([16]), floor).counts.tolist() == [3]
+    min_prob = float(drafts.probs[0, 2:4].mean())
+    assert drafter.propose(ints([3]), ints([16]), min_prob).counts.tolist() == [3]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])

@@ -5,6 +5,7 @@ import pytest
 
 from drafters.suffix import SuffixDrafter, Updates, inbox, updates
 from tests.drafters.driving import begin, feed, ints, path_of
+from tests.support.suffix_invariants import check_suffix_cache
 
 
 def publisher(max_tokens=10_000):
@@ -17,16 +18,16 @@ def run_at_random(drafter, seed, after_each_step):
     """Returns the outputs, of which some are still running."""
     random, outputs, running = np.random.default_rng(seed), [], {}
     for _ in range(100):
-        for slot in sorted(set(range(4)) - set(running)):
-            drafter.start(slot, ints([7, 7]), 0, None)
-            outputs.append(running.setdefault(slot, []))
-        gains = {slot: random.integers(4, size=random.integers(1, 5)).tolist() for slot in running}
+        for seq_id in sorted(set(range(4)) - set(running)):
+            drafter.start(seq_id, ints([7, 7]), 0, None)
+            outputs.append(running.setdefault(seq_id, []))
+        gains = {seq_id: random.integers(4, size=random.integers(1, 5)).tolist() for seq_id in running}
         feed(drafter, gains)
-        for slot, tokens in gains.items():
-            running[slot] += tokens
+        for seq_id, tokens in gains.items():
+            running[seq_id] += tokens
             if random.random() < 0.05:
-                drafter.finish(slot)
-                del running[slot]
+                drafter.finish(seq_id)
+                del running[seq_id]
         after_each_step(random)
     return outputs
 
@@ -56,7 +57,7 @@ def test_a_replica_fed_in_pieces_by_two_sources_equals_one_cache_of_all_outputs(
     assert_same_counts(replica, whole, outputs)
     assert replica.drain().empty
     assert whole.drain().empty
-    replica.check()
+    check_suffix_cache(replica)
 
 
 def test_a_snapshot_rebuilds_the_cache():

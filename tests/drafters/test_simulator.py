@@ -9,16 +9,16 @@ class Counter:
     def __init__(self):
         self.calls = []
 
-    def start(self, slot, prompt, seed, settings):
+    def start(self, seq_id, prompt, seed, settings):
         self.calls.append(("start", prompt.tolist()))
 
-    def extend(self, slots, starts, tokens, hidden):
+    def extend(self, seq_ids, starts, tokens, hidden):
         self.calls.append(tokens[starts[0] : starts[1]].tolist())
 
-    def finish(self, slot):
+    def finish(self, seq_id):
         self.calls.append("finish")
 
-    def propose(self, slots, limits, floor):
+    def propose(self, seq_ids, limits, min_prob):
         last, drafts = self.calls[-1][-1], Drafts.empty(1, 5)
         self.calls.append(int(limits[0]))
         drafts.tokens[0], drafts.parents[0] = [99, last + 1, last + 2, last + 2, last + 3], [-1, -1, 0, 1, 3]

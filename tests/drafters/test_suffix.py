@@ -11,6 +11,7 @@ from drafters.suffix import SuffixDrafter
 from drafters.suffix.cache import WIDTH
 from drafters.suffix.index import ORDERS
 from tests.drafters.driving import assert_well_formed, begin, feed, ints, path_of
+from tests.support.suffix_invariants import check_suffix_cache
 
 
 class Oracle:
@@ -24,9 +25,9 @@ class Oracle:
         output = self.outputs.setdefault(name, [-1] * max(ORDERS))
         for token in tokens:
             if self.tokens == self.max_tokens:
-                owner, places = self.runs.pop(0)
-                self.tokens -= len(places)
-                if self.open_run.get(owner) is places:
+                owner, positions = self.runs.pop(0)
+                self.tokens -= len(positions)
+                if self.open_run.get(owner) is positions:
                     del self.open_run[owner]
             if name not in self.open_run or len(self.open_run[name]) == WIDTH:
                 self.open_run[name] = []
@@ -37,7 +38,7 @@ class Oracle:
 
     def successors(self, context):
         context, found = [-1] * max(ORDERS) + list(context), {}
-        occurrences = [(self.outputs[name], place) for name, places in self.runs for place in places]
+        occurrences = [(self.outputs[name], position) for name, positions in self.runs for position in positions]
         for order in self.orders:
             occurrences = [(text, at) for text, at in occurrences if text[at - order : at] == context[-order:]]
             if occurrences:
@@ -67,23 +68,23 @@ def test_the_index_agrees_with_brute_force_through_interleaved_appends_and_evict
     drafter, oracle = SuffixDrafter(5, max_tokens=max_tokens, tree=True, max_depth=depth), Oracle(max_tokens, depth)
     texts, running, matched = [], {}, set()
     for step in range(240):
-        slot = int(random.integers(6))
-        if slot not in running:
+        seq_id = int(random.integers(6))
+        if seq_id not in running:
             texts.append(stitched(random, vocabulary, texts, random.choice([0, 1, 20, 120])))
-            if slot == 5:
+            if seq_id == 5:
                 drafter.add(texts[-1])
                 oracle.append(step, texts[-1])
             else:
-                drafter.start(slot, ints(stitched(random, vocabulary, texts, random.integers(30))), 0, None)
-                running[slot] = (step, list(texts[-1]))
-        gains = {slot: rest[: random.integers(1, 9)] for slot, (_, rest) in running.items() if rest}
+                drafter.start(seq_id, ints(stitched(random, vocabulary, texts, random.integers(30))), 0, None)
+                running[seq_id] = (step, list(texts[-1]))
+        gains = {seq_id: rest[: random.integers(1, 9)] for seq_id, (_, rest) in running.items() if rest}
         feed(drafter, gains)
-        for slot, (name, rest) in list(running.items()):
-            oracle.append(name, gains.get(slot, []))
-            del rest[: len(gains.get(slot, []))]
+        for seq_id, (name, rest) in list(running.items()):
+            oracle.append(name, gains.get(seq_id, []))
+            del rest[: len(gains.get(seq_id, []))]
             if not rest:
-                drafter.finish(slot)
-                del running[slot]
+                drafter.finish(seq_id)
+                del running[seq_id]
 
         limits = random.integers(20, size=len(running))
         assert_well_formed(drafter.propose(ints(running), limits, 0.0), limits)
@@ -94,7 +95,7 @@ def test_the_index_agrees_with_brute_force_through_interleaved_appends_and_evict
             assert drafter.cache.successors(ints(context)) == expected
             matched |= set(expected)
         if step % 80 == 79:
-            drafter.check()
+            check_suffix_cache(drafter)
     assert max_tokens < 40 or matched == set(oracle.orders)
 
 
@@ -102,7 +103,7 @@ def test_an_output_far_longer_than_the_cache_leaves_its_end_and_still_drafts_fro
     output = np.random.default_rng(0).permutation(200_000).tolist()
     drafter = SuffixDrafter(2, max_tokens=1000, tree=False)
     begin(drafter, 0, [], output)
-    drafter.check()
+    check_suffix_cache(drafter)
     begin(drafter, 1, [], output[-500:-490])
     assert path_of(drafter, 1, 8) == output[-490:-482]
     feed(drafter, {0: output[:10], 1: output[:10]})
@@ -116,7 +117,7 @@ def test_a_context_with_thousands_of_successors_keeps_them_in_order_as_they_come
     assert drafter.cache.successors(ints([0]))[1] == Counter(followers[-drafter.cached_tokens // 2 :].tolist())
     drafter.add(np.arange(10_000, 16_000))
     assert drafter.cache.successors(ints([0])) == {}
-    drafter.check()
+    check_suffix_cache(drafter)
 
 
 def test_many_short_outputs_wrap_the_ring_and_keep_memory_bounded():
@@ -132,11 +133,11 @@ def test_many_short_outputs_wrap_the_ring_and_keep_memory_bounded():
 def test_the_integrity_check_notices_damage():
     drafter = SuffixDrafter(1, max_tokens=100, tree=True)
     drafter.add([1, 2, 1, 3, 1, 2])
-    drafter.check()
+    check_suffix_cache(drafter)
     counts = drafter.cache.index.table["count"]
     counts[counts == 1] = 2
     with pytest.raises(AssertionError, match="damaged"):
-        drafter.check()
+        check_suffix_cache(drafter)
 
 
 def test_memory_grows_with_use_and_stays_under_100_bytes_a_token():
@@ -156,7 +157,7 @@ def test_a_sequence_drafts_from_a_sibling_in_flight_and_survives_its_eviction():
     drafter.add(range(100, 200))
     assert 5 not in path_of(drafter, 1, 6)
     feed(drafter, {0: [40], 1: [5]})
-    drafter.check()
+    check_suffix_cache(drafter)
 
 
 def test_a_prompt_serves_its_own_sequence_only():
@@ -202,9 +203,9 @@ def test_a_draft_is_limited_by_the_length_of_its_match(options, length):
 @pytest.mark.parametrize("tree", [False, True])
 def test_floor_and_min_chance_cut_off_the_unlikely_tokens(tree):
     whole = forked(tree=tree).propose(ints([0]), ints([16]), 0.0)
-    cut = float(whole.chances[0, 2:4].mean())
-    for options, floor in (({}, cut), ({"min_chance": cut}, 0.0)):
-        drafts = forked(tree=tree, **options).propose(ints([0]), ints([16]), floor)
+    cut = float(whole.probs[0, 2:4].mean())
+    for options, min_prob in (({}, cut), ({"min_prob": cut}, 0.0)):
+        drafts = forked(tree=tree, **options).propose(ints([0]), ints([16]), min_prob)
         assert drafts.tokens[0, : drafts.counts[0]].tolist() == whole.tokens[0, :3].tolist()
 
 
@@ -216,7 +217,7 @@ def test_a_cache_warmed_by_the_same_job_locks_on_and_is_confident():
     for output in outputs:
         drafter.add(output)
     recorded = [Recorded(ints([5]), ints(output), 256) for output in outputs[:-1]]
-    assert np.mean([one.tokens for one in passes(drafter, recorded, 16, floor=0.3)]) > 12
+    assert np.mean([one.tokens for one in passes(drafter, recorded, 16, min_prob=0.3)]) > 12
     begin(drafter, 0, [5], outputs[-1][:70])
     drafts = drafter.propose(ints([0]), ints([16]), 0.8)
     assert drafts.tokens[0, : drafts.counts[0]].tolist() == outputs[-1][70:86]
@@ -224,19 +225,19 @@ def test_a_cache_warmed_by_the_same_job_locks_on_and_is_confident():
 
 def test_a_batch_gives_each_sequence_the_draft_it_gets_alone():
     random, drafter = np.random.default_rng(0), SuffixDrafter(9, max_tokens=5000, tree=True)
-    for slot in range(9):
-        begin(drafter, slot, random.integers(9, size=30), random.integers(9, size=1 + 9 * slot))
-    slots, limits = random.permutation(9), np.arange(9)
-    batch = drafter.propose(slots, limits, 0.0)
+    for seq_id in range(9):
+        begin(drafter, seq_id, random.integers(9, size=30), random.integers(9, size=1 + 9 * seq_id))
+    seq_ids, limits = random.permutation(9), np.arange(9)
+    batch = drafter.propose(seq_ids, limits, 0.0)
     assert batch.counts.tolist() == limits.tolist()
     for row, limit in enumerate(limits):
-        alone = drafter.propose(slots[row : row + 1], [limit], 0.0)
+        alone = drafter.propose(seq_ids[row : row + 1], [limit], 0.0)
         assert [part[0].tolist() for part in alone[1:]] == [part[row, :limit].tolist() for part in batch[1:]]
 
 
 @pytest.mark.parametrize(
     "option",
-    [{"max_tokens": -1}, {"max_tokens": 10**9}, {"max_depth": 0}, {"max_depth": 33}, {"min_chance": math.nan}],
+    [{"max_tokens": -1}, {"max_tokens": 10**9}, {"max_depth": 0}, {"max_depth": 33}, {"min_prob": math.nan}],
 )
 def test_a_limit_out_of_range_is_refused_by_name(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} must be from"):

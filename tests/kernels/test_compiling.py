@@ -26,3 +26,20 @@ def test_code_is_cached_outside_its_folder_until_any_of_its_files_changes(tmp_pa
     (package / "inner.py").write_text(SOURCES["inner.py"].replace("1", "2"))
     assert run() == ["2", "0"]
     assert list((tmp_path / "cache" / "reprise").rglob("*.nbc"))
+
+
+def test_code_is_compiled_again_when_a_named_tuple_in_another_folder_reorders_its_fields(tmp_path):
+    (tmp_path / "records").mkdir()
+    (tmp_path / "outer.py").write_text(
+        "from reprise_kernels.compiling import compiled\nfrom records.pair import Pair\n"
+        "@compiled\ndef left(pair):\n    return pair.left\n"
+    )
+
+    def run(fields):
+        source = f"import collections\nPair = collections.namedtuple('Pair', '{fields}')\n"
+        (tmp_path / "records/pair.py").write_text(source)
+        script = "from outer import Pair, left; print(left(Pair(left=1, right=2)))"
+        env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        return subprocess.check_output([sys.executable, "-B", "-c", script], cwd=tmp_path, env=env, text=True)
+
+    assert run("left right") == run("right left") == "1\n"

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from drafters.protocol import Drafts
+from drafters.protocol import Drafter, Drafts
 from pipeline.engine.build import assemble, load_engine
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.request import Request, SpecDecodeStats
@@ -16,6 +16,7 @@ from pipeline.model.files import weight_files
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.model.weights import reader
+from tests.support.kv_invariants import check_block_manager
 
 
 @cache
@@ -41,13 +42,13 @@ def request(prompt, seed=0, key=None, **settings):
 
 
 def generate(engine, requests):
-    """The completions, in the requests' order. The ledger is checked after every step."""
+    """The completions, in the requests' order. The block manager is checked after every step."""
     for one in requests:
         engine.submit(one)
     done = []
     while not engine.idle:
         done += engine.step()
-        engine.block_manager.check()
+        check_block_manager(engine.block_manager)
     assert engine.kv_use == 0
     by_key = {completion.key: completion for completion in done}
     assert len(by_key) == len(done) == len(requests)
@@ -63,29 +64,27 @@ def plainly(name, requests, **engine):
     return content(generate(make_engine(name, max_sequences=1, prefix_cache=False, **engine), requests))
 
 
-class Oracle:
+class Oracle(Drafter):
     """Drafts the given continuations, which it finds by seed. With `random`, in trees, among lies and nonsense."""
-
-    wants_hidden = False
 
     def __init__(self, continuations, random=None):
         self.continuations, self.random, self.ahead = continuations, random, {}
 
-    def start(self, slot, prompt, seed, settings):
-        assert slot not in self.ahead
-        self.ahead[slot] = list(self.continuations.get(seed, []))
+    def start(self, seq_id, prompt, seed, params):
+        assert seq_id not in self.ahead
+        self.ahead[seq_id] = list(self.continuations.get(seed, []))
 
-    def extend(self, slots, starts, tokens, hidden):
-        for slot, count in zip(slots, np.diff(starts), strict=True):
-            del self.ahead[slot][:count]
+    def extend(self, seq_ids, starts, tokens, hidden):
+        for seq_id, count in zip(seq_ids, np.diff(starts), strict=True):
+            del self.ahead[seq_id][:count]
 
-    def finish(self, slot):
-        del self.ahead[slot]
+    def finish(self, seq_id):
+        del self.ahead[seq_id]
 
-    def propose(self, slots, limits, floor):
-        drafts = Drafts.empty(len(slots), limits.max() + 2)
-        for i, slot in enumerate(slots):
-            truth, tip, count = iter(self.ahead[slot]), -1, 0
+    def propose(self, seq_ids, limits, min_prob):
+        drafts = Drafts.empty(len(seq_ids), limits.max() + 2)
+        for i, seq_id in enumerate(seq_ids):
+            truth, tip, count = iter(self.ahead[seq_id]), -1, 0
             while count < limits[i] + 2:  # more than it may
                 if self.random and self.random.random() < 0.35:
                     token = self.random.choice([-7, 10**6, *self.random.integers(0, 290, 40)])
@@ -94,5 +93,5 @@ class Oracle:
                     drafts.tokens[i, count], drafts.parents[i, count], tip = next(truth, 5), tip, count
                 count += 1
             drafts.counts[i] = self.random.integers(0, count + 1) if self.random else count
-            drafts.chances[i] = 0.9 ** np.arange(drafts.chances.shape[1])
+            drafts.probs[i] = 0.9 ** np.arange(drafts.probs.shape[1])
         return drafts

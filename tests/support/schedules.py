@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.support.engines import Oracle, content, make_engine, plainly, request
+from tests.support.kv_invariants import check_block_manager
 from tests.support.tiny import END, VOCABULARY
 
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}, "why": {"type": "string"}}, "required": ["ok"]}
@@ -68,7 +69,7 @@ def check_random_schedule(model, seed, *, count=24, max_tokens=40, max_prompt=60
         for _ in range(min(random.choice([0, 0, 1, 8]), len(queue))):
             engine.submit(queue.pop(), urgent=random.random() < 0.2)
         found |= {completion.key: completion for completion in content(engine.step())}
-        engine.block_manager.check()
+        check_block_manager(engine.block_manager)
     for one, completion in zip(requests, expected, strict=True):
         assert found[one.key] == completion, one
     assert engine.drafter is not None

@@ -1,36 +1,37 @@
-"""Recounts a cache from its text, slowly, and compares."""
-
-from __future__ import annotations
+"""Recounts a suffix cache from its text, slowly, and compares."""
 
 from collections import Counter, defaultdict
 
 import numpy as np
 
 from drafters.history import DEPTH
-from drafters.suffix.cache import STRIDE, Cache
+from drafters.suffix.cache import STRIDE
 
 
-def _require(holds: object, problem: str) -> None:
+def _require(holds, problem):
     if not holds:
         raise AssertionError(f"The suffix cache is damaged: {problem}.")
 
 
-def check(cache: Cache) -> None:
+def check_suffix_cache(drafter):
+    cache = drafter.cache
     index, rows = cache.index, cache.store.rows
-    places = [row * STRIDE + DEPTH + i for row in cache.live_rows().tolist() for i in range(rows["fill"][row])]
-    _require(len(places) == cache.state["tokens"] <= cache.state["max_tokens"], "its rows do not add up to its tokens")
+    positions = [row * STRIDE + DEPTH + i for row in cache.live_rows().tolist() for i in range(rows["fill"][row])]
+    _require(
+        len(positions) == cache.state["tokens"] <= cache.state["max_tokens"], "its rows do not add up to its tokens"
+    )
 
     expected = Counter[tuple[int, int]]()  # the count and newest occurrence of each entry
     for order in index.orders.tolist():
         groups = defaultdict(list)
-        for place in places:
-            groups[index.text[place - order : place].tobytes()].append(place)
+        for position in positions:
+            groups[index.text[position - order : position].tobytes()].append(position)
         for group in groups.values():
             expected[len(group), group[-1]] += 1
             successors = cache.successors(index.text[group[0] - order : group[0]]).get(order, {})
             _require(successors == Counter(index.text[group].tolist()), f"a context of {order} has wrong successors")
             _require(sorted(successors.values(), reverse=True) == list(successors.values()), "a list is out of order")
-        places = [place for group in groups.values() if len(group) > 1 for place in group]
+        positions = [position for group in groups.values() if len(group) > 1 for position in group]
 
     entries = index.table[index.table["count"] > 0]
     newest, blocks = entries["value"].copy(), ~entries["value"][entries["value"] < 0]

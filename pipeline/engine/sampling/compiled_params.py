@@ -1,4 +1,4 @@
-"""Sampling settings, translated into one model's tokens."""
+"""Sampling parameters, translated into one model's tokens."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.engine.sampling.grammar import GrammarCompiler
+from pipeline.engine.sampling.logit_edits import EditParams
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.tokenizer import Tokenizer
@@ -16,9 +17,9 @@ from pipeline.model.tokenizer import Tokenizer
 
 @dataclass(frozen=True, eq=False)
 class CompiledParams:
-    settings: SamplingParams
-    ends: np.ndarray  # the tokens that end the output
-    edits: tuple[Any, ...] | None  # the last arguments of `write_edits`, if any logit is ever changed
+    params: SamplingParams
+    end_tokens: np.ndarray
+    edits: EditParams | None  # None if no logit is ever changed
     grammar: Any  # a matcher at its start, or None
 
 
@@ -31,32 +32,34 @@ class ParamsCompiler:
         self._special = {token.content: index for index, token in added if token.special and index < self._vocabulary}
         self.compile = lru_cache(maxsize=256)(self._compile)
 
-    def check(self, settings: SamplingParams) -> None:
-        """Raise SamplingParamsError for settings that this model cannot follow."""
-        self.compile(settings)
+    def check(self, params: SamplingParams) -> None:
+        """Raise SamplingParamsError for parameters that this model cannot follow."""
+        self.compile(params)
 
-    def _compile(self, settings: SamplingParams) -> CompiledParams:
-        biases = dict(settings.logit_bias)
-        for key, tokens in (("stop_token_ids", settings.stop_token_ids), ("logit_bias", biases)):
+    def _compile(self, params: SamplingParams) -> CompiledParams:
+        biases = dict(params.logit_bias)
+        for key, tokens in (("stop_token_ids", params.stop_token_ids), ("logit_bias", biases)):
             if max(tokens, default=0) >= self._vocabulary:
                 raise SamplingParamsError(key, f"has the token {max(tokens)}, but ids end at {self._vocabulary - 1}.")
         # Special tokens are left out of the text, where a stop string could never meet them.
-        named = [self._special[text] for text in settings.stop if text in self._special]
-        ends = np.array([*settings.stop_token_ids, *named, *(() if settings.ignore_eos else self._end_tokens)], "i4")
-        words = self._spellings(settings.bad_words)
-        penalties = settings.repetition_penalty, settings.frequency_penalty, settings.presence_penalty
-        edits = None
-        if biases or words or settings.min_tokens or penalties != (1, 0, 0):
-            edits = (
-                np.array(list(biases), np.int32),
-                np.array(list(biases.values()), np.float32),
-                np.array([token for word in words for token in word], np.int32),
-                np.cumsum([0, *map(len, words)], dtype=np.int32),
-                ends,
-                settings.min_tokens,
-                *penalties,
-            )
-        return CompiledParams(settings, ends, edits, self._grammars.compile(settings))
+        end_tokens = [*params.stop_token_ids, *(self._special[text] for text in params.stop if text in self._special)]
+        if not params.ignore_eos:
+            end_tokens += self._end_tokens
+        words = self._spellings(params.bad_words)
+        edits = EditParams(
+            bias_tokens=np.array(list(biases), np.int32),
+            bias_values=np.array(list(biases.values()), np.float32),
+            bad_word_tokens=np.array([token for word in words for token in word], np.int32),
+            bad_word_starts=np.cumsum([0, *map(len, words)], dtype=np.int32),
+            end_tokens=np.array(end_tokens, np.int32),
+            min_tokens=params.min_tokens,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+        )
+        penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        edited = biases or words or params.min_tokens or penalised
+        return CompiledParams(params, edits.end_tokens, edits if edited else None, self._grammars.compile(params))
 
     def _spellings(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
         """A word has other tokens at the start of a text than after a space."""

@@ -1,84 +1,76 @@
-"""A drafter's real acceptance by its stated chance, learned while the job runs."""
+"""Calibration: how often a drafted token is accepted, by the probability that its drafter gave it."""
 
 from __future__ import annotations
 
 import numpy as np
+import scipy  # `scipy.optimize` is slow to import, and loads at its first use
 
 from drafters.protocol import Drafts
 from pipeline.engine.speculation.verification import AcceptedTokens
 from reprise_kernels.compiling import compiled
 
-_EDGES = np.array([0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, np.inf])
-POINTS = np.array([0, *(_EDGES[:-1] + np.minimum(_EDGES[1:], 1)) / 2, 1])  # the bands' centres, and both ends
-_TRUST = 6.0  # in each band, the first estimate counts as this many tokens
-_MEMORY = 0.9995  # of a token's weight, for each later step
-_REFIT_EVERY = 16
+_BIN_EDGES = np.array([0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, 1])
+_BIN_CENTRES = (_BIN_EDGES[:-1] + _BIN_EDGES[1:]) / 2
+CURVE_PROBS = np.array([0, *_BIN_CENTRES, 1])  # the drafter's probabilities at which `AcceptanceRates.curve` is given
+_DRAFTED, _EXPECTED, _ACCEPTED = range(3)  # a bin's totals: its tokens, the sum of their probabilities, those accepted
+
+_PRIOR_TOKENS = 6.0  # in each bin, the first estimate counts as this many tokens
+_EMPTY_BIN_WEIGHT = 0.1  # in tokens: the regression needs every weight to be positive
+_DECAY = 0.9995  # of a token's weight, for each later step
+_REFIT_EVERY = 16  # steps, after as many at which it is always fitted
 
 
 @compiled
-def _score(
-    offered: np.ndarray,
-    verified: np.ndarray,
-    tokens: np.ndarray,
-    parents: np.ndarray,
-    chances: np.ndarray,
-    kept_counts: np.ndarray,
-    kept_tokens: np.ndarray,
-    kept_nodes: np.ndarray,
-    seen: np.ndarray,
-    stated: np.ndarray,
-    hits: np.ndarray,
-) -> None:
-    for i in range(len(offered)):
-        for node in range(offered[i]):
-            if parents[i, node] < verified[i]:
-                band = 0
-                while chances[i, node] >= _EDGES[band + 1]:
-                    band += 1
-                seen[band] += 1
-                stated[band] += chances[i, node]
-                for depth in range(kept_counts[i]):
-                    parent = kept_nodes[i, depth - 1] if depth else -1
-                    hits[band] += parent == parents[i, node] and kept_tokens[i, depth] == tokens[i, node]
-
-
-@compiled
-def _make_rising(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Isotonic regression, by its min-max formula."""
-    rising = np.zeros(len(values))
-    for first in range(len(values)):
-        least = np.inf
-        for last in range(len(values) - 1, first - 1, -1):
-            total = weight = 0.0
-            for i in range(first, last + 1):
-                total, weight = total + values[i] * weights[i], weight + weights[i]
-            least = min(least, total / weight)
-            rising[last] = max(rising[last], least)
-    return rising
+def _count(proposed: Drafts, verified_counts: np.ndarray, accepted: AcceptedTokens, totals: np.ndarray) -> None:
+    for i in range(len(proposed.counts)):
+        for node in range(proposed.counts[i]):
+            token, parent, prob = proposed.tokens[i, node], proposed.parents[i, node], proposed.probs[i, node]
+            if parent >= verified_counts[i]:
+                continue
+            bin_ = 0
+            while bin_ + 1 < len(_BIN_CENTRES) and prob >= _BIN_EDGES[bin_ + 1]:
+                bin_ += 1
+            totals[_DRAFTED, bin_] += 1
+            totals[_EXPECTED, bin_] += prob
+            for depth in range(accepted.counts[i]):
+                sampled_after = accepted.nodes[i, depth - 1] if depth else -1
+                if sampled_after == parent and accepted.tokens[i, depth] == token:
+                    totals[_ACCEPTED, bin_] += 1
 
 
 class AcceptanceRates:
-    """A token is scored whenever its parent was verified, even if it was not itself.
+    """A proposed token is counted whenever its parent was verified, even if it was not itself.
 
-    The step tells its fate all the same, so chances too low to be used are still learned, at no cost.
+    The token that was sampled after the parent tells whether it was right. So the rates of probabilities that are too
+    low to be worth a row are still learned, at no cost.
     """
 
     def __init__(self) -> None:
-        self._tallies = np.zeros((3, len(_EDGES) - 1))  # for each band: tokens, their stated chances, those accepted
-        self.real = POINTS  # at each of these stated chances
+        self.curve = CURVE_PROBS  # the acceptance rate at each of CURVE_PROBS: at first the drafter is believed
+        self._totals = np.zeros((3, len(_BIN_CENTRES)))
         self._steps = 0
 
-    def observe(self, offered: np.ndarray, drafts: Drafts, kept: AcceptedTokens) -> None:
-        """`drafts` counts the tokens that were verified, and `offered` all that the drafter gave."""
-        _score(offered, *drafts, kept.counts, kept.tokens, kept.nodes, *self._tallies)
-        self._tallies *= _MEMORY
+    def observe(self, proposed: Drafts, verified_counts: np.ndarray, accepted: AcceptedTokens) -> None:
+        """Of each sequence's proposal, the first `verified_counts` tokens went through the model."""
+        _count(proposed, verified_counts, accepted, self._totals)
+        self._totals *= _DECAY
         if self._steps < _REFIT_EVERY or self._steps % _REFIT_EVERY == 0:
-            centres, factor, factors = POINTS[1:-1], 1.0, []
-            # A band that has seen little errs as the one above it does.
-            for stated, hits, trust in np.vstack([self._tallies[1:], _TRUST * centres]).T[::-1].tolist():
-                factor = (hits + trust * factor) / (stated + trust)
-                factors.append(factor)
-            real = _make_rising(centres * factors[::-1], self._tallies[0] + 0.1)
-            # The small slope keeps the drafter's order among tokens of equal worth, and the curve invertible.
-            self.real = np.minimum([0, *real, real[-1] / centres[-1]], 1) + 1e-6 * POINTS
+            self._fit()
         self._steps += 1
+
+    def prob_for(self, rate: float) -> float:
+        """The drafter's probability for tokens that are accepted at this rate, or 1 if none are."""
+        return float(np.interp(rate, self.curve, CURVE_PROBS))
+
+    def _fit(self) -> None:
+        drafted, expected, accepted = self._totals
+        # Accepted over expected, in each bin. One with few tokens stays near the ratio of the bin above it.
+        rates, ratio = np.empty(len(_BIN_CENTRES)), 1.0
+        for bin_ in reversed(range(len(rates))):
+            prior = _PRIOR_TOKENS * _BIN_CENTRES[bin_]
+            ratio = (accepted[bin_] + prior * ratio) / (expected[bin_] + prior)
+            rates[bin_] = ratio * _BIN_CENTRES[bin_]
+        rates = scipy.optimize.isotonic_regression(rates, weights=drafted + _EMPTY_BIN_WEIGHT).x
+        rate_of_certain = rates[-1] / _BIN_CENTRES[-1]
+        # The small slope keeps the curve strictly rising, so that it can be inverted.
+        self.curve = np.minimum([0, *rates, rate_of_certain], 1) + 1e-6 * CURVE_PROBS

@@ -1,4 +1,4 @@
-"""Runs a draft model for `drafters.model`, with the target's machinery: the same settings, edits and noise."""
+"""Runs a draft model for `drafters.model`, with the target's machinery: the same parameters, edits and noise."""
 
 from __future__ import annotations
 
@@ -9,64 +9,69 @@ import numpy as np
 from drafters.protocol import Drafts
 from pipeline.engine.model_runner import ModelRunner
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
-from pipeline.engine.scheduler import SchedulerOutput, share_out
+from pipeline.engine.scheduler import SchedulerOutput, grant_in_order
 
 
 class DraftModelRunner:
-    """Follows the `drafters.model.Sampler` protocol. A sequence is computed only when a token is asked of it."""
+    """Follows the `drafters.model.DraftModel` protocol. A sequence is computed only when a token is asked of it."""
 
-    def __init__(self, runner: ModelRunner, rules: ParamsCompiler) -> None:
-        self._runner, self._block_manager, self._sequences, self._rules = (
-            runner,
-            runner.block_manager,
-            runner.sequences,
-            rules,
-        )
+    def __init__(self, runner: ModelRunner, compiler: ParamsCompiler) -> None:
+        self._runner, self._compiler = runner, compiler
+        self._block_manager, self._sequences = runner.block_manager, runner.sequences
         self.context = runner.sequences.context
 
-    def open(self, slot: int, prompt: np.ndarray, seed: int, settings: Any) -> None:
-        self._sequences.open(slot, self._known(prompt), seed, self._rules.compile(settings))
-        self._sequences.logprobs[slot] = 0
+    def open(self, seq_id: int, prompt: np.ndarray, seed: int, params: Any) -> None:
+        self._sequences.open(seq_id, self._clipped(prompt), seed, self._compiler.compile(params))
+        self._sequences.logprobs[seq_id] = 0
 
-    def close(self, slot: int) -> None:
-        self._block_manager.release(slot)
-        self._sequences.close(slot)
+    def close(self, seq_id: int) -> None:
+        self._block_manager.release(seq_id)
+        self._sequences.close(seq_id)
 
-    def replace_from(self, slot: int, place: int, tokens: np.ndarray) -> None:
-        sequences, stop = self._sequences, place + len(tokens)
-        old = sequences.tokens[slot, place : min(stop, sequences.length[slot])]
-        same = int(np.append(old == tokens[: len(old)], False).argmin())
-        self._block_manager.rewind(slot, min(place + same, stop - 1))
-        sequences.tokens[slot, place:stop], sequences.length[slot] = self._known(tokens), stop
+    def replace_from(self, seq_id: int, position: int, tokens: np.ndarray) -> None:
+        sequences, end = self._sequences, position + len(tokens)
+        old = sequences.all_tokens(seq_id)[position:end]
+        changed = np.flatnonzero(old != tokens[: len(old)])
+        unchanged = int(changed[0]) if len(changed) else len(old)
+        self._block_manager.rewind(seq_id, min(position + unchanged, end - 1))  # the last is run, to sample from
+        sequences.tokens[seq_id, position:end] = self._clipped(tokens)
+        sequences.length[seq_id] = end
 
-    def draw(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        sequences, block_manager = self._sequences, self._block_manager
-        tokens, logprobs = np.full(len(slots), -1, np.int32), np.zeros(len(slots), np.float32)
-        lengths = sequences.length[slots]
-        for slot in slots[block_manager.held[slots] == 0].tolist():
-            # Only the prompt is shared: what follows it in another slot may be a guess, and be rewritten.
-            prefix = block_manager.find(sequences.tokens[slot, : sequences.prompt_length[slot]], prompts_only=True)
-            if block_manager.cost(prefix, int(sequences.length[slot])) <= block_manager.pool.free:
-                block_manager.open(slot, prefix)
-        left = np.flatnonzero(block_manager.held[slots])
-        left = left[(block_manager.grow(slots[left], lengths[left]) >= lengths[left]) & (lengths[left] < self.context)]
-        while len(left):
-            pending = lengths[left] - block_manager.computed[slots[left]]
-            counts = share_out(pending, self._runner.decoder.kernels.limits.tokens)
-            taken = np.count_nonzero(counts)
-            plan = SchedulerOutput(slots[left[:taken]], counts[:taken], (counts == pending)[:taken])
-            sampler_output = self._runner.run(plan, Drafts.empty(int(taken), 0)).sampler_output
-            block_manager.advance(plan.slots, plan.counts)
-            done, left = left[counts == pending], left[counts < pending]
-            tokens[done], logprobs[done] = sampler_output.tokens, sampler_output.logprobs
-        drawn = slots[tokens >= 0]
-        sequences.tokens[drawn, sequences.length[drawn]] = tokens[tokens >= 0]
-        sequences.length[drawn] += 1
+    def sample(self, seq_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        sequences, manager = self._sequences, self._block_manager
+        tokens, logprobs = np.full(len(seq_ids), -1, np.int32), np.zeros(len(seq_ids), np.float32)
+        lengths = sequences.length[seq_ids]
+        left = self._allocate(seq_ids, lengths)
+        while len(left):  # more than one pass only for a prefill that does not fit in one
+            uncomputed = lengths[left] - manager.computed[seq_ids[left]]
+            counts = grant_in_order(uncomputed, self._runner.decoder.kernels.limits.tokens)
+            taken, done = int(np.count_nonzero(counts)), counts == uncomputed
+            scheduled = SchedulerOutput(seq_ids[left[:taken]], counts[:taken], done[:taken])
+            sampled = self._runner.run(scheduled, Drafts.empty(taken, 0)).sampler_output
+            manager.advance(scheduled.seq_ids, scheduled.counts)
+            tokens[left[done]], logprobs[left[done]] = sampled.tokens, sampled.logprobs
+            left = left[~done]
+        grown = seq_ids[tokens >= 0]
+        sequences.tokens[grown, sequences.length[grown]] = tokens[tokens >= 0]
+        sequences.length[grown] += 1
         return tokens, logprobs
 
-    def is_end(self, slot: int, token: int) -> bool:
-        return self._sequences.is_end(slot, token)
+    def is_end(self, seq_id: int, token: int) -> bool:
+        return token in self._sequences.end_tokens[seq_id]
 
-    def _known(self, tokens: np.ndarray) -> np.ndarray:
+    def _allocate(self, seq_ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Give the sequences KV blocks while they last. Returns the indices of those that can be run."""
+        sequences, manager = self._sequences, self._block_manager
+        for seq_id in seq_ids[manager.num_blocks[seq_ids] == 0].tolist():
+            # Only the prompt is shared: what follows it in another sequence may be a draft, and be rewritten.
+            prompt = sequences.tokens[seq_id, : sequences.prompt_length[seq_id]]
+            prefix = manager.find_prefix(prompt, prompts_only=True)
+            if manager.blocks_needed(prefix, int(sequences.length[seq_id])) <= manager.pool.free:
+                manager.allocate(seq_id, prefix)
+        allocated = np.flatnonzero(manager.num_blocks[seq_ids])
+        fits = manager.grow(seq_ids[allocated], lengths[allocated]) >= lengths[allocated]
+        return allocated[fits & (lengths[allocated] < self.context)]
+
+    def _clipped(self, tokens: np.ndarray) -> np.ndarray:
         """A target whose matrices are padded further than the draft model's can sample an id from the padding."""
         return np.minimum(tokens, self._sequences.vocabulary - 1)

@@ -61,18 +61,23 @@ def _speculator_folder(target: Checkpoint, config: MlpConfig) -> Path:
     return folder
 
 
-def make_drafter(target: Checkpoint, config: DrafterConfig, slots: int, device: str) -> Drafter | None:
+def make_drafter(target: Checkpoint, config: DrafterConfig, max_sequences: int, device: str) -> Drafter | None:
     """Any drafter but a draft model, which needs a runner from `build`."""
-    if isinstance(config, SuffixConfig):
-        from drafters.suffix import SuffixDrafter
-
-        return SuffixDrafter(slots, max_tokens=config.max_tokens, tree=config.tree)
-    if isinstance(config, NgramConfig):
-        from drafters.ngram import NgramDrafter
-
-        return NgramDrafter(slots)
     if isinstance(config, MlpConfig):
         from drafters.mlp.drafter import MlpDrafter
 
-        return MlpDrafter(_speculator_folder(target, config), slots, device)
+        return MlpDrafter(_speculator_folder(target, config), max_sequences, device)
+    return make_model_free_drafter(config, max_sequences)
+
+
+def make_model_free_drafter(config: DrafterConfig, max_sequences: int) -> Drafter | None:
+    """None if the config is not that of a drafter which needs only tokens."""
+    if isinstance(config, SuffixConfig):
+        from drafters.suffix import SuffixDrafter
+
+        return SuffixDrafter(max_sequences, max_tokens=config.max_tokens, tree=config.tree)
+    if isinstance(config, NgramConfig):
+        from drafters.ngram import NgramDrafter
+
+        return NgramDrafter(max_sequences)
     return None

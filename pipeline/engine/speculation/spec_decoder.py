@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from drafters.protocol import Drafter, Drafts
-from pipeline.engine.model_runner import ModelRunner, among
-from pipeline.engine.scheduler import RequestState, SchedulerOutput, share_out
-from pipeline.engine.speculation.budget import DraftBudget, StepSize
+from pipeline.engine.model_runner import ModelRunner
+from pipeline.engine.scheduler import RequestState, SchedulerOutput, grant_in_order
+from pipeline.engine.speculation.budget import DraftBudget
+from pipeline.engine.speculation.step_cost import StepSize
 from pipeline.engine.speculation.verification import AcceptedTokens
 from reprise_kernels.compiling import compiled
 
@@ -20,119 +21,122 @@ log = logging.getLogger(__name__)
 
 
 @compiled
-def _copy_sound(
-    rows: np.ndarray,
-    limits: np.ndarray,
-    vocabulary: int,
-    counts: np.ndarray,
-    tokens: np.ndarray,
-    parents: np.ndarray,
-    chances: np.ndarray,
-    to_counts: np.ndarray,
-    to_tokens: np.ndarray,
-    to_parents: np.ndarray,
-    to_chances: np.ndarray,
-) -> None:
-    """Copy each draft up to its first token that is out of range, since kernels do not check."""
-    for i in range(len(rows)):
-        row, chance = rows[i], 1.0
-        for node in range(min(counts[i], limits[i], tokens.shape[1])):
-            if not (0 <= tokens[i, node] < vocabulary and -1 <= parents[i, node] < node and chances[i, node] >= 0):
+def _copy_valid(given: Drafts, limits: np.ndarray, vocabulary: int, drafts: Drafts, rows: np.ndarray) -> None:
+    """Copy each given draft into its row, up to its first token that is out of range, since kernels do not check."""
+    for i, row in enumerate(rows):
+        least_prob = 1.0
+        for node in range(min(given.counts[i], limits[i], given.tokens.shape[1])):
+            token, parent, prob = given.tokens[i, node], given.parents[i, node], given.probs[i, node]
+            if not (0 <= token < vocabulary and -1 <= parent < node and prob >= 0):
                 break
-            chance = min(chance, chances[i, node])
-            to_tokens[row, node], to_parents[row, node], to_chances[row, node] = (
-                tokens[i, node],
-                parents[i, node],
-                chance,
-            )
-            to_counts[row] += 1
+            least_prob = min(least_prob, prob)  # the budget relies on probabilities that never rise along a row
+            drafts.tokens[row, node], drafts.parents[row, node], drafts.probs[row, node] = token, parent, least_prob
+            drafts.counts[row] += 1
 
 
 class SpecDecoder:
     def __init__(self, runner: ModelRunner, drafter: Drafter | None, max_draft: int, *, adaptive: bool) -> None:
         self.drafter = drafter
-        self._runner, self._sequences, self._block_manager = runner, runner.sequences, runner.block_manager
+        self._decoder, self._sequences, self._block_manager = runner.decoder, runner.sequences, runner.block_manager
         self._max_draft = max_draft
         self._budget = DraftBudget() if adaptive and drafter else None
-        self._offered: np.ndarray | None = None
-        self._load = StepSize(0, 0, 0)
+        # Of the current step, from `draft` to `observe`:
+        self._size = StepSize(0, 0, 0)
+        self._proposed: Drafts | None = None
 
-    def start(self, ticket: RequestState) -> None:
-        self._ask(lambda drafter: drafter.start(ticket.slot, ticket.prompt, ticket.request.seed, ticket.rules.settings))
+    def start(self, state: RequestState) -> None:
+        self._call(lambda drafter: drafter.start(state.seq_id, state.prompt, state.request.seed, state.request.params))
 
-    def finish(self, slot: int) -> None:
-        self._ask(lambda drafter: drafter.finish(slot))
+    def finish(self, seq_id: int) -> None:
+        self._call(lambda drafter: drafter.finish(seq_id))
 
-    def draft(self, plan: SchedulerOutput) -> Drafts:
-        """Drafts for the plan's sequences, in the rows and blocks that it leaves over."""
-        drafts = Drafts.empty(len(plan.slots), self._max_draft if self.drafter else 0)
-        self._offered = None
+    def draft(self, scheduled: SchedulerOutput) -> Drafts:
+        """Drafts for the scheduled sequences, in the rows and KV blocks that the scheduler has left over."""
+        seq_ids = scheduled.seq_ids
         if self.drafter is None:
-            return drafts
-        sequences, limits = self._sequences, self._runner.decoder.kernels.limits
-        self._load = load = StepSize(
-            int(plan.counts.sum()),
-            int(np.count_nonzero(plan.sampled)),
-            int(self._block_manager.computed[plan.slots].sum()),
+            return Drafts.empty(len(seq_ids), 0)
+        sequences, step_limits = self._sequences, self._decoder.kernels.limits
+        self._size = size = StepSize(
+            rows=int(scheduled.counts.sum()),
+            sampled=int(np.count_nonzero(scheduled.sampled)),
+            cached=int(self._block_manager.computed[seq_ids].sum()),
         )
-        spare = min(limits.tokens - load.rows, limits.outputs - load.sampled)
-        lengths = sequences.length[plan.slots]
-        room = np.minimum(sequences.max_length[plan.slots] - lengths - 1, min(self._max_draft, spare)) * plan.sampled
-        forced = self._force(plan, room, drafts)
-        rows = np.flatnonzero((room > 0) & (lengths > sequences.prompt_length[plan.slots]) & (forced == 0))
-        floor = None if not len(rows) else self._budget.floor(load) if self._budget else 0.0
-        if floor is not None:
-            began = perf_counter()
-            self._ask(lambda drafter: self._propose(drafter, plan.slots[rows], rows, room[rows], floor, drafts))
-            if self._budget:
-                self._offered = drafts.counts.copy()
-                self._budget.choose(load, drafts, spare, perf_counter() - began)
-        counts = share_out(drafts.counts + forced, spare)
-        if counts.any():
-            held = self._block_manager.grow(plan.slots, lengths + counts)
-            counts = np.minimum(counts, held - lengths)
-        return drafts._replace(counts=counts)
+        spare_rows = min(step_limits.tokens - size.rows, step_limits.outputs - size.sampled)
+        lengths = sequences.length[seq_ids]
+        tokens_left = sequences.max_length[seq_ids] - lengths - 1  # after the one that the step samples anyway
+        limits = np.minimum(tokens_left, min(self._max_draft, spare_rows)) * scheduled.sampled
 
-    def learn(self, plan: SchedulerOutput, drafts: Drafts, kept: AcceptedTokens, seconds: float) -> None:
-        """Tell the drafter the new tokens, and the budget what the step took and gave."""
+        drafts = Drafts.empty(len(seq_ids), self._max_draft)
+        forced_counts = self._write_forced(scheduled, limits, drafts)
+        has_output = lengths > sequences.prompt_length[seq_ids]
+        rows = np.flatnonzero((limits > 0) & has_output & (forced_counts == 0))
+        self._proposed = None
+        min_prob = self._min_prob() if len(rows) else None
+        counts = drafts.counts
+        if min_prob is not None:
+            began = perf_counter()
+            self._call(
+                lambda drafter: self._write_proposed(drafter, seq_ids[rows], limits[rows], min_prob, drafts, rows)
+            )
+            if self._budget:
+                self._proposed = drafts
+                counts = self._budget.choose(size, drafts, spare_rows, perf_counter() - began)
+
+        counts = grant_in_order(counts + forced_counts, spare_rows)
+        if counts.any():  # a draft is cut short where blocks run out, and preempts nothing
+            capacities = self._block_manager.grow(seq_ids, lengths + counts)
+            counts = np.minimum(counts, capacities - lengths)
+        return Drafts(counts, drafts.tokens, drafts.parents, drafts.probs)
+
+    def observe(self, scheduled: SchedulerOutput, drafts: Drafts, accepted: AcceptedTokens, seconds: float) -> None:
+        """Tell the budget what the step took and gave, and the drafter the new tokens."""
         if self.drafter is None:
             return
         if self._budget:
-            load = self._load
-            self._budget.costs.observe(
-                load.rows + int(drafts.counts.sum()), load.rows - load.sampled, load.cached, seconds
-            )
-            if self._offered is not None:
-                self._budget.settle(self._offered, drafts, kept)
-        grown = np.flatnonzero(kept.counts)
-        if len(grown):
-            counts = kept.counts[grown]
-            tokens = kept.tokens[np.arange(kept.tokens.shape[1]) < kept.counts[:, None]]
-            starts = np.append(np.int32(0), counts.cumsum(dtype=np.int32))
-            wanted = self.drafter.wants_hidden
-            hidden = self._runner.decoder.hidden_states()[kept.rows[grown, counts - 1].tolist()] if wanted else None
-            self._ask(lambda drafter: drafter.extend(plan.slots[grown], starts, tokens, hidden))
+            self._budget.observe(self._size, self._proposed, drafts.counts, accepted, seconds)
+        grown = np.flatnonzero(accepted.counts)
+        if not len(grown):
+            return
+        counts = accepted.counts[grown]
+        tokens = accepted.tokens[np.arange(accepted.tokens.shape[1]) < accepted.counts[:, None]]
+        starts = np.zeros(len(grown) + 1, np.int32)
+        counts.cumsum(out=starts[1:])
+        hidden = None
+        if self.drafter.wants_hidden:
+            hidden = self._decoder.hidden_states()[accepted.rows[grown, counts - 1].tolist()]
+        self._call(lambda drafter: drafter.extend(scheduled.seq_ids[grown], starts, tokens, hidden))
 
-    def _force(self, plan: SchedulerOutput, room: np.ndarray, drafts: Drafts) -> np.ndarray:
-        """Write the tokens that a grammar forces as paths, and return their counts."""
-        forced = np.zeros(len(room), np.int32)
-        for i, slot in among(plan, self._sequences.grammars):
-            tokens = self._sequences.grammars[slot].forced(self._sequences.output(slot))[: room[i]]
+    def _min_prob(self) -> float | None:
+        return self._budget.min_prob(self._size) if self._budget else 0.0
+
+    def _write_forced(self, scheduled: SchedulerOutput, limits: np.ndarray, drafts: Drafts) -> np.ndarray:
+        """Write the tokens that a grammar forces as paths. Their counts are returned, as they need no budget."""
+        counts = np.zeros(len(limits), np.int32)
+        for i, seq_id in scheduled.sampled_among(self._sequences.grammars):
+            tokens = self._sequences.grammars[seq_id].forced(self._sequences.output_tokens(seq_id))[: limits[i]]
             if max(tokens, default=0) < self._sequences.vocabulary:
-                count = forced[i] = len(tokens)
-                drafts.tokens[i, :count], drafts.parents[i, :count] = tokens, np.arange(count) - 1
-        return forced
+                counts[i] = len(tokens)
+                drafts.tokens[i, : len(tokens)] = tokens
+                drafts.parents[i, : len(tokens)] = np.arange(len(tokens)) - 1
+        return counts
 
-    def _propose(
-        self, drafter: Drafter, slots: np.ndarray, rows: np.ndarray, limits: np.ndarray, floor: float, drafts: Drafts
+    def _write_proposed(
+        self,
+        drafter: Drafter,
+        seq_ids: np.ndarray,
+        limits: np.ndarray,
+        min_prob: float,
+        drafts: Drafts,
+        rows: np.ndarray,
     ) -> None:
-        given = drafter.propose(slots, limits, floor)
-        shape = (len(slots), given.tokens.shape[1])
+        given = drafter.propose(seq_ids, limits, min_prob)
+        shape = (len(seq_ids), given.tokens.shape[1])
         if [array.shape for array in given] != [shape[:1], shape, shape, shape]:
-            raise ValueError(f"its drafts do not have one row for each of {len(slots)} sequences")
-        _copy_sound(rows, limits, self._sequences.vocabulary, *given, *drafts)
+            raise ValueError(f"its drafts do not have one row for each of {len(seq_ids)} sequences")
+        _copy_valid(given, limits, self._sequences.vocabulary, drafts, rows)
 
-    def _ask(self, call: Callable[[Drafter], Any]) -> None:
+    def _call(self, call: Callable[[Drafter], Any]) -> None:
+        """Call the drafter, and drop it if it fails."""
         try:
             if self.drafter is not None:
                 call(self.drafter)

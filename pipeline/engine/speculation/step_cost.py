@@ -1,20 +1,40 @@
-"""What a step costs, learned while the job runs."""
+"""How long a step takes by its size, fitted to the steps that the job has timed."""
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import numpy as np
+import scipy  # `scipy.optimize` is slow to import, and loads at its first use
 
 from reprise_kernels.compiling import inlined
 
-_KNOTS = np.array([*range(1, 8), *(base << shift for shift in range(2, 9) for base in (2, 3)), 1024, 4096, 2.0**18])
-_SEGMENTS = len(_KNOTS) - 1
-_MEMORY = 0.998  # of a step's weight, for each later step
+# The numbers of rows at which the cost of one more row may change.
+_KNOTS = np.array([*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 4096, 2.0**18])
+_SEGMENT_ROWS = np.diff(_KNOTS)
+
+# The model's coefficients, in seconds: for a step; for a row in each segment between two knots; saved by a row that
+# is not sampled; and for a cached token.
+_COEFFICIENTS = len(_SEGMENT_ROWS) + 3
+_FIXED, _SLOPES, _UNSAMPLED, _CACHED = 0, slice(1, -2), -2, -1
+
+_DECAY = 0.998  # of a timed step's weight, for each later step
+_WARM_UP_STEPS = 32  # the model is fitted after each of these, and after every _REFIT_EVERY from then on
 _REFIT_EVERY = 16
+_OUTLIER_RATIO = 1.5  # a step that takes longer than this many times the prediction is cut down to that,
+_MAX_OUTLIER_CUT = 8  # but by no more than this factor, so that a real slowdown is still learned
+_MIN_FIXED_SHARE = 0.1  # of the fastest step, so that no step is predicted to be free
+
+
+class StepSize(NamedTuple):
+    rows: int  # tokens that go through the model
+    sampled: int  # of those rows
+    cached: int  # tokens in the KV cache that the step's sequences attend to
 
 
 @inlined
 def interpolate(x: float, xs: np.ndarray, ys: np.ndarray) -> float:
-    """The broken line through rising `xs`, continued past its ends."""
+    """As `np.interp`, but for one x, with no allocation, and continued in a straight line past the ends."""
     i = 1
     while i < len(xs) - 1 and xs[i] < x:
         i += 1
@@ -22,56 +42,73 @@ def interpolate(x: float, xs: np.ndarray, ys: np.ndarray) -> float:
 
 
 @inlined
-def step_seconds(rows: int, line: np.ndarray) -> float:
-    return interpolate(rows, _KNOTS, line)
+def step_seconds(rows: int, cost_curve: np.ndarray) -> float:
+    """The time for so many sampled rows with nothing cached, by a `StepCostModel.curve`."""
+    return interpolate(rows, _KNOTS, cost_curve)
 
 
 class StepCostModel:
-    """Seconds for a step = a constant + a broken line in its rows + terms for cached tokens and unsampled rows.
+    """A step's seconds, as a piecewise linear function of its rows, plus terms for unsampled rows and cached tokens.
 
-    The fit is by least squares on relative errors. Where there is no data, a slope follows its neighbours, and
-    leans to zero: that tempts the scheduler to try more rows, and so to learn what they cost.
+    The fit is by least squares on relative errors, with no coefficient below zero.
     """
 
     def __init__(self) -> None:
-        size = _SEGMENTS + 3
-        self._gram, self._moments = np.zeros((size, size)), np.zeros(size)
-        self._weights = np.zeros(size)
-        self.line = np.zeros(len(_KNOTS))  # seconds at each knot, with all rows sampled and nothing cached
-        self.cached_seconds = 0.0  # for each cached token
-        self._unit = 0.0  # seconds of the first step, which sets the priors' scale
-        self._seen: list[tuple[int, int, int, float]] = []
         self.steps = 0
+        self.curve = np.zeros(len(_KNOTS))  # seconds at each knot, with all rows sampled and nothing cached
+        self.seconds_per_cached_token = 0.0
+        self._coefficients = np.zeros(_COEFFICIENTS)
+        self._fastest_seconds = np.inf
+        self._new_steps: list[tuple[int, int, int, float]] = []
+        # The equations of all earlier steps, right-hand side last. Their QR factor stands for them in a fixed size.
+        self._equations: Any = np.empty((0, _COEFFICIENTS + 1))
 
-    def observe(self, rows: int, unsampled: int, cached: int, seconds: float) -> None:
-        self._seen.append((rows, unsampled, cached, max(seconds, 1e-9)))
+    def observe(self, size: StepSize, seconds: float) -> None:
+        self._new_steps.append((size.rows, size.sampled, size.cached, max(seconds, 1e-9)))
         self.steps += 1
-        if self.steps <= 2 * _REFIT_EVERY or self.steps % _REFIT_EVERY == 0:
-            self._refit()
+        if self.steps <= _WARM_UP_STEPS or self.steps % _REFIT_EVERY == 0:
+            self._add_equations()
+            self._fit()
 
-    def _refit(self) -> None:
-        rows, unsampled, cached, seconds = np.array(self._seen).T
-        self._seen.clear()
-        spans = np.clip(rows[:, None] - _KNOTS[:-1], 0, np.diff(_KNOTS))
-        features = np.column_stack([np.ones_like(rows), spans, -unsampled, cached])
-        if self.steps > 2 * _REFIT_EVERY:  # a pause, or a graph's capture, must not bend the line
-            seconds = np.minimum(seconds, np.maximum(1.5 * features @ self._weights, seconds / 8))
-        scaled, fading = features / seconds[:, None], _MEMORY ** len(rows)
-        self._gram = fading * self._gram + scaled.T @ scaled
-        self._moments = fading * self._moments + scaled.sum(0)
-        self._unit = min(self._unit or np.inf, seconds.min())
-        # What a weight would have to be for its feature alone to double a step of the size where it applies.
-        typical = np.maximum(self.line, self._unit)
-        reach = np.concatenate([[1 / self._unit], _KNOTS[:-1] / typical[:-1], np.array([64, 512]) / self._unit])
-        prior = np.diag(np.concatenate([[1e-4], np.full(_SEGMENTS, 2e-3), [0.05, 0.05]]) * reach**2)
-        bends = (np.eye(len(reach), k=1) - np.eye(len(reach)))[1:_SEGMENTS] * reach[1:_SEGMENTS, None]
-        system, free = self._gram + prior + 0.2 * bends.T @ bends, np.ones(len(reach), bool)
-        while True:  # no cost is negative: hold such weights at zero, and fit the others again
-            self._weights = np.zeros(len(reach))
-            self._weights[free] = np.linalg.solve(system[np.ix_(free, free)], self._moments[free])
-            if self._weights.min() >= 0:
-                break
-            free &= self._weights > 0
-        rises = self._weights[1 : 1 + _SEGMENTS] * np.diff(_KNOTS)
-        self.line = max(self._weights[0], 0.1 * self._unit) + np.concatenate([[0], rises.cumsum()])
-        self.cached_seconds = float(self._weights[-1])
+    def _add_equations(self) -> None:
+        """Each new step asks that predicted seconds / measured seconds = 1."""
+        rows, sampled, cached, seconds = np.array(self._new_steps).T
+        self._new_steps.clear()
+        rows_by_segment = np.clip(rows[:, None] - _KNOTS[:-1], 0, _SEGMENT_ROWS)
+        ones = np.ones_like(rows)
+        features = np.column_stack([ones, rows_by_segment, sampled - rows, cached])
+        if self.steps > _WARM_UP_STEPS:  # a pause, or a CUDA graph's capture, must not bend the curve
+            seconds = np.clip(_OUTLIER_RATIO * features @ self._coefficients, seconds / _MAX_OUTLIER_CUT, seconds)
+        self._fastest_seconds = min(self._fastest_seconds, seconds.min())
+        new = np.column_stack([features / seconds[:, None], ones])
+        old = self._equations * np.sqrt(_DECAY ** len(rows))
+        self._equations = np.linalg.qr(np.vstack([old, new]), mode="r")
+
+    def _priors(self) -> np.ndarray:
+        """Weak equations with a right-hand side of zero, which settle the sizes that no step has had.
+
+        There a slope follows its neighbours, and leans to zero. So untried rows look cheap, the budget tries them, and
+        their cost is learned. A `weight` counts in timed steps: 1 pulls as hard as one of those does.
+        """
+        # Times its scale, a coefficient is the share that it adds to a step of a size where it matters.
+        scale = np.empty(_COEFFICIENTS)
+        weight = np.empty(_COEFFICIENTS)
+        scale[_FIXED], weight[_FIXED] = 1 / self._fastest_seconds, 0.0001
+        scale[_SLOPES], weight[_SLOPES] = _KNOTS[:-1] / np.maximum(self.curve[:-1], self._fastest_seconds), 0.002
+        scale[_UNSAMPLED], weight[_UNSAMPLED] = 64 / self._fastest_seconds, 0.05  # a prefill of 64 rows
+        scale[_CACHED], weight[_CACHED] = 512 / self._fastest_seconds, 0.05  # a context of 512 tokens
+        smoothness_weight = 0.2
+
+        near_zero = np.diag(np.sqrt(weight) * scale)
+        slope_changes = np.diff(np.eye(_COEFFICIENTS)[_SLOPES], axis=0)
+        near_neighbour = np.sqrt(smoothness_weight) * scale[_SLOPES][:-1, None] * slope_changes
+        return np.vstack([near_zero, near_neighbour])
+
+    def _fit(self) -> None:
+        priors = self._priors()
+        left = np.vstack([self._equations[:, :-1], priors])
+        right = np.concatenate([self._equations[:, -1], np.zeros(len(priors))])
+        self._coefficients, _ = scipy.optimize.nnls(left, right, maxiter=100 * _COEFFICIENTS)
+        fixed = max(self._coefficients[_FIXED], _MIN_FIXED_SHARE * self._fastest_seconds)
+        self.curve = np.concatenate([[fixed], self._coefficients[_SLOPES] * _SEGMENT_ROWS]).cumsum()
+        self.seconds_per_cached_token = float(self._coefficients[_CACHED])

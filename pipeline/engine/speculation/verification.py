@@ -1,4 +1,7 @@
-"""Verification by equality: a drafted token is kept exactly when it is the token that was drawn before it."""
+"""Verification by equality: a drafted token is accepted exactly when it is the token sampled after its parent.
+
+A step without drafts is the same walk, of one token.
+"""
 
 from __future__ import annotations
 
@@ -11,95 +14,96 @@ from pipeline.engine.kv.block_manager import BlockManager
 from pipeline.engine.model_runner import ModelRunnerOutput
 from pipeline.engine.scheduler import SchedulerOutput
 from pipeline.engine.sequences import Sequences
-from reprise_kernels.compiling import compiled
+from reprise_kernels.compiling import compiled, inlined
 
-# How a sequence stands after a step. A negative status is the sampler's reason for picking no token.
-RUNNING, ENDED, STOPPED, FULL = range(4)  # ENDED by an end token; STOPPED by a stop string
+# A sequence's status after a step: running, or what finished it. A negative one is the sampler's reason for no token.
+RUNNING, END_TOKEN, STOP_STRING, MAX_LENGTH = range(4)
 
 
 class AcceptedTokens(NamedTuple):
-    """The tokens that a step adds to each of its S sequences. A stop string may still lower a count."""
+    """The tokens that a step adds to each of its S sequences, whose drafts have at most W."""
 
     counts: np.ndarray  # [S]
     status: np.ndarray  # [S]
     tokens: np.ndarray  # [S, W + 1]
-    rows: np.ndarray  # [S, W + 1] the output row that each was drawn from
+    rows: np.ndarray  # [S, W + 1] the output row that each was sampled from
     nodes: np.ndarray  # [S, W + 1] the drafted token that each equals; only the last can have none, -1
+
+
+@inlined
+def _child_with_token(drafts: Drafts, i: int, parent: int, token: int) -> int:
+    for node in range(parent + 1, drafts.counts[i]):
+        if drafts.parents[i, node] == parent and drafts.tokens[i, node] == token:
+            return node
+    return -1
 
 
 @compiled
 def _walk(
-    slots: np.ndarray,
-    room: np.ndarray,
-    ends: np.ndarray,
-    picked: np.ndarray,
-    first_outputs: np.ndarray,
-    draft_tokens: np.ndarray,
-    draft_parents: np.ndarray,
-) -> tuple[np.ndarray, ...]:
-    shape = (len(slots), draft_tokens.shape[1] + 1)
-    counts, status = np.zeros(len(slots), np.int32), np.zeros(len(slots), np.int32)
+    scheduled: SchedulerOutput,
+    drafts: Drafts,
+    sampled_tokens: np.ndarray,
+    output_starts: np.ndarray,
+    tokens_left: np.ndarray,
+    end_tokens: np.ndarray,
+) -> AcceptedTokens:
+    sequences, width = drafts.tokens.shape
+    counts, status = np.zeros(sequences, np.int32), np.zeros(sequences, np.int32)
+    shape = (sequences, width + 1)
     tokens, rows, nodes = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape, np.int32)
-    for i in range(len(slots)):
-        drafted, node = first_outputs[i + 1] - first_outputs[i] - 1, -1
-        while drafted >= 0:
-            row = first_outputs[i] + 1 + node
-            token = picked[row]
+    for i, seq_id in enumerate(scheduled.seq_ids):
+        if not scheduled.sampled[i]:
+            continue
+        node = -1
+        for depth in range(width + 1):
+            row = output_starts[i] + 1 + node
+            token = sampled_tokens[row]
             if token < 0:
                 status[i] = token
                 break
-            parent, node = node, -1
-            for child in range(parent + 1, drafted):
-                if draft_parents[i, child] == parent and draft_tokens[i, child] == token:
-                    node = child
-                    break
-            tokens[i, counts[i]], rows[i, counts[i]], nodes[i, counts[i]] = token, row, node
+            node = _child_with_token(drafts, i, node, token)
+            tokens[i, depth], rows[i, depth], nodes[i, depth] = token, row, node
             counts[i] += 1
-            if counts[i] == room[i]:
-                status[i] = FULL
-            for end in range(ends.shape[1]):
-                if ends[slots[i], end] == token:
-                    status[i] = ENDED
+            if counts[i] == tokens_left[seq_id]:
+                status[i] = MAX_LENGTH
+            for column in range(end_tokens.shape[1]):
+                if end_tokens[seq_id, column] == token:
+                    status[i] = END_TOKEN
             if status[i] != RUNNING or node < 0:
                 break
-    return counts, status, tokens, rows, nodes
+    return AcceptedTokens(counts, status, tokens, rows, nodes)
 
 
-def verify(sequences: Sequences, plan: SchedulerOutput, drafts: Drafts, outcome: ModelRunnerOutput) -> AcceptedTokens:
-    room = (sequences.max_length - sequences.length)[plan.slots]
-    drawn = outcome.sampler_output.tokens, outcome.first_outputs
-    return AcceptedTokens(*_walk(plan.slots, room, sequences.ends, *drawn, drafts.tokens, drafts.parents))
+def verify(sequences: Sequences, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> AcceptedTokens:
+    sampled_tokens, tokens_left = output.sampler_output.tokens, sequences.max_length - sequences.length
+    return _walk(scheduled, output.drafts, sampled_tokens, output.output_starts, tokens_left, sequences.end_tokens)
 
 
 @compiled
 def _append(
-    slots: np.ndarray,
-    counts: np.ndarray,
-    tokens: np.ndarray,
-    nodes: np.ndarray,
-    known: np.ndarray,
+    seq_ids: np.ndarray,
+    accepted: AcceptedTokens,
+    sequence_tokens: np.ndarray,
     lengths: np.ndarray,
-    blocks: np.ndarray,
-    size: int,
+    block_tables: np.ndarray,
+    block_size: int,
 ) -> np.ndarray:
-    moves, moved = np.empty((counts.sum(), 2), np.int32), 0
-    for i in range(len(slots)):
-        slot = slots[i]
-        for depth in range(counts[i]):
-            place, stored = lengths[slot] + depth, lengths[slot] + nodes[i, depth]
-            known[slot, place] = tokens[i, depth]
-            if depth < counts[i] - 1 and stored != place:
-                moves[moved, 0] = blocks[slot, stored // size] * size + stored % size
-                moves[moved, 1] = blocks[slot, place // size] * size + place % size
-                moved += 1
-        lengths[slot] += counts[i]
-    return moves[:moved]
+    """Returns the pairs of KV slots to copy: a tree's nodes were stored in the draft's order, not the path's."""
+    copies, count = np.empty((accepted.counts.sum(), 2), np.int32), 0
+    for i, seq_id in enumerate(seq_ids):
+        for depth in range(accepted.counts[i]):
+            position, stored_at = lengths[seq_id] + depth, lengths[seq_id] + accepted.nodes[i, depth]
+            sequence_tokens[seq_id, position] = accepted.tokens[i, depth]
+            if depth < accepted.counts[i] - 1 and stored_at != position:
+                copies[count, 0] = block_tables[seq_id, stored_at // block_size] * block_size + stored_at % block_size
+                copies[count, 1] = block_tables[seq_id, position // block_size] * block_size + position % block_size
+                count += 1
+        lengths[seq_id] += accepted.counts[i]
+    return copies[:count]
 
 
-def commit(block_manager: BlockManager, plan: SchedulerOutput, kept: AcceptedTokens) -> None:
-    """Append the kept tokens. All but the last of a sequence's were drafted, so are in the cache already."""
-    known = block_manager.sequences.tokens, block_manager.sequences.length
-    moves = _append(
-        plan.slots, kept.counts, kept.tokens, kept.nodes, *known, block_manager.blocks, block_manager.block_size
-    )
-    block_manager.advance(plan.slots, plan.counts + np.maximum(kept.counts - 1, 0), moves)
+def commit(manager: BlockManager, scheduled: SchedulerOutput, accepted: AcceptedTokens) -> None:
+    """Append the accepted tokens. All but the last of a sequence's were drafted, so are in the KV cache already."""
+    seq_ids, sequences = scheduled.seq_ids, manager.sequences
+    copies = _append(seq_ids, accepted, sequences.tokens, sequences.length, manager.block_tables, manager.block_size)
+    manager.advance(seq_ids, scheduled.counts + np.maximum(accepted.counts - 1, 0), copies)

@@ -6,6 +6,7 @@ import pytest
 from pipeline.checking.teacher_forcing import TeacherForcer
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
 from tests.support.engines import content, make_engine, opened, plainly, request
+from tests.support.kv_invariants import check_block_manager
 from tests.support.schedules import random_requests
 from tests.support.tiny import END, VOCABULARY
 
@@ -18,7 +19,7 @@ def force(model, requests, scripts, **engine):
     done = {}
     while not forcer.engine.idle:
         done |= {one.completion.key: one for one in forcer.step()}
-        forcer.engine.block_manager.check()
+        check_block_manager(forcer.engine.block_manager)
     assert forcer.engine.drafter is not None
     return [done[one.key] for one in requests], forcer.engine.counters
 
@@ -55,7 +56,7 @@ def test_after_a_mismatch_it_goes_on_from_the_given_token_and_scores_that_one(ti
     greedy = request([7, 8, 9], temperature=0, max_tokens=1, logprobs=5, logit_bias={END: -100})
     (best, best_logprob), _, (third, third_logprob), *_ = plainly(tiny_model, [greedy])[0].top_logprobs[0]
     rest = plainly(tiny_model, [request([7, 8, 9, third], temperature=0, max_tokens=9, ignore_eos=True)])[0].token_ids
-    longer = replace(greedy, settings=greedy.settings.updated({"max_tokens": 10}))
+    longer = replace(greedy, params=greedy.params.updated({"max_tokens": 10}))
     ((completion, mismatches),), _ = force(tiny_model, [longer], [[third, *rest]])
     assert mismatches == [(0, best, pytest.approx(best_logprob - third_logprob, abs=1e-5))]
     assert (completion.token_ids, completion.logprobs[0]) == ([third, *rest], pytest.approx(third_logprob, abs=1e-5))

@@ -3,6 +3,7 @@ import pytest
 from pipeline.engine.speculation.drafter_config import DraftModelConfig, NgramConfig, SuffixConfig
 from tests.support.engines import content, generate, make_engine, plainly, request
 from tests.support.schedules import check_random_schedule
+from tests.support.suffix_invariants import check_suffix_cache
 from tests.support.tiny import save_tiny
 
 
@@ -44,4 +45,4 @@ def test_a_suffix_cache_that_evicts_under_its_readers_changes_nothing(tiny_model
     engine = make_engine(tiny_model, SuffixConfig(adaptive=False, max_tokens=100), max_sequences=3)
     assert content(generate(engine, requests)) == plainly(tiny_model, requests)
     assert engine.counters.accepted_tokens > 20
-    engine.drafter.check()
+    check_suffix_cache(engine.drafter)

@@ -39,7 +39,7 @@ def test_a_stop_is_found_at_the_first_token_whose_whole_text_has_it(make):
 def test_a_raw_completion_keeps_its_leading_space():
     tokenizer = sentencepiece()
     *prompt, word = tokenizer.encode("b a", add_special_tokens=False)
-    assert Detokenizer(tokenizer, prompt[-1], SamplingParams()).whole([word]) == " a"
+    assert Detokenizer(tokenizer, prompt[-1], SamplingParams()).decode([word]) == " a"
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,22 @@
-"""Faults of one row, and of the engine's set-up."""
+"""The step's stages, and faults of one row and of the engine's set-up."""
 
+import copy
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pipeline.engine.model_runner import ModelRunner
+from pipeline.engine.output_processor import OutputProcessor
 from pipeline.engine.speculation.drafter_config import DraftModelConfig
 from pipeline.engine.speculation.drafter_factory import check_drafter
 from pipeline.errors import JobError, UsageError
 from reprise_kernels import probe
 from reprise_kernels.cpu.backend import CpuKernels
 from tests.support.engines import content, generate, make_engine, opened, plainly, request
+from tests.support.schedules import check_random_schedule
 from tests.support.tiny import END, VOCABULARY, save_tiny
 
 GOOD = [request([5, 6, 7 + seed], seed) for seed in range(1, 4)]
@@ -37,6 +42,20 @@ def test_a_bad_request_is_its_own_error(tiny_model, bad, error):
     assert (found.finish_reason, found.token_ids, found.text) == ("error", [], "")
     assert found.error.startswith(error)
     assert content(others) == plainly(tiny_model, GOOD)
+
+
+@pytest.mark.parametrize(("stage", "method"), [(ModelRunner, "run"), (OutputProcessor, "cut_at_stop_strings")])
+def test_a_stage_leaves_the_records_that_it_is_given_as_they_are(tiny_model, monkeypatch, stage, method):
+    original = getattr(stage, method)
+
+    def checked(self, *records):
+        before = copy.deepcopy(records)
+        result = original(self, *records)
+        np.testing.assert_equal(records, before)
+        return result
+
+    monkeypatch.setattr(stage, method, checked)
+    assert check_random_schedule(tiny_model, 0, count=40).accepted_tokens > 0
 
 
 def test_a_prompt_one_short_of_the_context_gets_one_token(tiny_model):

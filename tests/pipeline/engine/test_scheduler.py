@@ -2,6 +2,7 @@ import pytest
 
 from pipeline.errors import JobError
 from tests.support.engines import content, generate, make_engine, plainly, request
+from tests.support.kv_invariants import check_block_manager
 
 PROMPT = list(range(10, 51))
 
@@ -62,6 +63,6 @@ def test_cancelling_frees_running_preempted_and_waiting_requests(tiny_model):
     done = []
     while not engine.idle:
         done += engine.step()
-        engine.block_manager.check()
+        check_block_manager(engine.block_manager)
     assert content(done) == plainly(tiny_model, [requests[1], requests[4]])
     assert (engine.kv_use, engine.room) == (0, 4)

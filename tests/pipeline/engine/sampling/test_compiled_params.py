@@ -45,15 +45,13 @@ def counted(frequency, presence):
     ],
 )
 def test_edits_agree_with_transformers_at_every_node_of_a_tree(tiny_model, settings, processors):
-    rules, random = (
-        ParamsCompiler(*opened(tiny_model)).compile(SamplingParams().updated(settings)),
-        np.random.default_rng(0),
-    )
+    edits = ParamsCompiler(*opened(tiny_model)).compile(SamplingParams().updated(settings)).edits
+    random = np.random.default_rng(0)
     entries = np.full(VOCABULARY, -1, np.int32)
     for _ in range(20):
         known = np.array([*PROMPT, *random.integers(60, 63, random.integers(6))], np.int32)
         draft, parents = random.integers(60, 63, 8).astype("i4"), random.integers(-1, np.arange(8)).astype("i4")
-        counts, tokens, values = write_edits(known, np.int32(len(PROMPT)), draft, parents, entries, *rules.edits)
+        counts, tokens, values = write_edits(edits, known, np.int32(len(PROMPT)), draft, parents, entries)
         sampling = plain_sampling(9, edit_starts=np.cumsum([0, *counts]), edit_tokens=tokens, edit_values=values)
         texts = {-1: known.tolist()}
         for node in range(-1, 8):
@@ -64,12 +62,12 @@ def test_edits_agree_with_transformers_at_every_node_of_a_tree(tiny_model, setti
             torch.testing.assert_close(reference.edited(logits[0], sampling, node + 1), expected[0], atol=1e-5, rtol=0)
 
 
-def frequencies(logits, sampling=20_000, **settings):
-    kernels = CpuKernels(Limits(sampling, sampling, 1, sampling), threads=1)
+def frequencies(logits, samples=20_000, **settings):
+    kernels = CpuKernels(Limits(samples, samples, 1, samples), threads=1)
     buffer = kernels.buffer(Rows.OUTPUTS, len(logits), float32=True)
-    kernels.write(buffer, logits.expand(sampling, -1))
-    place = np.arange(sampling)
-    step = plain_step([Piece([0] * sampling, range(sampling))], seeds=place // 100, indices=place % 100, **settings)
+    kernels.write(buffer, logits.expand(samples, -1))
+    row = np.arange(samples)
+    step = plain_step([Piece([0] * samples, range(samples))], seeds=row // 100, indices=row % 100, **settings)
     return np.bincount(kernels.run(step, lambda: kernels.sample(buffer)).tokens, minlength=len(logits))
 
 

@@ -1,10 +1,11 @@
-"""The scheduler against simulated machines and drafters. No clock is read."""
+"""The budget against simulated machines and drafters. No clock is read."""
 
 import numpy as np
 import pytest
 
 from drafters.protocol import Drafts
-from pipeline.engine.speculation.budget import DraftBudget, StepSize
+from pipeline.engine.speculation.budget import DraftBudget
+from pipeline.engine.speculation.step_cost import StepSize
 from pipeline.engine.speculation.verification import AcceptedTokens
 
 DEPTH = 8
@@ -21,23 +22,23 @@ def gpu(rows):
 def simulate(machine, sequences, real, stated, drafter_seconds, steps=1200):
     """Tokens a second over those of plain decoding, and the share of steps that called the drafter."""
     budget, random = DraftBudget(), np.random.default_rng(0)
-    load, depths = StepSize(sequences, sequences, 100 * sequences), np.arange(DEPTH, dtype=np.int32)
+    size, depths = StepSize(sequences, sequences, 100 * sequences), np.arange(DEPTH, dtype=np.int32)
     tokens = seconds = calls = 0
     for _ in range(steps):
-        drafts, floor = Drafts.empty(sequences, DEPTH), budget.floor(load)
-        if floor is not None:
-            drafts.tokens[:], drafts.parents[:], drafts.chances[:] = 1, depths - 1, stated ** (depths + 1)
-            drafts.counts[:] = (drafts.chances >= floor).sum(1)
-            offered, calls, seconds = drafts.counts.copy(), calls + 1, seconds + drafter_seconds
-            budget.choose(load, drafts, 2000, drafter_seconds)
+        drafts, min_prob = Drafts.empty(sequences, DEPTH), budget.min_prob(size)
+        verified = drafts.counts
+        if min_prob is not None:
+            drafts.tokens[:], drafts.parents[:], drafts.probs[:] = 1, depths - 1, stated ** (depths + 1)
+            drafts.counts[:] = (drafts.probs >= min_prob).sum(1)
+            calls, seconds = calls + 1, seconds + drafter_seconds
+            verified = budget.choose(size, drafts, 2000, drafter_seconds)
         right = (random.random((sequences, DEPTH + 1)) < real).cumprod(1).astype(np.int32)
-        counts = (np.minimum(right.sum(1), drafts.counts) + 1).astype(np.int32)
+        counts = (np.minimum(right.sum(1), verified) + 1).astype(np.int32)
         nodes = np.tile(np.arange(DEPTH + 1, dtype=np.int32), (sequences, 1))
-        rows = sequences + int(drafts.counts.sum())
+        rows = sequences + int(verified.sum())
         took = machine(rows) * random.uniform(0.95, 1.05) * (20 if random.random() < 0.005 else 1)
-        budget.costs.observe(rows, 0, load.cached, took)
-        if floor is not None:
-            budget.settle(offered, drafts, AcceptedTokens(counts, counts * 0, right, nodes, nodes))
+        accepted = AcceptedTokens(counts, counts * 0, right, nodes, nodes)
+        budget.observe(size, None if min_prob is None else drafts, verified, accepted, took)
         tokens, seconds = tokens + counts.sum(), seconds + machine(rows)
     return tokens / seconds / (sequences / machine(sequences)), calls / steps
 
@@ -65,3 +66,21 @@ def test_a_slow_drafter_that_pays_is_always_called():
     speedup, calls = simulate(cpu, 1, 0.8, 0.8, cpu(1) / 2)
     assert speedup > 2.3
     assert calls > 0.99
+
+
+def test_a_drafter_in_debt_is_tried_again_when_the_batch_has_halved():
+    budget, nothing = DraftBudget(), np.zeros(8, np.int32)
+    budget.observe(StepSize(8, 8, 0), None, nothing, None, cpu(8))
+    assert budget.min_prob(StepSize(8, 8, 0)) is not None
+    budget.choose(StepSize(8, 8, 0), Drafts.empty(8, DEPTH), 100, drafter_seconds=1000 * cpu(8))
+    called = [budget.min_prob(StepSize(batch, batch, 0)) is not None for batch in (8, 6, 5, 4)]
+    assert called == [False, False, False, True]
+
+
+def test_the_likeliest_tokens_of_the_whole_batch_get_the_rows():
+    budget, size, drafts = DraftBudget(), StepSize(3, 3, 0), Drafts.empty(3, 3)
+    budget.observe(size, None, drafts.counts, None, gpu(3))
+    drafts.counts[:], drafts.probs[:] = 3, [[0.5, 0.2, 0.1], [0.9, 0.8, 0.7], [0.6, 0.4, 0.3]]
+    budget.min_prob(size)
+    assert budget.choose(size, drafts, 6, 0.0).tolist() == [1, 3, 2]
+    assert drafts.counts.tolist() == [3, 3, 3]

@@ -10,12 +10,11 @@ from tests.support.tiny import save_tiny
 def test_a_model_drafting_for_itself_is_always_right_under_any_settings(tiny_model):
     """This holds only if the draft model has the target's noise, edits and masks."""
     requests = random_requests(np.random.default_rng(0), 60, 40, 60)
-    requests = [one for one in requests if not one.settings.stop]
+    requests = [one for one in requests if not one.params.stop]
     engine = make_engine(tiny_model, DraftModelConfig(5, False, str(tiny_model)), max_step_tokens=64)
     found = generate(engine, requests)
     assert content(found) == plainly(tiny_model, requests)
-    efforts = [one.spec_stats for one in found]
-    assert [spec_stats.draft_tokens for spec_stats in efforts] == [len(spec_stats.drafted) for spec_stats in efforts]
+    assert [one.spec_stats.draft_tokens for one in found] == [len(one.spec_stats.drafted) for one in found]
     assert engine.counters.accepted_tokens > 300
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from pipeline.engine.sampling.grammar import GrammarCursor
+from pipeline.errors import RowError
 from tests.support.engines import Oracle, content, generate, make_engine, opened, plainly, request
 
 PROMPT = [0, 3, 70, 71, 72, 1, 4]
@@ -85,10 +87,29 @@ def test_a_banned_word_of_several_tokens_takes_effect_inside_a_draft(tiny_model)
     assert found.token_ids[at + 2] != letters[at + 2]
 
 
+@pytest.mark.parametrize("right", [True, False], ids=["the output reaches it", "only a draft reaches it"])
+def test_a_grammar_that_fails_inside_a_draft_fails_the_row_only_as_plain_decoding_would(tiny_model, monkeypatch, right):
+    one = request(PROMPT, **LETTERS)
+    letters = plainly(tiny_model, [one])[0].token_ids
+    failing = letters[:6] if right else [*letters[:5], next(token for token in letters if token != letters[5])]
+    mask, failures = GrammarCursor._mask, []
+
+    def failing_mask(cursor, output):
+        if output == failing:
+            failures.append(output)
+            raise RowError("constraint_failed", "too complex.")
+        return mask(cursor, output)
+
+    monkeypatch.setattr(GrammarCursor, "_mask", failing_mask)
+    [found] = generate(make_engine(tiny_model, Oracle({0: [*failing, *letters[6:]]}), max_draft=20), [one])
+    assert len(failures) == 1 + right
+    assert (found.error, found.token_ids) == (("constraint_failed: too complex.", []) if right else (None, letters))
+
+
 def test_a_step_without_a_draft_is_not_counted_as_one(tiny_model):
     class Silent(Oracle):
-        def propose(self, slots, limits, floor):
-            return super().propose(slots, limits, floor)._replace(counts=slots * 0)
+        def propose(self, seq_ids, limits, min_prob):
+            return super().propose(seq_ids, limits, min_prob)._replace(counts=seq_ids * 0)
 
     [found] = generate(make_engine(tiny_model, Silent({})), [request(PROMPT, ignore_eos=True)])
     assert (found.spec_stats.passes, found.spec_stats.drafts, found.spec_stats.draft_tokens) == (24, 0, 0)
@@ -111,9 +132,9 @@ def test_the_drafter_gets_the_state_that_its_last_token_was_drawn_from(tiny_mode
     class Watcher(Oracle):
         wants_hidden = True
 
-        def extend(self, slots, starts, tokens, hidden):
+        def extend(self, seq_ids, starts, tokens, hidden):
             seen.append(((hidden @ head.T).argmax(1).tolist(), tokens[starts[1:] - 1].tolist()))
-            super().extend(slots, starts, tokens, hidden)
+            super().extend(seq_ids, starts, tokens, hidden)
 
     requests = [request([*PROMPT, 9 + seed], seed, temperature=0) for seed in range(3)]
     truth = {one.key: one.token_ids[:7] for one in plainly(tiny_model, requests)}
