@@ -1,6 +1,7 @@
-# The default choice of each group. A file holds only what sets its choice apart: every key's type, default and
-# meaning stand once, in the dataclasses that pipeline/job/job_config.py gathers. `--help` lists them.
+# The default choice of each group, and the keys that all choices of a group share.
+# `reprise run --help` says what each key means, and `reprise run --cfg job` shows the composed config.
 defaults:
+  - _self_
   - dataset: mt-bench
   - model: smollm2-135m
   - sampling: default
@@ -9,4 +10,21 @@ defaults:
   - executor: ray
   - tracking: mlflow
   - output: default
-  - _self_
+
+seed: 0
+job: null
+date: null
+dry_run: false
+
+dataset:
+  path: null
+  limit: null
+  turns: null
+  id: null
+  system: null
+
+model:
+  revision: null
+  dtype: auto
+  max_context: null
+  template_args: {}

@@ -14,7 +14,8 @@ from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import open_run
 from pipeline.errors import JobError, UsageError
 from pipeline.job import launch
-from pipeline.job.compose import choices_of, compose_keys, flattened
+from pipeline.job.job_config import dated_folder, flattened, presets
+from pipeline.job.keys.overrides import compose_keys
 
 __all__ = ["JobError", "JobResult", "Record", "UsageError", "generate", "run_job"]
 
@@ -38,10 +39,10 @@ def run_job(keys: Mapping[str, Any]) -> JobResult:
     config = compose_keys(keys)
     if config.dry_run:
         raise UsageError("dry_run gives no result. Use it with the `run` command.")
-    config.output.dir = config.output.dir or launch.dated_folder()
-    outcome, _ = launch.run_job(config)
+    config.output.dir = config.output.dir or dated_folder()
+    result, _ = launch.run_job(config)
     address = config.output.dir
-    return JobResult(address if "://" in address else os.path.abspath(os.path.expanduser(address)), outcome.summary)
+    return JobResult(address if "://" in address else os.path.abspath(os.path.expanduser(address)), result.summary)
 
 
 def generate(
@@ -72,7 +73,7 @@ def generate(
         job = {"executor": "local", "tracking": "none", "output.dir": Path(scratch, "run"), "seed": seed}
         job |= others | flattened({"sampling": sampling}) | {"dataset": "file", "dataset.path": file}
         if model is not None:
-            job["model" if model in choices_of("model") else "model.name"] = model
+            job["model" if model in presets("model") else "model.name"] = model
         return list(run_job(job).records())
 
 

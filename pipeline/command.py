@@ -19,7 +19,9 @@ from pipeline.logs import logging_to
 from pipeline.signals import Stopped, stop_on_signals
 
 PROGRAM = "reprise"
-RARE_COLLECTIONS = 100_000  # new objects. At Python's own threshold, the collector takes a fifth of the imports' time
+# New objects between garbage collections. At Python's own threshold, the collector takes a fifth of the imports' time.
+RARE_COLLECTIONS = 100_000
+_in_terminal = False
 
 
 def command_line(command: str, *words: str) -> str:
@@ -31,7 +33,7 @@ def command_line(command: str, *words: str) -> str:
 
 
 def _shortest(program: str) -> str:
-    """A shell hands over the whole path of a program that it found on PATH."""
+    """The bare name if PATH finds the program, a relative path if it is below the working folder, or else its path."""
     name = os.path.basename(program)
     if shutil.which(name) == program:
         return name
@@ -40,7 +42,7 @@ def _shortest(program: str) -> str:
 
 
 def parser_for(command: str, description: str) -> argparse.ArgumentParser:
-    """No option may be abbreviated, or a new one could break a script that works today."""
+    """Options cannot be abbreviated, since adding one could then make a script's abbreviation ambiguous."""
     return argparse.ArgumentParser(prog=command_line(command), description=description, allow_abbrev=False)
 
 
@@ -64,7 +66,7 @@ def guarded(work: Callable[[], int], *, failure: int = 1, resume: Callable[[], s
 
 
 def leave(code: int) -> NoReturn:
-    """End the process."""
+    """End the process with this exit code."""
     if code not in (0, 3):  # a thread may be in a kernel or waiting for storage, which would hold up or crash an exit
         with suppress(OSError):
             sys.stdout.flush()
@@ -76,15 +78,21 @@ def leave(code: int) -> NoReturn:
 
 @contextmanager
 def terminal() -> Iterator[None]:
-    """Within the block the log goes to stderr, and SIGINT and SIGTERM raise Stopped."""
+    """Within the block the log goes to stderr, and SIGINT and SIGTERM raise Stopped. Such blocks may be nested."""
+    global _in_terminal
+    if _in_terminal:
+        yield
+        return
     if isinstance(sys.stdout, io.TextIOWrapper):  # a scheduler's locale may be ASCII, and ids and prompts are not
         sys.stdout.reconfigure(errors="backslashreplace")
     thresholds = gc.get_threshold()
     gc.set_threshold(RARE_COLLECTIONS)
+    _in_terminal = True
     try:
         with stop_on_signals(), logging_to(_write_above_the_bar):
             yield
     finally:
+        _in_terminal = False
         gc.set_threshold(*thresholds)
 
 

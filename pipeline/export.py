@@ -10,7 +10,7 @@ from pipeline.command import guarded, leave, parser_for
 from pipeline.data.store.output_config import EXPORT_FORMATS
 from pipeline.errors import UsageError
 
-_OF_THE_RUN = ("data", "stats", "attempts", "manifest.json", "summary.json")
+_RUN_CONTENTS = ("data", "stats", "attempts", "manifest.json", "summary.json")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,7 +38,7 @@ def _export(folder: str, format: str, address: str, model: str | None) -> int:
     file = Location.of(address)
     if file.is_folder() or (file.local and os.path.exists(file.path) and not os.path.isfile(file.path)):
         raise UsageError(f"{file} is not a file. Name one, or - for stdout.")
-    if any(f"{file.path}/".startswith(f"{run.folder.root.path}/{name}/") for name in _OF_THE_RUN):
+    if any(f"{file.path}/".startswith(f"{run.folder.root.path}/{name}/") for name in _RUN_CONTENTS):
         raise UsageError(f"{file} is part of the run itself. Name another file, such as exports/{format}.jsonl in it.")
     print(f"Exported: {file} ({export_to_file(run, format, file, model)})")
     return 0

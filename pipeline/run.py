@@ -2,89 +2,74 @@
 
 from __future__ import annotations
 
-import contextlib
-import shlex
+import argparse
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from pipeline.command import command_line, guarded, leave
+from pipeline.command import command_line, guarded, leave, parser_for
 from pipeline.data.store.credentials import redact
-from pipeline.job.compose import Override, compose_job
-from pipeline.job.sweep import Variant, expand
-from pipeline.job.usage import usage
+from pipeline.errors import UsageError
+from pipeline.job.job_config import PRIMARY_CONFIG
+from pipeline.job.keys.usage import describe_keys
 
-if TYPE_CHECKING:
-    from pipeline.cluster.attempt import AttemptResult
+_DESCRIPTION = """\
+Runs a job, or resumes the one in output.dir.
 
-_MULTIRUN = ("--multirun", "-m")
+A text key takes its value as it is. A list or object key takes JSON, @file or [a,b]; a list key takes one item too.
+Exit codes: 0 done; 2 bad configuration or input; 3 done, but some rows hold an error; 130, 143 stopped; 1 failed."""
+_INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    if {"-h", "--help"}.intersection(words):
-        print(usage(command_line("run")))
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = _parser()
+    if {"-h", "--help"}.intersection(arguments):
+        print(f"{parser.format_help()}\n{describe_keys()}")
         return 0
-    return guarded(lambda: _run(words), resume=lambda: command_line("run", *map(redact, words)))
+    return guarded(lambda: _run(parser, arguments), resume=lambda: command_line("run", *map(redact, arguments)))
 
 
-def _run(words: list[str]) -> int:
-    """Adds to the words the folder and the date that were left to chance, so that they resume the job."""
-    keys = [word for word in words if word not in _MULTIRUN]
-    sweeping = len(keys) < len(words)
-    variants = expand(keys) if sweeping else [Variant("", keys, [])]
-    configs = [compose_job(variant.words) for variant in variants]
-
-    from pipeline.data.store.location import Location
-    from pipeline.job.dry_run import dry_run
-    from pipeline.job.launch import dated_folder, run_job
-
-    new_folder = dated_folder()
-    if not any(config.output.dir for config in configs):
-        words.append(f"output.dir={new_folder}")
-    if all(config.date for config in configs) and "date" not in {Override.parse(word).key for word in keys}:
-        words.append(f"date={configs[0].date}")
-    errors = 0
-    for variant, config in zip(variants, configs, strict=True):
-        folder = Location.of(config.output.dir or new_folder)
-        if sweeping:
-            folder /= variant.name
-            print(f"Job {variant.name.partition('-')[0]}: {redact(shlex.join(variant.swept))}", flush=True)
-        config = replace(config, output=replace(config.output, dir=folder.address))
-        with contextlib.redirect_stdout(sys.stderr):  # Ray prints its events, and stdout is for results
-            if config.dry_run:
-                report, failed = dry_run(config)
-            else:
-                outcome, exports = run_job(config)
-                report, failed = _closing_words(outcome, exports, str(folder)), outcome.summary["errors"]
-        print(report, flush=True)
-        errors += failed
-    return 3 if errors else 0
+def _parser() -> argparse.ArgumentParser:
+    """Hydra's flags. Its own parser would import all of Hydra for --help."""
+    parser = parser_for("run", _DESCRIPTION)
+    parser.usage = "%(prog)s [options] [key=value ...]"
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.exit_on_error = False
+    add, add_action = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add_action("-m", "--multirun", action="store_true", help="sweep at commas; each job gets a subfolder of output.dir")
+    add_action("-c", "--cfg", choices=("job", "hydra", "all"), help="show the composed config, and run nothing")
+    add_action("-i", "--info", nargs="?", const="all", choices=_INFO_TOPICS, help="show what Hydra found, and where")
+    add("--resolve", action="store_true", help="with --cfg: resolve the interpolations")
+    add("-p", "--package", metavar="KEY", help="with --cfg: show only this part")
+    add("-cd", "--config-dir", metavar="DIR", help="a folder of your own config files")
+    add("-cn", "--config-name", metavar="NAME", default=PRIMARY_CONFIG, help="the primary config file")
+    return parser
 
 
-def _closing_words(outcome: AttemptResult, exports: dict[str, str], folder: str) -> str:
-    summary = outcome.summary
-    lines = [
-        f"{'Finished' if outcome.fresh else 'Already finished'}: {summary['completions']:,} completions, "
-        f"{summary['output_tokens']:,} tokens in {summary['seconds']:,.1f} s "
-        f"({summary['tokens_per_s']:,.0f} tokens/s, {summary['tokens_per_step']:.2f} tokens per step)"
-    ]
-    if summary.get("reused"):
-        lines.append(f"Reused: {summary['reused']:,} of the completions, whose tokens are not counted above")
-    if summary["errors"]:
-        lines.append(f"Errors: {summary['errors']:,} of the completions, in the `error` column. The first rows:")
-        lines += [f"  id {entry['id']!r}: {entry['error']:.200}" for entry in summary["first_errors"]]
-    if shared := summary["replication"]:
-        lines.append(
-            f"Shared suffix cache: {shared['sent_tokens']:,} tokens sent, {shared['received_tokens']:,} received, "
-            f"{shared['dropped_tokens']:,} dropped, mean lag {shared['mean_lag_s']:.2f} s"
-        )
-    if outcome.manifest.seed_drawn:
-        lines.append(f"Seed: {outcome.manifest.seed}")
-    lines += [f"Export: {file} ({held})" for file, held in exports.items()]
-    return "\n".join([*lines, f"Digest: {summary['digest']}", f"Folder: {folder}"])
+def _run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
+    """Extends the arguments, so that they resume the job."""
+    from pipeline.job.hydra_app import Application
+    from pipeline.job.keys.composer import Composer
+    from pipeline.job.keys.setting import Word
+
+    try:
+        options, words = parser.parse_known_args(arguments)
+    except argparse.ArgumentError as error:
+        raise UsageError(redact(f"{error}. See --help.")) from None
+    if (options.resolve or options.package) and not options.cfg:
+        raise UsageError("--resolve and --package go with --cfg, as in `--cfg job --resolve`.")
+    application = Application(Composer(options.config_name, options.config_dir), list(map(Word.parse, words)))
+    if options.cfg:
+        application.show_config(options.cfg, options.package, options.resolve)
+        return 0
+    if options.info:
+        application.show_info(options.info)
+        return 0
+    try:
+        return 3 if application.run(options.multirun) else 0
+    finally:
+        arguments += application.resume_words()
 
 
 if __name__ == "__main__":

@@ -1,1 +1,8 @@
 # Your own rows, from dataset.path.
+kind: file
+format: null
+encoding: null
+prompt: null
+template: null
+chat: true
+regenerate: last

@@ -1,1 +1,10 @@
 # A dataset of the Hugging Face hub, named by dataset.name, or a folder that `datasets` reads.
+kind: hub
+name: null
+config: null
+split: null
+revision: null
+prompt: null
+template: null
+chat: true
+regenerate: last

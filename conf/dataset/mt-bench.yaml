@@ -1,1 +1,6 @@
 # The 80 two-turn questions of MT-bench, by LMSYS (Apache-2.0), at its protocol's temperatures.
+kind: mt-bench
+prompt: null
+template: null
+chat: true
+regenerate: last

@@ -1,1 +1,2 @@
 # The requests of an OpenAI batch file, from dataset.path.
+kind: openai-batch

@@ -1,1 +1,5 @@
 # An MLP speculator, named by drafter.name.
+kind: mlp
+name: ''
+max_draft: 16
+adaptive: true

@@ -1,1 +1,4 @@
 # Prompt lookup.
+kind: ngram
+max_draft: 16
+adaptive: true

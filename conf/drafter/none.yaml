@@ -1,1 +1,2 @@
 # Plain decoding.
+kind: none

@@ -1,1 +1,7 @@
-# Sizes follow the device and its free memory.
+# A size that is null follows the device and its free memory.
+device: auto
+threads: null
+max_sequences: null
+max_step_tokens: null
+kv_cache_gb: null
+prefix_cache: true

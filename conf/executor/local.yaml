@@ -1,1 +1,2 @@
 # One worker, in the driver's own process.
+kind: local

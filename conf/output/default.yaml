@@ -1,1 +1,5 @@
-# A new dated folder under outputs/.
+# Without a dir, each job gets a new dated folder under outputs/.
+dir: null
+shard_rows: null
+export: []
+reuse: []

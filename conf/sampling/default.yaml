@@ -1,1 +1,20 @@
-# Sets nothing: a setting comes from the row, else the command line, else the dataset's protocol, else its default.
+# A key that is null comes from the dataset's protocol, else from its default. A row's own settings hold over all.
+n: null
+temperature: null
+top_k: null
+top_p: null
+min_p: null
+max_tokens: null
+min_tokens: null
+stop: null
+stop_token_ids: null
+ignore_eos: null
+bad_words: null
+logit_bias: null
+presence_penalty: null
+frequency_penalty: null
+repetition_penalty: null
+logprobs: null
+json_schema: null
+regex: null
+choices: null

@@ -1,1 +1,5 @@
 # One MLflow run for each job.
+kind: mlflow
+uri: null
+experiment: reprise
+report: true

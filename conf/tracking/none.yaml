@@ -1,1 +1,2 @@
 # No tracking.
+kind: none

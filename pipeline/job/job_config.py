@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from pipeline.cluster.executor_config import EXECUTORS, ExecutorConfig, RayConfig
@@ -18,6 +21,9 @@ from pipeline.errors import UsageError
 from pipeline.model.model_config import ModelConfig
 from pipeline.tracking.tracking_config import TRACKERS, MlflowConfig, TrackingConfig
 
+CONF = Path(__file__).parents[2] / "conf"  # by path, as a user's own project may have a package of that name
+PRIMARY_CONFIG = "config"
+COMMAND_LINE_ONLY = ("job", "date")
 PATH_KEYS = ("dataset.path", "dataset.name", "output.dir", "output.reuse", "drafter.warm_from")
 _URL_KEYS = (*PATH_KEYS, "job", "tracking.uri", "executor.address")  # which may hold credentials
 
@@ -61,8 +67,8 @@ class SamplingConfig:
         return {key: value for key, value in self.params().as_json().items() if getattr(self, key) is not None}
 
 
-# The groups whose choices have different keys. Any file under conf/model is a choice of `model`.
-CHOICES: dict[str, Mapping[str, type]] = {
+# The groups whose keys differ by choice. The `kind` in a choice's config file names one of these classes.
+KINDS: dict[str, Mapping[str, type]] = {
     "dataset": DATASETS,
     "drafter": DRAFTERS,
     "executor": EXECUTORS,
@@ -74,6 +80,7 @@ PLAIN_GROUPS: dict[str, type] = {
     "engine": EngineConfig,
     "output": OutputConfig,
 }
+GROUPS = (*KINDS, *PLAIN_GROUPS)
 
 
 @dataclass
@@ -96,12 +103,12 @@ class JobConfig:
             raise UsageError(f"seed must be 0 or more, not {self.seed}. To draw one at random, use seed=null.")
 
     def flat(self) -> dict[str, Any]:
-        """Every key by its dotted name, and each group's choice. Credentials are still in it."""
+        """Every key by its dotted name, and each group's kind. Credentials are still in it."""
         keys: dict[str, Any] = {}
         for name, value in vars(self).items():
-            if name in CHOICES:
-                keys[name] = next(choice for choice, kind in CHOICES[name].items() if kind is type(value))
-            if name in CHOICES or name in PLAIN_GROUPS:
+            if name in KINDS:
+                keys[name] = next(kind for kind, config_class in KINDS[name].items() if config_class is type(value))
+            if name in GROUPS:
                 keys |= {f"{name}.{key}": item for key, item in vars(value).items()}
             else:
                 keys[name] = value
@@ -114,3 +121,22 @@ class JobConfig:
             if value := keys[key]:
                 keys[key] = list(map(redact, value)) if isinstance(value, list) else redact(value)
         return keys
+
+
+def flattened(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys by their dotted names, also those that stand in a mapping under their group."""
+    flat: dict[str, Any] = {}
+    for name, value in keys.items():
+        nested = name in GROUPS and isinstance(value, Mapping)
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if nested else {name: value}
+    return flat
+
+
+def presets(group: str) -> list[str]:
+    """The choices that conf/ has for a group."""
+    return sorted(file.stem for file in (CONF / group).glob("*.yaml"))
+
+
+def dated_folder() -> str:
+    """The folder of a job without output.dir. Its last part tells apart two jobs that start in the same second."""
+    return str(Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"))

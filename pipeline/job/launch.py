@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import secrets
-from datetime import datetime
 from functools import partial
-from pathlib import Path
 
 from pipeline.cluster.attempt import AttemptResult, execute
+from pipeline.data.store.credentials import redact
 from pipeline.data.store.folder import RunFolder
 from pipeline.job.exporting import Exports
-from pipeline.job.job_config import JobConfig
+from pipeline.job.job_config import JobConfig, dated_folder
 from pipeline.job.prepare import prepare
 from pipeline.tracking.mlflow_run import MlflowRun
 from pipeline.tracking.observer import Observer, Observers
@@ -37,6 +35,30 @@ def run_job(config: JobConfig) -> tuple[AttemptResult, dict[str, str]]:
     return result, exports.written
 
 
-def dated_folder() -> str:
-    """A new folder's name. Its last part tells apart two jobs that start in the same second."""
-    return str(Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"))
+def run_and_report(config: JobConfig) -> tuple[str, int]:
+    """Run or resume a job. Returns the lines that tell a user of its end, and how many completions hold an error."""
+    result, exports = run_job(config)
+    return _report(result, exports, redact(str(config.output.dir))), result.summary["errors"]
+
+
+def _report(result: AttemptResult, exports: dict[str, str], folder: str) -> str:
+    summary = result.summary
+    lines = [
+        f"{'Finished' if result.fresh else 'Already finished'}: {summary['completions']:,} completions, "
+        f"{summary['output_tokens']:,} tokens in {summary['seconds']:,.1f} s "
+        f"({summary['tokens_per_s']:,.0f} tokens/s, {summary['tokens_per_step']:.2f} tokens per step)"
+    ]
+    if summary.get("reused"):
+        lines.append(f"Reused: {summary['reused']:,} of the completions, whose tokens are not counted above")
+    if summary["errors"]:
+        lines.append(f"Errors: {summary['errors']:,} of the completions, in the `error` column. The first rows:")
+        lines += [f"  id {entry['id']!r}: {entry['error']:.200}" for entry in summary["first_errors"]]
+    if shared := summary["replication"]:
+        lines.append(
+            f"Shared suffix cache: {shared['sent_tokens']:,} tokens sent, {shared['received_tokens']:,} received, "
+            f"{shared['dropped_tokens']:,} dropped, mean lag {shared['mean_lag_s']:.2f} s"
+        )
+    if result.manifest.seed_drawn:
+        lines.append(f"Seed: {result.manifest.seed}")
+    lines += [f"Export: {file} ({held})" for file, held in exports.items()]
+    return "\n".join([*lines, f"Digest: {summary['digest']}", f"Folder: {folder}"])

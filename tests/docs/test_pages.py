@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.job.compose import GROUPS, key_types
-from pipeline.job.job_config import CHOICES, PLAIN_GROUPS
+from pipeline.job.job_config import GROUPS, KINDS
+from tests.support.keys import schema_for
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -55,8 +55,7 @@ def test_every_path_and_module_exists(page):
 
 @each_page
 def test_every_key_and_make_target_exists(page):
-    kinds = [{group: kind} for group, choices in CHOICES.items() for kind in choices.values()]
-    keys = {key for kind in (*kinds, PLAIN_GROUPS) for key in key_types(kind)}
+    keys = {key for group in KINDS for kind in KINDS[group] for key in schema_for(group, kind).types}
     keys.add("sampling.seed")  # only a row has it
     assert set(re.findall(rf"`((?:{'|'.join(GROUPS)})\.[a-z_]+)[`=]", prose(page))) - keys == set()
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)

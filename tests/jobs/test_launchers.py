@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pipeline.job.compose import compose_job
 from tests.support.jobs import ROOT, wait_for
+from tests.support.keys import compose_job
 
 JOBS = ROOT / "jobs"
 

@@ -11,8 +11,8 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from pipeline import api, export, run
-from pipeline.job.compose import compose_job
 from tests.support.jobs import ROOT, Result
+from tests.support.keys import compose_job
 
 PAGE = (ROOT / "docs/jobs.md").read_text(encoding="utf-8")
 SHAREGPT = [{"from": speaker, "value": f"old {place}"} for place, speaker in enumerate(["human", "gpt"] * 2)]

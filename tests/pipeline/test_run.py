@@ -202,6 +202,8 @@ def test_a_sweep_with_one_bad_value_starts_no_job(jobs):
 
 def test_help_gives_every_key_a_meaning(capsys):
     assert main(["--help"]) == 0
-    keys = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
+    options, _, keys = capsys.readouterr().out.partition("\nseed=0")
+    assert "--config-dir" in options
+    keys = [line.split(maxsplit=1) for line in keys.splitlines() if line.startswith("  ")]
     assert len(keys) > 45
     assert all(len(key) == 2 and not key[1].startswith("[") for key in keys)

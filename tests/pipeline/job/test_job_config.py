@@ -1,31 +1,54 @@
-"""docs/configuration.md against the config classes."""
+"""The config classes, against conf/ and against docs/configuration.md."""
 
 import json
 import re
 
-from pipeline.job.compose import choices_of, key_types
-from pipeline.job.job_config import CHOICES, PLAIN_GROUPS, JobConfig, SamplingConfig
+import pytest
+import yaml
+
+from pipeline.job.job_config import KINDS, JobConfig, SamplingConfig, presets
+from pipeline.job.keys.composed import written_keys
+from pipeline.job.keys.composer import Composer
+from pipeline.job.keys.schema import kinds_with_key
+from pipeline.model.model_config import ModelConfig
 from tests.support.jobs import ROOT
+from tests.support.keys import compose_job, schema_for
 
 PAGE = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
 TYPES = {int: "integer", float: "number", bool: "boolean", str: "text", list: "list", dict: "object"}
+EACH_KIND = [(group, kind) for group in KINDS for kind in KINDS[group]]
 
 
-def described(key, kind, key_type):
-    name = key.rpartition(".")[2]
-    default = SamplingConfig().params().as_json()[name] if kind is SamplingConfig else getattr(kind, name, None)
-    shown = "" if default in (None, "", [], {}) else default if isinstance(default, str) else json.dumps(default)
-    return TYPES[key_type.kind], shown
+@pytest.mark.parametrize(("group", "kind"), EACH_KIND)
+def test_conf_lists_every_key_with_the_default_of_its_class(group, kind):
+    schema = schema_for(group, kind)
+    kinds = {f"{group}.kind": kind for group, kind in schema.kinds.items()}
+    assert written_keys(Composer().compose([f"{group}={kind}"])) == schema.defaults | kinds
+
+
+def test_every_file_of_a_group_is_a_choice_of_its_own():
+    assert {group: presets(group) for group in KINDS} == {group: sorted(KINDS[group]) for group in KINDS}
+    models = [yaml.safe_load(file.read_text()) for file in ROOT.glob("conf/model/*.yaml")]
+    assert len({ModelConfig(**keys).name for keys in models}) == len(presets("model"))
+    assert compose_job(["model=qwen3-8b"]).model.name == "Qwen/Qwen3-8B"
+    assert compose_job([]) == JobConfig()
+
+
+def test_the_job_has_every_sampling_key_of_the_engine():
+    assert list(vars(SamplingConfig())) == list(vars(SamplingConfig().params()))
 
 
 def test_the_reference_has_every_key_with_its_type_its_default_and_the_choices_that_have_it():
-    expected = {key: (*described(key, JobConfig, kind), []) for key, kind in key_types({}).items()}
-    for group, kinds in (CHOICES | {group: {"": kind} for group, kind in PLAIN_GROUPS.items()}).items():
-        keys = {choice: key_types({group: kind}) for choice, kind in kinds.items()}
-        for choice, kind in kinds.items():
-            for key in keys[choice].keys() - key_types({}).keys():
-                owners = [other for other in kinds if key in keys[other]]
-                expected[key] = (*described(key, kind, keys[choice][key]), [] if owners == list(kinds) else owners)
+    sampling = {f"sampling.{key}": value for key, value in SamplingConfig().params().as_json().items()}
+    expected = {}
+    for schema in (schema_for(group, kind) for group, kind in EACH_KIND):
+        for key, default in (schema.defaults | sampling).items():
+            shown = (
+                "" if default in (None, "", [], {}) else default if isinstance(default, str) else json.dumps(default)
+            )
+            group, _, name = key.partition(".")
+            owners = kinds_with_key(group, name)
+            expected[key] = TYPES[schema.types[key].type], shown, [] if owners == list(KINDS.get(group, [])) else owners
     rows = re.findall(r"^\| `([\w.]+)` \| (\w+) \| `?(.*?)`? \| \S.*?\. \|(.*)$", PAGE, re.MULTILINE)
     assert {key: (kind, default, re.findall("`(.*?)`", only)) for key, kind, default, only in rows} == expected
 
@@ -33,5 +56,5 @@ def test_the_reference_has_every_key_with_its_type_its_default_and_the_choices_t
 def test_the_reference_has_every_choice():
     listed = re.findall(r"^## (\w+)\n\nChoices: (.*)$", PAGE, re.MULTILINE)
     assert {group: sorted(re.findall("`(.*?)`", names)) for group, names in listed} == {
-        group: choices_of(group) for group in (*CHOICES, "model")
+        group: presets(group) for group in (*KINDS, "model")
     }

@@ -1,34 +1,15 @@
-from functools import cache
+"""What a command line means. The expected values are those of the first release."""
+
+import json
+import random
 
 import pytest
 
 from pipeline.errors import UsageError
-from pipeline.job import compose
-from pipeline.job.compose import choices_of, compose_job
-from pipeline.job.job_config import CHOICES, JobConfig, SamplingConfig
-from pipeline.job.sweep import expand
+from pipeline.job.keys.overrides import compose_keys
+from tests.support.keys import compose_job
 
-
-@pytest.fixture(autouse=True, scope="module")
-def _compose_each_choice_once():
-    composed = cache(lambda picked, original=compose._compose_groups: original(dict(picked)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compose, "_compose_groups", lambda picked: tuple(map(dict, composed(tuple(picked.items())))))
-        yield
-
-
-def test_the_defaults_of_conf_are_those_of_the_classes():
-    assert compose_job([]) == JobConfig()
-
-
-def test_every_choice_has_a_file_and_every_file_composes():
-    assert {group: choices_of(group) for group in CHOICES} == {group: sorted(CHOICES[group]) for group in CHOICES}
-    names = {compose_job([f"model={preset}"]).model.name for preset in choices_of("model")}
-    assert len(names) == len(choices_of("model"))
-
-
-def test_the_job_has_every_sampling_key_of_the_engine():
-    assert list(vars(SamplingConfig())) == list(vars(SamplingConfig().params()))
+PIECES = ["${x}", "${", "\\", "\\\\", "'", '"', "???", *",=:[]{}() \n\t@$#~", "ü", "😀", "007", "null", "1e5", "a"]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +39,7 @@ def test_a_text_key_takes_its_value_as_it_is(text):
         ("sampling.stop_token_ids=7", [7]),
         ("sampling.stop_token_ids=[7,8]", [7, 8]),
         ('sampling.logit_bias={"7": -1.5}', {"7": -1.5}),
-        ("sampling.logit_bias={7:-100}", {7: -100}),
+        ("sampling.logit_bias={7:-100}", {"7": -100}),
         ("sampling.temperature=1", 1.0),
         ("+sampling.temperature=.5", 0.5),
         ("sampling.max_tokens=1_000", 1000),
@@ -74,8 +55,9 @@ def test_a_value_is_read_by_the_type_of_its_key(word, value):
     assert (found, type(found)) == (value, type(value))
 
 
-def test_an_object_can_come_from_a_file_or_entry_by_entry(tmp_path):
-    (tmp_path / "s.json").write_text('\ufeff{"type": "object"}')
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_object_can_come_from_a_file_or_entry_by_entry(tmp_path, encoding):
+    (tmp_path / "s.json").write_text('{"type": "object"}', encoding)
     words = ["+model.template_args.enable_thinking=False", "model.template_args.date_string=1 Jan 2027"]
     job = compose_job([f"sampling.json_schema=@{tmp_path / 's.json'}", *words])
     assert job.sampling.json_schema == {"type": "object"}
@@ -88,7 +70,11 @@ def test_an_object_can_come_from_a_file_or_entry_by_entry(tmp_path):
         ("+sampling.beams=2", "sampling.beams is not a key"),
         ("++nothing=2", "nothing is not a key"),
         ("temperature=2", "Did you mean sampling.temperature"),
-        ("hydra.run.dir=x", "is not a key"),
+        ("hydra.nothing=x", "Could not override 'hydra.nothing'"),
+        ("dataset.kind=hub", "dataset.kind is not a key"),
+        ("~nothing", "nothing is not a key"),
+        ("drafter=", "one of mlp"),
+        ("+experiment=nothing", "Could not find 'experiment/nothing'"),
         ("drafter=none drafter.tree=true", "is a key of drafter=suffix, but this job has drafter=none"),
         ("executor.workers=2 executor=local", "is a key of executor=ray"),
         ("drafter=eagle", "one of mlp, model, ngram, none, suffix"),
@@ -115,15 +101,43 @@ def test_a_bad_word_is_refused_by_name(words, message):
 
 
 @pytest.mark.parametrize(
-    ("word", "values"),
+    ("words", "key", "value"),
     [
-        ("dataset.path=Grüße.csv,dt=1/b.csv", ["Grüße.csv", "dt=1/b.csv"]),
-        ("dataset.system='a, b',it's", ["a, b", "it's"]),
-        (r"dataset.system=a\,b", ["a,b"]),
-        ('sampling.stop=["a,]","b"],[c]', ['["a,]","b"]', "[c]"]),
-        ("seed=range(1,6,2)", ["1", "3", "5"]),
-        ("drafter=glob(n*)", ["ngram", "none"]),
+        ("seed=1 ++seed=2", "seed", 2),
+        ("seed=1 ~seed", "seed", 0),
+        ("~sampling.n", "sampling.n", None),
+        ("~seed=1 seed=2", "seed", 2),
+        ("model=qwen3-8b ~model.name", "model.name", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("drafter=eagle +drafter=ngram", "drafter", "ngram"),
+        ("drafter=none ~drafter", "drafter", "suffix"),
+        ("executor.wait_s=inf", "executor.wait_s", float("inf")),
+        ("model.template_args.a=1 model.template_args={b:2}", "model.template_args", {"b": 2}),
+        ("model.template_args={a:1,b:2} ~model.template_args.a", "model.template_args", {"b": 2}),
+        ("model.template_args.größe=007 model.template_args.7=[1]", "model.template_args", {"größe": "007", "7": [1]}),
     ],
 )
-def test_a_sweep_splits_at_commas_outside_quotes_and_brackets(word, values):
-    assert [variant.words[0].partition("=")[2] for variant in expand([word])] == values
+def test_the_later_word_holds_and_a_tilde_restores_the_default(words, key, value):
+    assert compose_job(words.split()).flat()[key] == value
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_text_and_any_json_come_through_hydra_unchanged(seed):
+    rng = random.Random(seed)
+
+    def text():
+        return "".join(rng.choices(PIECES, k=rng.randint(1, 4)))
+
+    texts = [*PIECES, *(text() for _ in range(50))]
+    flat = {"a": text(), "B.c": 1e22, "d": None, "e": True, "f": "???"}
+    nested = {"$defs": {text(): [text(), {"1": 1.0, "true": text()}] for _ in range(20)}}
+    expected = {"sampling.bad_words": texts, "model.template_args": flat, "sampling.json_schema": nested}
+    system = text()
+    words = [f"{key}={json.dumps(value)}" for key, value in expected.items()]
+    expected["dataset.system"] = system
+    for job in (compose_job([*words, f"dataset.system={system}"]), compose_keys(expected)):
+        assert json.dumps([job.flat()[key] for key in expected]) == json.dumps(list(expected.values()))
+
+
+def test_a_python_value_that_is_not_json_is_refused():
+    with pytest.raises(UsageError, match=r"model\.template_args must hold JSON values"):
+        compose_keys({"model.template_args": {"a": {1, 2}}})

@@ -3,7 +3,8 @@ import datetime
 import pytest
 
 from pipeline.errors import UsageError
-from pipeline.job.compose import compose_job
+from pipeline.job.keys.overrides import compose_keys
+from tests.support.keys import compose_job
 
 
 @pytest.fixture
@@ -32,6 +33,8 @@ def test_a_value_is_read_by_its_keys_type_and_not_by_yamls_guess(compose):
         "output.dir": ("2026_12_25", "2026_12_25"),
         "dataset.system": ("${x} {date}", "${x} {date}"),
         "model.revision": ("0123", "0123"),
+        "tracking.experiment": ("???", "???"),
+        "dataset.id": (r"\${oc.env:HOME}", r"\${oc.env:HOME}"),
         "sampling.bad_words": ("[yes, no, 007, 1.50]", ["yes", "no", "007", "1.50"]),
         "sampling.stop": (r'"[END]\n"', ["[END]\n"]),
         "sampling.min_p": ("1e-3", 0.001),
@@ -45,7 +48,7 @@ def test_a_value_is_read_by_its_keys_type_and_not_by_yamls_guess(compose):
 
 
 def test_the_command_line_overrides_the_file_and_another_choice_drops_the_old_ones_keys(compose):
-    text = "sampling.n: 2\nsampling.top_k: 3\nexecutor.workers: 8\ndrafter: {tree: false, max_draft: 4}"
+    text = "sampling: {n: 2, top_k: 3}\nexecutor: {workers: 8, hang_s: many}\ndrafter: {tree: no, max_draft: 4}"
     job = compose(text, "sampling.n=5", "~sampling.top_k", "executor=local", "drafter=ngram")
     assert [job[key] for key in ("sampling.n", "sampling.top_k", "executor", "drafter.max_draft")] == [
         5,
@@ -60,7 +63,8 @@ def test_the_date_fills_the_paths_and_is_today_unless_it_is_given(compose):
     job = compose(text, "date=2026-01-02")
     assert (job["output.dir"], job["output.reuse"]) == ("runs/2026-01-02", ["old/2026-01-02"])
     before = datetime.date.today()
-    assert compose(text)["output.dir"] in {f"runs/{before}", f"runs/{datetime.date.today()}"}
+    job = compose_keys({"job": job["job"]})
+    assert job.output.dir in {f"runs/{before}", f"runs/{datetime.date.today()}"}
 
 
 @pytest.mark.parametrize(
@@ -71,6 +75,9 @@ def test_the_date_fills_the_paths_and_is_today_unless_it_is_given(compose):
         ("sampling.n: 1\nsampling: {n: 2}", [], "set in line 1 .* and in line 2"),
         ("dataset.template: {{ text }}", [], "in quotes"),
         ("executor: local\nexecutor.workers: 2", [], "is a key of executor=ray"),
+        ("executor.workers: 2", ["+experiment=smoke"], "line 1 .* is a key of executor=ray"),
+        ("defaults: [other]", [], "takes only choices"),
+        ("experiment: smoke", [], "line 1 .* experiment is not a key"),
         ("a: [", [], "line 1 .* as YAML"),
         ("", [], "must hold keys"),
         ("job: other.yaml", [], "only on the command line"),
