@@ -10,27 +10,29 @@ from importlib import resources
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from pipeline.data.exports.answers import model_name
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.reader import Run, open_run
 from pipeline.data.store.stats import Totals
 from pipeline.model.tokenizer import Tokenizer
-from pipeline.tracking.report import charts
-from pipeline.tracking.report.outcomes import Outcomes
+from pipeline.tracking.report.finish_counts import FinishCounts
 from pipeline.tracking.report.samples import samples, spread
-from pipeline.tracking.report.worker_rates import Throughput
+from pipeline.tracking.report.worker_rates import WorkerRates
 
-_MOST_WORKERS = 200
-_READ_BRIEFLY = 20_000
+_MAX_WORKERS = 200
+_SAMPLED_COMPLETIONS = 20_000
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f]")  # a browser would drop or hide them
 
 
-def render(run: Run, tokenizer: Tokenizer | None, *, most_read: int | None = None) -> str:
+def render(run: Run, tokenizer: Tokenizer | None, *, max_read: int | None = None) -> str:
     """The page. Without the run's tokenizer no token is marked.
 
-    With `most_read`, lengths and errors are counted in an even spread of parts that hold about so many completions.
+    With `max_read`, lengths and errors are counted in an even spread of parts that hold about so many completions.
     """
+    from pipeline.tracking.report import charts  # matplotlib is slow to import, and only a report needs it
+
     manifest, summary, shards = run.manifest, run.summary, list(range(run.manifest.shards))
     if summary is None:
         totals, shards = Totals(), []
@@ -38,12 +40,15 @@ def render(run: Run, tokenizer: Tokenizer | None, *, most_read: int | None = Non
             totals.add(stats)
             shards.append(stats.shard)
         summary = totals.summary()
-    counted = spread(shards, max(most_read * manifest.shards // manifest.completions, 1)) if most_read else shards
-    outcomes, throughput = Outcomes(run, counted), Throughput(run.folder)
+    counted = spread(shards, max(max_read * manifest.shards // manifest.completions, 1)) if max_read else shards
+    finishes, throughput = FinishCounts(run, counted), WorkerRates(run.folder)
     shares = summary["acceptance_per_position"]
+    lines = _throughput_lines(throughput.rates, len(charts.COLOURS))
     style = _asset("page.css")
+    style += "".join(f".c{index} {{ --colour: {colour}; }}\n" for index, colour in enumerate(charts.COLOURS))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters.update(count="{:,.0f}".format, percent="{:.1%}".format, duration=_duration, brief=_brief)
+    environment.filters.update(svg_url=charts.as_svg_url, strip_url=charts.strip_url)
     page = environment.from_string(_asset("page.html")).render(
         style=style,
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
@@ -52,13 +57,14 @@ def render(run: Run, tokenizer: Tokenizer | None, *, most_read: int | None = Non
         manifest=manifest,
         finished=run.summary is not None,
         summary=summary,
-        outcomes=outcomes,
+        finishes=finishes,
         throughput=throughput,
         workers=_workers(throughput, summary),
-        most_workers=_MOST_WORKERS,
-        over_time=charts.over_time(throughput) if throughput.rates else None,
+        max_workers=_MAX_WORKERS,
+        line_names=list(lines),
+        over_time=charts.over_time(throughput, list(lines.values())) if lines else None,
         by_position=charts.by_position(shares) if shares else None,
-        histogram=charts.histogram(outcomes.lengths) if any(outcomes.lengths.values()) else None,
+        histogram=charts.histogram(finishes.lengths) if any(finishes.lengths.values()) else None,
         samples=list(samples(run, shards, tokenizer)),
         marked=tokenizer is not None,
     )
@@ -68,18 +74,25 @@ def render(run: Run, tokenizer: Tokenizer | None, *, most_read: int | None = Non
 
 def render_sampled(folder: RunFolder, tokenizer: Tokenizer) -> str:
     """For the end of a job, which must not wait while all its parts are read again."""
-    return render(open_run(folder.root.address), tokenizer, most_read=_READ_BRIEFLY)
+    return render(open_run(folder.root.address), tokenizer, max_read=_SAMPLED_COMPLETIONS)
 
 
-def _workers(throughput: Throughput, summary: dict[str, Any]) -> list[dict[str, Any]]:
+def _throughput_lines(rates: dict[str, np.ndarray], max_lines: int) -> dict[str, np.ndarray]:
+    """The total, and then each worker's own rate if there are colours enough."""
+    if len(rates) <= 1:
+        return rates
+    total = {"all workers": np.sum(list(rates.values()), axis=0)}
+    return total | rates if len(rates) < max_lines else total
+
+
+def _workers(throughput: WorkerRates, summary: dict[str, Any]) -> list[dict[str, Any]]:
     rates = throughput.rates
-    most = max((float(values.max()) for values in rates.values()), default=0)
     names = sorted(rates.keys() | summary["by_worker"].keys(), key=lambda name: (len(name), name))
     return [
         {
             "name": name,
             "host": throughput.hosts.get(name, ""),
-            "line": charts.sparkline(rates[name], most) if name in rates else "",
+            "rates": rates.get(name),
             "peak": rates[name].max() if name in rates else 0,
             "figures": summary["by_worker"].get(name),
         }
@@ -97,6 +110,6 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
-def _brief(value: Any, most: int = 300) -> str:
+def _brief(value: Any, length: int = 300) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text[:most] + "\u2026" * (len(text) > most)
+    return text if len(text) <= length else text[:length] + "\u2026"

@@ -16,7 +16,7 @@ SAMPLES = 12
 _PROMPT_CHARS, _TEXT_CHARS, _TEXT_TOKENS = 1500, 3000, 1500
 
 
-class Shown(NamedTuple):
+class SampleView(NamedTuple):
     record: Record
     prompt: str  # its end
     spans: list[tuple[str, bool]]  # the start of the text, in pieces, each with whether it was drafted
@@ -30,7 +30,7 @@ def spread(items: Sequence[int], most: int) -> list[int]:
     return [items[i * len(items) // count] for i in range(count)]
 
 
-def samples(run: Run, shards: Sequence[int], tokenizer: Tokenizer | None) -> Iterator[Shown]:
+def samples(run: Run, shards: Sequence[int], tokenizer: Tokenizer | None) -> Iterator[SampleView]:
     """Drafted places are kept for a few completions of each shard. Of those, the longest are shown."""
     chosen = spread(shards, SAMPLES)
     for shard in chosen:
@@ -46,7 +46,7 @@ def samples(run: Run, shards: Sequence[int], tokenizer: Tokenizer | None) -> Ite
             spans = spans or [(record.text[:_TEXT_CHARS], False)]
             prompt = "\u2026" * (len(record.prompt) > _PROMPT_CHARS) + record.prompt[-_PROMPT_CHARS:]
             hidden = len(record.text) - sum(len(text) for text, _ in spans)
-            yield Shown(record, prompt, spans, None if places is None else len(places), hidden)
+            yield SampleView(record, prompt, spans, None if places is None else len(places), hidden)
 
 
 def _spans(record: Record, places: Container[int], tokenizer: Tokenizer) -> list[tuple[str, bool]]:

@@ -11,7 +11,7 @@ from pipeline.data.store.reader import open_run
 from pipeline.report import main
 from pipeline.tracking.report import charts, page
 from pipeline.tracking.report.samples import _spans
-from pipeline.tracking.report.worker_rates import Throughput
+from pipeline.tracking.report.worker_rates import WorkerRates
 from tests.support.browser import chromium, needs_chromium
 from tests.support.engines import opened
 from tests.support.forging import edit_json, forge
@@ -41,15 +41,17 @@ def test_in_a_browser_markup_stays_text_nothing_runs_or_loads_and_both_themes_ap
     with chromium(tmp_path / "profile") as tab:
         tab.open(file)
         assert tab.value("document.title") == "<b>run · Reprise"
-        assert tab.texts("script, img, b") == []
+        assert tab.texts("script, img:not(.chart, .strip), b") == []
         assert tab.texts(".output") == [MARKUP, MARKUP]
         assert tab.texts(".prompt") == [row["prompt"] for row in run.rows[:2]]
         assert len("".join(tab.texts(".output mark"))) > len(MARKUP)  # a grammar drafts what it forces
         assert "id <script>: sampling.top_k" in tab.texts("#errors td")[2]
         assert tab.texts("#throughput td").count(MARKUP) == 2
         assert (tab.texts("#digest"), tab.texts("#categories td")[0]) == ([run.summary["digest"]], "math")
-        assert tab.value("[...document.querySelectorAll('.chart')].map(e => e.getBBox().height > 100)") == [True] * 3
-        assert [sent["request"]["url"] for sent in tab.seen("Network.requestWillBeSent")] == [file.as_uri()]
+        assert tab.value("[...document.querySelectorAll('.chart')].map(e => e.naturalHeight > 100)") == [True] * 3
+        assert tab.value("[...document.querySelectorAll('.strip')].map(e => e.naturalWidth)") == [4, 4]
+        urls = [sent["request"]["url"] for sent in tab.seen("Network.requestWillBeSent")]
+        assert [url for url in urls if not url.startswith("data:image/")] == [file.as_uri()]
         assert tab.seen("Log.entryAdded") == []
         for theme, light in (("light", True), ("dark", False)):
             tab.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": theme}])
@@ -82,20 +84,24 @@ def test_throughput_follows_each_worker_through_a_resume(tmp_path):
     for number, timeline in enumerate([{2: {"a": 20}, 4: {"a": 40, "b": 8}}, {}, {4: {"b": 200}}]):
         points = [{"seconds": seconds, "output_tokens": tokens} for seconds, tokens in timeline.items()]
         folder.write_attempt(number, {"workers": {}, "lost_workers": 1, "timeline": points})
-    throughput = Throughput(folder)
+    throughput = WorkerRates(folder)
     assert {name: rates.tolist() for name, rates in throughput.rates.items()} == {
         "a": [10, 10, 0, 0],
         "b": [0, 4, 50, 50],
     }
-    chart = charts.over_time(throughput)
-    assert ([name for _, _, name in chart.lines], chart.marks) == (["all workers", "a", "b"], [round(chart.x(4))])
+    lines = page._throughput_lines(throughput.rates, len(charts.COLOURS))
+    (axes,) = charts.over_time(throughput, list(lines.values())).axes
+    assert list(lines) == ["all workers", "a", "b"]
+    assert [steps.get_data().values.tolist() for steps in axes.patches[1:3]] == [[10, 14, 50, 50], [10, 10, 0, 0]]
+    assert [resume.get_xdata()[0] for resume in axes.lines] == [4]
 
 
 @pytest.mark.parametrize("longest", [1, 31, 33, 1024, 100_001])
 def test_the_histogram_holds_every_completion_inside_its_frame(longest):
-    chart = charts.histogram({"stop": Counter([1] * 700 + [longest] * 3), "length": Counter({longest: 9})})
-    assert sum(int(bar.title.rpartition(" ")[2]) for bar in chart.bars) == 712
-    assert all(bar.y >= 0 and bar.width > 0 and bar.x + bar.width <= chart.width for bar in chart.bars)
+    (axes,) = charts.histogram({"stop": Counter([0] + [1] * 699 + [longest] * 3), "length": Counter({longest: 9})}).axes
+    stopped, cut = ([bar.get_height() for bar in bars] for bars in axes.containers)
+    assert (sum(stopped), sum(cut), cut[-1]) == (703, 9, 9)
+    assert all(axes.viewLim.contains(*corner) for bar in axes.patches for corner in bar.get_bbox().corners().round(6))
 
 
 def test_it_counts_all_rows_and_stays_small_with_many_rows_workers_and_long_texts(jobs):
@@ -116,7 +122,7 @@ def test_it_counts_all_rows_and_stays_small_with_many_rows_workers_and_long_text
     reasons = Counter(row["finish_reason"] for row in run.rows)
     assert all(f">{reason} {count:,}<" in text for reason, count in reasons.items())
     assert (text.count("<article>"), "of 500 workers" in text, "are counted in" in text) == (12, True, False)
-    assert "are counted in 4 of the completions" in page.render(open_run(run.folder), None, most_read=4)
+    assert "are counted in 4 of the completions" in page.render(open_run(run.folder), None, max_read=4)
 
 
 def test_a_run_that_is_unfinished_or_has_lost_its_model_or_has_only_errors_gets_a_report(jobs, tmp_path, capsys):

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from pipeline.data.store.reader import Run
 
 _EXAMPLES = 3  # of each error code
-_MOST_CODES = 20  # the product has fewer; a damaged folder may have one for each row
+_MAX_CODES = 20  # the product has fewer; a damaged folder may have one for each row
 
 
-class Outcomes:
+class FinishCounts:
     def __init__(self, run: Run, shards: Iterable[int]) -> None:
         self.reasons: Counter[str] = Counter()
         self.lengths: defaultdict[str, Counter[int]] = defaultdict(Counter)  # `stop` and `length`, by output tokens
@@ -30,7 +30,7 @@ class Outcomes:
         self.reasons.update({reason: sizes.total() for reason, sizes in self.lengths.items()})
         self.reasons["error"] = self.errors.total()
 
-    def length_at(self, share: float) -> int:
+    def length_quantile(self, share: float) -> int:
         """The length that this share of the completions without an error do not pass."""
         sizes = self.lengths["stop"] + self.lengths["length"]
         left = share * sizes.total()
@@ -42,7 +42,7 @@ class Outcomes:
 
     def _count_error(self, name: str, error: str) -> None:
         code, _, message = error.partition(": ")
-        if code not in self.errors and len(self.errors) >= _MOST_CODES:
+        if code not in self.errors and len(self.errors) >= _MAX_CODES:
             code = "others"
         self.errors[code] += 1
         if len(self.examples[code]) < _EXAMPLES:
