@@ -9,7 +9,6 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from pipeline.data.store.location import Location
-from pipeline.data.store.parallel import bounded_map
 from pipeline.errors import UsageError
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$")
@@ -23,6 +22,8 @@ _FORMATS = {
 }
 _FAMILIES = {"tsv": "csv", "arrow": "parquet"}  # formats whose files can stand side by side
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
+_ALL_FILES = ["**", "*"]
+_NO_INPUT = (".", "_", "~$")  # hidden files, markers such as `_SUCCESS`, and Excel's lock files
 
 
 class InputFile(NamedTuple):
@@ -33,18 +34,19 @@ class InputFile(NamedTuple):
 
 def list_files(address: str, format: str | None) -> list[InputFile]:
     """A name that exists is taken as it is, even if it looks like a glob."""
-    root, forced = Location.of(address), format and _FORMATS[format]
+    root = Location.of(address)
+    forced = _FORMATS[format] if format else None
     if root.is_folder():
-        pattern = ["**", "*"]
+        pattern = _ALL_FILES
     elif (glob := _as_glob(root)) and not root.exists():
         root, pattern = glob
     else:
         return [InputFile(root, forced or _format_of(root.name), {})]
     found = sorted(set(_matches(root, pattern, ())))
     known = [parts for parts in found if _format_of(parts[-1])]
-    if forced and len(wanted := [parts for parts in known if _format_of(parts[-1]) == forced]) > 0:
-        found = wanted
-    elif pattern[-1] == "*" and not forced:
+    if forced:
+        found = [parts for parts in known if _format_of(parts[-1]) == forced] or found
+    elif pattern[-1] == "*":
         found = known
     files = [InputFile(root / "/".join(p), forced or _format_of(p[-1]), _partitions(p[:-1])) for p in found]
     if not files:
@@ -70,7 +72,7 @@ def _as_glob(location: Location) -> tuple[Location, list[str]] | None:
     whole = location.path or location.base.partition("?")[0]
     parts = whole.split("/")
     start = 0 if location.path else 3  # after a URL's host
-    first = next((place for place in range(start, len(parts)) if _WILDCARD.search(parts[place])), None)
+    first = next((index for index in range(start, len(parts)) if _WILDCARD.search(parts[index])), None)
     if first is None:
         return None
     above, pattern = "/".join(parts[:first]), parts[first:]
@@ -79,24 +81,23 @@ def _as_glob(location: Location) -> tuple[Location, list[str]] | None:
 
 
 def _matches(folder: Location, pattern: list[str], above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """Hidden files, markers such as `_SUCCESS`, Excel's lock files and run folders are no input."""
-    if not pattern:
-        pattern = ["**", "*"]
-    listed = folder.names()
-    if above and "manifest.json" in listed and {"stats", ".spool"}.intersection(listed):
-        return
-    first, rest = pattern[0], pattern[1:]
-    names = [name for name in listed if name == first or not name.startswith((".", "_", "~$"))]
+    """The files that match the pattern, each as the parts of its path. `above` is the path to `folder`."""
+    entries = folder.entries()
+    if above and "manifest.json" in entries and ("stats" in entries or ".spool" in entries):
+        return  # a run folder
+    first, *rest = pattern
     if first == "**":
         yield from _matches(folder, rest, above)
-    else:
-        names = [name for name in names if name == first or fnmatchcase(name, first)]
-    for name, is_folder in zip(names, bounded_map(lambda name: (folder / name).is_folder(), names), strict=True):
+    for name, is_folder in entries.items():
+        if name != first and (name.startswith(_NO_INPUT) or not fnmatchcase(name, first)):
+            continue
         if not is_folder:
             if not rest:
                 yield (*above, name)
-        elif rest or first != "*":  # a folder that a name matches, as Spark's `x.parquet/`, counts with all in it
-            yield from _matches(folder / name, pattern if first == "**" else rest, (*above, name))
+        elif first == "**":
+            yield from _matches(folder / name, pattern, (*above, name))
+        elif rest or first != "*":  # a folder that the last part names, as Spark's `x.parquet/`, counts with all in it
+            yield from _matches(folder / name, rest or _ALL_FILES, (*above, name))
 
 
 def _partitions(folders: tuple[str, ...]) -> dict[str, str | None]:

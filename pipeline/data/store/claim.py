@@ -1,8 +1,8 @@
-"""One driver for a folder at a time, on any storage and without comparing clocks.
+"""One driver for a run folder at a time, on any storage and without comparing clocks.
 
-A driver writes a file of its own and then looks for others, so of two that start together at least one sees the
-other. It rewrites the file as a heartbeat. A claim is dead if its process is gone from this machine, or if it stands
-still while we watch.
+An object store has no locks, so a claim is a lease. A driver writes a file of its own and then looks for others: of two
+that start together, at least one sees the other. It rewrites the file as a heartbeat, and a claim whose file stops
+changing has expired. It also holds a file lock on its own host, so that a restart there need not wait for that.
 """
 
 from __future__ import annotations
@@ -13,19 +13,20 @@ import os
 import random
 import secrets
 import socket
+import tempfile
 import threading
 import time
 from pathlib import Path
 from typing import Any
 
-import psutil
+from filelock import FileLock, Timeout
 
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import Location, StorageError
 from pipeline.errors import JobError, UsageError
 
-BEAT_S = 2.0
-STALE_S = 12.0
+HEARTBEAT_S = 2.0
+EXPIRY_S = 12.0
 
 
 class Claim:
@@ -34,90 +35,85 @@ class Claim:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._file = folder.claims / f"{secrets.token_hex(8)}.json"
-        self._holder = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
-        self._holder["born"] = psutil.Process().create_time()
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="claim", daemon=True)
+        self._heartbeat = threading.Thread(target=self._renew_until_released, name="claim", daemon=True)
         self._taken_over = False
 
     def __enter__(self) -> Claim:
-        while True:
-            for rival in self._rivals():
-                self._outlast(rival)
-            self._write()
-            if not self._rivals():
-                break
-            self._file.delete()
-            time.sleep(random.SystemRandom().uniform(0.05, 0.5))
-        self._heart.start()
+        with contextlib.ExitStack() as held:
+            held.callback(_host_lock(self._file).unlink, missing_ok=True)
+            held.enter_context(FileLock(_host_lock(self._file)))
+            while not self._try_to_claim():
+                time.sleep(random.SystemRandom().uniform(0.05, 0.5))
+            self._held = held.pop_all()
+        self._heartbeat.start()
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self._released.set()
-        self._heart.join(timeout=3)  # with the store down, leave the claim to go stale
+        with self._held:
+            self._released.set()
+            self._heartbeat.join(timeout=3)  # with the store down, leave the claim to expire
 
     def check(self) -> None:
         if self._taken_over:
             raise JobError(f"Another driver took over {self._folder} while this one stood still. Leave it to that one.")
 
-    def _rivals(self) -> list[Location]:
+    def _try_to_claim(self) -> bool:
+        """False if another driver tried at the same moment. Raises UsageError if a running one has the folder."""
+        for other in self._other_claims():
+            with contextlib.suppress(FileNotFoundError):
+                if _is_live(other):
+                    time.sleep(0.1)  # one that started together with us has withdrawn by then
+                    holder = json.loads(other.read())
+                    raise UsageError(
+                        f"{self._folder} is in use by a running driver (process {holder['pid']} on {holder['host']}). "
+                        "Wait for it, stop it, or choose another output.dir."
+                    )
+            other.delete()
+        self._write()
+        contended = bool(self._other_claims())
+        if contended:
+            self._file.delete()
+        return not contended
+
+    def _other_claims(self) -> list[Location]:
         names = self._folder.claims.names()
         return [self._folder.claims / name for name in names if name != self._file.name and name.endswith(".json")]
 
-    def _outlast(self, rival: Location) -> None:
-        """Return once the rival's claim is gone, or raise if its driver lives."""
-        with contextlib.suppress(FileNotFoundError):
-            first = rival.read()
-            try:
-                holder = json.loads(first)
-                alive = _lives(holder) if holder["machine"] == self._holder["machine"] else None
-            except (KeyError, TypeError, ValueError):
-                alive = False
-            deadline = time.monotonic() + STALE_S
-            while alive is None and time.monotonic() < deadline:
-                time.sleep(0.25)
-                alive = rival.read() != first or None
-            if alive:
-                time.sleep(0.1)
-                rival.read()  # one that started together with us has withdrawn by now
-                raise UsageError(
-                    f"{self._folder} is in use by a running driver (process {holder['pid']} on {holder['host']}). "
-                    "Wait for it, stop it, or choose another output.dir."
-                )
-            rival.delete()
-
     def _write(self) -> None:
-        self._file.write(json.dumps(self._holder | {"beat": time.time()}).encode(), sync=False)
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "beat": time.time()}
+        self._file.write(json.dumps(holder).encode(), sync=False)
 
-    def _beat(self) -> None:
-        while not self._taken_over and not self._released.wait(BEAT_S):
+    def _renew_until_released(self) -> None:
+        while not self._taken_over and not self._released.wait(HEARTBEAT_S):
             with contextlib.suppress(StorageError):  # the job's own writes report a failing store
-                if self._file.exists() or not self._rivals():
+                if self._file.exists() or not self._other_claims():
                     self._write()
                 else:
                     self._taken_over = True
         with contextlib.suppress(StorageError):
             self._file.delete()
-            if not self._rivals():
+            if not self._other_claims():
                 self._folder.claims.delete()
 
 
-def _machine() -> str:
-    """Equal for two processes when a process id means the same to both."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return socket.gethostname()
+def _host_lock(claim: Location) -> Path:
+    """It has the host's name, as hosts may share a temporary folder without sharing its locks."""
+    return Path(tempfile.gettempdir(), f"reprise-{socket.gethostname()}-{claim.name}.lock")
 
 
-def _lives(holder: dict[str, Any]) -> bool | None:
-    """None if the id is in use, but perhaps by another process."""
-    try:
-        process = psutil.Process(holder["pid"])
-        if process.status() == psutil.STATUS_ZOMBIE:
-            return False
-        return process.create_time() == holder["born"] or None
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.AccessDenied:
-        return None
+def _is_live(claim: Location) -> bool:
+    lock = _host_lock(claim)
+    if os.access(lock, os.W_OK):  # its driver ran on this host
+        try:
+            with FileLock(lock, blocking=False):
+                lock.unlink(missing_ok=True)
+                return False
+        except Timeout:
+            return True
+    first, deadline = claim.read(), time.monotonic() + EXPIRY_S
+    while time.monotonic() < deadline:
+        time.sleep(0.25)
+        if claim.read() != first:
+            return True
+    return False

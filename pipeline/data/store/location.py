@@ -1,4 +1,7 @@
-"""Files and folders, on this machine or behind a URL, with atomic writes, retries and no credentials in messages."""
+"""Files and folders, on this machine or behind a URL.
+
+pyarrow's file systems do the work. This module adds atomic writes, retries, and messages without credentials.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import TypeVar
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
@@ -29,8 +32,8 @@ _URL = re.compile(
     re.DOTALL,
 )
 _OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "abfss")  # pyarrow's own, where an object appears whole or not at all
-_FINAL = re.compile(r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED")
-_UNFINISHED = re.compile(r"\..+\.[0-9a-f]{12}\.tmp")
+_REFUSED = re.compile(r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED")
+_TEMPORARY_NAME = re.compile(r"\..+\.[0-9a-f]{12}\.tmp")
 FIRST_CONTACT_S = 2.0  # a store that has never answered is more likely misspelt than down
 OUTAGE_S = 120.0
 
@@ -43,27 +46,22 @@ class StorageError(JobError):
 
 @dataclass
 class _Store:
-    files: Any
+    files: fs.FileSystem
     root: str
-    answered: bool = False
-    leaving: bool = False
+    reached: bool = False  # it has answered once, so a failure is an outage
+    retries: bool = True
 
 
 @cache
 def _open_store(base: str) -> _Store:
+    if not base:
+        return _Store(fs.LocalFileSystem(), "", retries=False)
+    scheme = base.partition(":")[0]
+    uri = base if scheme in _OBJECT_STORES else f"fsspec+{base}"
+    if scheme == "s3":  # a small file is then one PUT, and not a multipart upload that a kill would orphan
+        uri += ("&" if "?" in uri else "?") + "allow_delayed_open=true"
     try:
-        if not base:
-            return _Store(fs.LocalFileSystem(), "")
-        if base.partition(":")[0] in _OBJECT_STORES:
-            files, root = fs.FileSystem.from_uri(base)
-            if isinstance(files, fs.S3FileSystem):
-                # A URL cannot ask for this: a small file is one PUT, not a multipart upload that a kill would orphan.
-                files = fs.S3FileSystem(**files.__reduce__()[1][0] | {"allow_delayed_open": True})
-            return _Store(files, root)
-        import fsspec  # type: ignore[import-untyped]
-
-        files, root = fsspec.core.url_to_fs(base)
-        return _Store(fs.PyFileSystem(fs.FSSpecHandler(files)), root)
+        return _Store(*fs.FileSystem.from_uri(uri))
     except (ImportError, OSError, ValueError) as error:
         raise UsageError(f"Cannot open {redact(base)}: {redact_from(str(error), base)}") from None
 
@@ -86,9 +84,8 @@ class Location:
         if url["scheme"] not in _OBJECT_STORES:
             return Location(address.rstrip("/"), "")
         login = ":".join(quote(unquote(part), safe="") for part in (url["user"], url["secret"]) if part is not None)
-        return Location(
-            f"{url['scheme']}://{login and login + '@'}{url['host']}{url['query'] or ''}", url["path"].rstrip("/")
-        )
+        authority = f"{login}@{url['host']}" if login else url["host"]
+        return Location(f"{url['scheme']}://{authority}{url['query'] or ''}", url["path"].rstrip("/"))
 
     @property
     def address(self) -> str:
@@ -114,17 +111,17 @@ class Location:
 
     def expect_reachable(self) -> None:
         """Another process has reached this store, so treat its silence as an outage and wait it out."""
-        _open_store(self.base).answered = True
+        _open_store(self.base).reached = True
 
     @contextlib.contextmanager
     def without_retries(self) -> Iterator[None]:
         """Within the block no outage is waited out, by any thread: for a driver that is on its way out."""
         store = _open_store(self.base)
-        store.leaving = True
+        retries, store.retries = store.retries, False
         try:
             yield
         finally:
-            store.leaving = False
+            store.retries = retries
 
     def exists(self) -> bool:
         return self._kind() != fs.FileType.NotFound
@@ -132,79 +129,81 @@ class Location:
     def is_folder(self) -> bool:
         return bool(self._kind() == fs.FileType.Directory)
 
+    def entries(self) -> dict[str, bool]:
+        """The names in this folder, each with whether it is a folder; none if this does not exist."""
+        found = self._call("list", lambda files, path: files.get_file_info(fs.FileSelector(path, allow_not_found=True)))
+        return {entry.base_name: entry.type == fs.FileType.Directory for entry in found}
+
     def names(self) -> list[str]:
-        """The sorted names in this folder; none if it does not exist."""
-        found = self._do("list", lambda files, path: files.get_file_info(fs.FileSelector(path, allow_not_found=True)))
-        return sorted(entry.base_name for entry in found)
+        return sorted(self.entries())
 
     def open(self) -> pa.NativeFile:
         """Open for reading in order, without decompressing. Raises FileNotFoundError."""
         if self.local:  # pyarrow's own stream asks for the size, which a pipe does not have
-            return self._do("read", lambda _, path: pa.PythonFile(open(path, "rb"), "r"))
-        return self._do("read", lambda files, path: files.open_input_stream(path, compression=None))
+            return self._call("read", lambda _, path: pa.PythonFile(open(path, "rb"), "r"))
+        return self._call("read", lambda files, path: files.open_input_stream(path, compression=None))
 
     def open_seekable(self) -> pa.NativeFile:
         """Open for reading in any order. Raises FileNotFoundError."""
-        return self._do("read", lambda files, path: files.open_input_file(path))
+        return self._call("read", lambda files, path: files.open_input_file(path))
 
     def read(self) -> bytes:
         """The whole file. Raises FileNotFoundError."""
 
-        def read(files: Any, path: str) -> bytes:
+        def read(files: fs.FileSystem, path: str) -> bytes:
             with files.open_input_file(path) as stream:
                 return bytes(stream.read())
 
-        return self._do("read", read)
+        return self._call("read", read)
 
     def write(self, data: bytes, *, sync: bool = True) -> None:
         """Replace the file. A reader sees the old bytes or the new ones; with `sync`, also after a power cut."""
-        if self.local:
-            self._do("write", lambda _, path: _write_local(path, data, sync))
-        elif self.base.partition(":")[0] in _OBJECT_STORES:
-            self._do("write", lambda files, path: _put(files, path, data))
+        if self.base.partition(":")[0] in _OBJECT_STORES:
+            self._call("write", partial(_put, data=data))
         else:
-            self._do("write", lambda files, path: _put_and_move(files, path, data))
+            self._call("write", partial(_put_and_rename, data=data, fsync=sync and self.local))
 
     def delete(self) -> None:
         """Remove the file, or the folder with all in it, if it exists."""
 
-        def delete(files: Any, path: str) -> None:
+        def delete(files: fs.FileSystem, path: str) -> None:
             kind = files.get_file_info(path).type
             if kind == fs.FileType.File:
                 files.delete_file(path)
             elif kind == fs.FileType.Directory and self.local:
-                shutil.rmtree(path, ignore_errors=True)
+                shutil.rmtree(path, ignore_errors=True)  # NFS keeps a file that a worker still has open
             elif kind == fs.FileType.Directory:
                 files.delete_dir(path)
 
         with contextlib.suppress(FileNotFoundError):
-            self._do("delete", delete)
+            self._call("delete", delete)
 
     def sweep(self) -> None:
         """Remove from this folder what killed writers left under hidden names."""
-        for name in filter(_UNFINISHED.fullmatch, self.names()):
+        for name in filter(_TEMPORARY_NAME.fullmatch, self.names()):
             (self / name).delete()
 
-    def _kind(self) -> Any:
-        return self._do("reach", lambda files, path: files.get_file_info(path).type)
+    def _kind(self) -> fs.FileType:
+        return self._call("reach", lambda files, path: files.get_file_info(path).type)
 
-    def _do(self, verb: str, action: Callable[[Any, str], T]) -> T:
+    def _call(self, verb: str, action: Callable[[fs.FileSystem, str], T]) -> T:
+        """Call `action` with the file system and this path in it, and try again for as long as an outage may last."""
         store = _open_store(self.base)
-        deadline = time.monotonic() + (OUTAGE_S if store.answered else FIRST_CONTACT_S)
+        path = store.root.rstrip("/") + self.path if self.path else store.root
+        deadline = time.monotonic() + (OUTAGE_S if store.reached else FIRST_CONTACT_S)
         pause = 0.25
         while True:
             try:
-                result = action(store.files, store.root.rstrip("/") + self.path if self.path else store.root)
+                result = action(store.files, path)
             except (OSError, pa.ArrowInvalid) as error:
                 if isinstance(error, FileNotFoundError) and verb in ("read", "delete"):
                     raise FileNotFoundError(errno.ENOENT, "No such file", str(self)) from None
-                final = self.local or store.leaving or getattr(error, "errno", 0) in (errno.EACCES, errno.ENOSPC)
-                if final or isinstance(error, ValueError) or _FINAL.search(str(error)) or time.monotonic() > deadline:
+                if not store.retries or _is_permanent(error) or time.monotonic() > deadline:
                     raise self._failure(verb, error) from None
                 time.sleep(pause)
                 pause = min(2 * pause, 8)
             else:
-                store.answered = True
+                store.reached = True
                 return result
 
     def _failure(self, verb: str, error: Exception) -> StorageError:
@@ -217,45 +216,37 @@ class Location:
         return failure
 
 
-def _hidden(path: str) -> tuple[str, str]:
-    """A file's folder, and a name in it that readers of Parquet folders pass over."""
-    folder, _, name = path.rpartition("/")
-    return folder, f"{folder}/.{name}.{secrets.token_hex(6)}.tmp"
+def _is_permanent(error: Exception) -> bool:
+    refused = getattr(error, "errno", None) in (errno.EACCES, errno.ENOSPC) or _REFUSED.search(str(error))
+    return bool(refused) or isinstance(error, pa.ArrowInvalid)
 
 
-def _write_local(path: str, data: bytes, sync: bool) -> None:
-    folder, hidden = _hidden(path)
-    os.makedirs(folder, exist_ok=True)
-    try:
-        with open(hidden, "wb") as file:
-            file.write(data)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(hidden, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(hidden)
-        raise
-    if sync:
-        handle = os.open(folder, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
-            os.fsync(handle)
-        os.close(handle)
-
-
-def _put(files: Any, path: str, data: bytes) -> None:
+def _put(files: fs.FileSystem, path: str, data: bytes) -> None:
     with files.open_output_stream(path, compression=None) as stream:
         stream.write(data)
 
 
-def _put_and_move(files: Any, path: str, data: bytes) -> None:
-    folder, hidden = _hidden(path)
+def _put_and_rename(files: fs.FileSystem, path: str, data: bytes, *, fsync: bool) -> None:
+    folder, _, name = path.rpartition("/")
+    temporary = f"{folder}/.{name}.{secrets.token_hex(6)}.tmp"  # readers of Parquet folders pass over hidden names
     files.create_dir(folder)
     try:
-        _put(files, hidden, data)
-        files.move(hidden, path)
-    except OSError:
+        _put(files, temporary, data)
+        if fsync:
+            _fsync(temporary)
+        files.move(temporary, path)
+    except BaseException:
         with contextlib.suppress(OSError):
-            files.delete_file(hidden)
+            files.delete_file(temporary)
         raise
+    if fsync:
+        with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+            _fsync(folder)
+
+
+def _fsync(path: str) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

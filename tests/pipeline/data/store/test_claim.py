@@ -10,36 +10,44 @@ from pipeline.data.store import claim
 from pipeline.data.store.claim import Claim
 from pipeline.data.store.folder import RunFolder
 from pipeline.errors import JobError, UsageError
-from tests.support.jobs import wait_for
+from tests.support.jobs import ROOT, wait_for
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "BEAT_S", 0.02)
+    monkeypatch.setattr(claim, "HEARTBEAT_S", 0.02)
     return RunFolder.at(tmp_path)
 
 
-def leave_claim(folder, **holder):
-    (folder.claims / "other.json").write(json.dumps({"host": "far", "pid": 1, "born": 0} | holder).encode())
+def leave_claim(folder):
+    (folder.claims / "other.json").write(json.dumps({"host": "far", "pid": 1}).encode())
 
 
-def test_the_claim_of_a_dead_process_on_this_machine_is_taken_without_watching_it(folder, monkeypatch):
-    monkeypatch.setattr(claim, "STALE_S", float("inf"))
-    with subprocess.Popen([sys.executable, "-c", ""]) as ended:
-        pass
-    leave_claim(folder, machine=claim._machine(), pid=ended.pid)
+def test_the_claim_of_a_killed_driver_on_this_host_is_taken_without_watching_it(folder, monkeypatch):
+    monkeypatch.setattr(claim, "EXPIRY_S", float("inf"))
+    hold = f"from {claim.__name__} import *\nwith Claim(RunFolder.at('{folder}')): print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", hold], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as driver:
+        driver.stdout.readline()
+        with pytest.raises(UsageError, match=f"process {driver.pid} on"), Claim(folder):
+            pass
+        driver.kill()
+    (left,) = folder.claims.names()
     with Claim(folder):
-        assert "other.json" not in folder.claims.names()
+        (own,) = folder.claims.names()
+    assert own != left
     assert not folder.root.names()
+    assert not any(claim._host_lock(folder.claims / name).exists() for name in (left, own))
 
 
-def test_a_claim_from_another_machine_holds_while_it_beats_and_not_after(folder, monkeypatch):
-    first = Claim(folder)
-    monkeypatch.setattr(claim, "_machine", lambda: "another")
-    with first, pytest.raises(UsageError, match="in use by a running driver"), Claim(folder):
-        pass
-    monkeypatch.setattr(claim, "STALE_S", 0.3)
-    leave_claim(folder, machine="a third")
+def test_a_claim_from_another_host_holds_while_it_beats_and_not_after(folder, monkeypatch):
+    with Claim(folder):
+        monkeypatch.setattr(claim.socket, "gethostname", lambda: "another")
+        with pytest.raises(UsageError, match="in use by a running driver"), Claim(folder):
+            pass
+    monkeypatch.setattr(claim, "EXPIRY_S", 0.3)
+    leave_claim(folder)
     with Claim(folder):
         assert "other.json" not in folder.claims.names()
 
@@ -62,7 +70,7 @@ def test_of_drivers_that_start_together_exactly_one_gets_the_folder(folder):
 
 def test_a_driver_that_was_taken_for_dead_stops_when_it_wakes(folder):
     with Claim(folder) as sleeper:
-        leave_claim(folder, machine="another")
+        leave_claim(folder)
         wait_for(lambda: sleeper._file.delete() or sleeper._taken_over)
         with pytest.raises(JobError, match="took over"):
             sleeper.check()
