@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.data.row import unpacked
+from pipeline.data.row import parse_if_json
 from pipeline.data.sample import Message
 from pipeline.data.turns import read_messages
 from pipeline.errors import RowError
@@ -18,7 +18,7 @@ _SETTINGS = (
     # Not OpenAI's, but files for vLLM have them.
     *("top_k", "min_p", "min_tokens", "stop_token_ids", "ignore_eos", "bad_words", "repetition_penalty"),
 )
-_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")  # they ask nothing of the answer
+_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")  # they do not affect the answer
 _WITHOUT_EFFECT: dict[str, list[Any]] = {
     "stream": [False],
     "store": [False],
@@ -36,7 +36,7 @@ _WITHOUT_EFFECT: dict[str, list[Any]] = {
 
 def body_of(request: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of the body that are not null."""
-    body = unpacked(request.get("body"))
+    body = parse_if_json(request.get("body"))
     if not isinstance(body, dict):
         raise RowError("bad_request", "the request needs a `body` that is an object.")
     return {key: value for key, value in body.items() if value is not None}
@@ -80,11 +80,11 @@ def messages_of(body: Mapping[str, Any]) -> list[Message]:
     if not isinstance(body.get("messages"), list):
         raise RowError("bad_request", f"a request to {CHAT_URL} needs `messages`, as a list.")
     messages = read_messages(body["messages"])
-    for place, message in enumerate(messages):
+    for index, message in enumerate(messages):
         unknown = [key for key, value in message.items() if key not in ("role", "content") and value]
         if message["role"] not in ("system", "user", "assistant") or unknown:
             named = f"`{unknown[0]:.40}`" if unknown else f"role, {message['role']:.40},"
-            raise RowError("unsupported", f"the {named} of message {place} cannot be honoured.")
+            raise RowError("unsupported", f"the {named} of message {index} cannot be honoured.")
     if not any(message["content"].strip() for message in messages if message["role"] != "system"):
         raise RowError("empty_prompt", "the chat has no message to answer.")
     return messages

@@ -10,10 +10,10 @@ from decimal import Decimal
 from typing import Any
 
 from pipeline.data import openai_request
-from pipeline.data.row import JSON, as_json, cell, folded, unpacked
+from pipeline.data.row import JSON, as_json, cell, normalize_name, parse_if_json
 from pipeline.data.sample import Message, Sample
 from pipeline.data.seeds import own_seed
-from pipeline.data.template import compiled
+from pipeline.data.template import compile_template
 from pipeline.data.turns import read_messages, turns_of
 from pipeline.errors import RowError, UsageError
 
@@ -27,7 +27,7 @@ _Turns = list[list[Message]]
 
 @dataclass(frozen=True)
 class Reading:
-    """Plain JSON, kept in the manifest: with it, a stored `input` gives its sample again without the source."""
+    """How a job reads its rows. The manifest keeps it, so that a stored `input` gives the same sample again."""
 
     id_column: str | None  # None numbers the rows
     turns: int | None = None
@@ -52,16 +52,18 @@ class Reading:
         category = cell(values, "category") if self.protocols else None
         if not isinstance(category, str) or category not in self.protocols:
             category = ""
-        known: dict[str, Any] = {"category": category, "protocol": self.protocols.get(category, {})}
-        name = self._id(number, values)
+        # The sample's fields. Those that were read before a fault are kept, so that a failed row still has its `n`.
+        fields: dict[str, Any] = {"category": category, "protocol": self.protocols.get(category, {})}
+        sample_id = self._id(number, values)
+        read = self._read_request if self.rows == "openai" else self._read_columns
         try:
-            (self._read_request if self.rows == "openai" else self._read_columns)(values, known)
+            read(values, fields)
         except RowError as error:
-            known["error"] = str(error)
-        return Sample(name, **known)
+            fields["error"] = str(error)
+        return Sample(sample_id, **fields)
 
     def _trimmed(self, text: str) -> str:
-        """Spaces around a cell are slips, unless they indent its lines or a raw prompt ends with them."""
+        """Drop stray spaces around a cell. They may be meant in a cell of several lines, and in a raw prompt."""
         return text.strip(" ") if self.chat and "\n" not in text else text
 
     def _id(self, number: int, row: Mapping[str, Any]) -> str:
@@ -75,27 +77,27 @@ class Reading:
             )
         return value.hex() if isinstance(value, bytes) else str(value).encode(errors="backslashreplace").decode()
 
-    def _read_request(self, row: Mapping[str, Any], known: dict[str, Any]) -> None:
+    def _read_request(self, row: Mapping[str, Any], fields: dict[str, Any]) -> None:
         chat, body = openai_request.is_chat(row), openai_request.body_of(row)
-        self._take_settings(openai_request.sampling_params_of(body, chat=chat), known)
+        self._read_settings(openai_request.sampling_params_of(body, chat=chat), fields)
         if chat:
-            known["turns"] = self._with_system([openai_request.messages_of(body)])
+            fields["turns"] = self._with_system([openai_request.messages_of(body)])
         else:
-            known |= {"text": openai_request.text_of(body), "protocol": openai_request.TEXT_PROTOCOL}
+            fields |= {"text": openai_request.text_of(body), "protocol": openai_request.TEXT_PROTOCOL}
 
-    def _read_columns(self, row: Mapping[str, Any], known: dict[str, Any]) -> None:
-        settings = unpacked(cell(row, "sampling"))
+    def _read_columns(self, row: Mapping[str, Any], fields: dict[str, Any]) -> None:
+        settings = parse_if_json(cell(row, "sampling"))
         if settings not in (None, "", []):
-            self._take_settings(settings, known)
+            self._read_settings(settings, fields)
         turns = self._conversation(row)[: self.turns]
         if self.chat:
-            known["turns"] = self._with_system(turns)
+            fields["turns"] = self._with_system(turns)
         elif len(turns) > 1:
             raise RowError("bad_prompt", "the row is a conversation, but dataset.chat is false.")
         else:
-            known["text"] = turns[0][0]["content"]
+            fields["text"] = turns[0][0]["content"]
 
-    def _take_settings(self, given: Any, known: dict[str, Any]) -> None:
+    def _read_settings(self, given: Any, fields: dict[str, Any]) -> None:
         settings = as_json(given, typed=self.rows == "typed")
         if not isinstance(settings, dict):
             raise RowError("bad_setting", f"sampling must be an object, not {settings!r:.60}.")
@@ -104,8 +106,8 @@ class Reading:
         for key, value in settings.items():
             if isinstance(value, str) and key not in _TEXT_SETTINGS and _NUMBER.fullmatch(value):
                 settings[key] = json.loads(value)
-        known["sampling"] = settings
-        known["seed"] = own_seed(settings.pop("seed", None))
+        fields["sampling"] = settings
+        fields["seed"] = own_seed(settings.pop("seed", None))
 
     def _with_system(self, turns: _Turns) -> _Turns:
         if self.system is not None and turns[0][0]["role"] != "system":
@@ -114,7 +116,7 @@ class Reading:
 
     def _conversation(self, row: Mapping[str, Any]) -> _Turns:
         if self.template is not None:
-            return [self._question(compiled(self.template).render(row))]
+            return [self._user_turn(compile_template(self.template).render(row))]
         given = {column: value for column in self.prompt_columns if (value := cell(row, column)) not in (None, "")}
         if not given:
             raise RowError("empty_prompt", f"the row has no {' or '.join(self.prompt_columns)}.")
@@ -123,29 +125,29 @@ class Reading:
         (column, value), *others = given.items()
         if others:
             raise RowError("bad_prompt", f"the row has both {column} and {others[0][0]}. Keep one.")
-        name = folded(column)
-        value = unpacked(value) if name in _LIST_COLUMNS else value
+        name = normalize_name(column)
+        value = parse_if_json(value) if name in _LIST_COLUMNS else value
         if isinstance(value, list) or name in _LIST_COLUMNS:
-            return self._listed(column, value)
-        turn = self._question(value)
+            return self._turns_of_list(column, value)
+        turn = self._user_turn(value)
         if self.input_column and (more := cell(row, self.input_column)) is not None and str(more).strip():
-            turn[0]["content"] += "\n\n" + self._question(more)[0]["content"]
+            turn[0]["content"] += "\n\n" + self._user_turn(more)[0]["content"]
         return [turn]
 
-    def _listed(self, column: str, items: Any) -> _Turns:
+    def _turns_of_list(self, column: str, items: Any) -> _Turns:
         """A list is a chat if it holds messages, and else the user's turns, where its column's name allows that."""
         if not isinstance(items, list):
             raise RowError("bad_prompt", f"{column} must be a list, not {items!r:.60}.")
         if not items:
             raise RowError("empty_prompt", f"{column} is empty.")
-        name = folded(column)
+        name = normalize_name(column)
         if not isinstance(items[0], dict) and (name == "turns" or name not in PROMPT_COLUMNS + OTHER_PROMPT_COLUMNS):
-            return [self._question(text) for text in items[: self.turns]]
+            return [self._user_turn(text) for text in items[: self.turns]]
         if not self.chat:
             raise RowError("bad_prompt", "the row is a conversation, but dataset.chat is false.")
         return turns_of(as_json(read_messages(items), typed=self.rows == "typed"), self.regenerate)
 
-    def _question(self, value: Any) -> list[Message]:
+    def _user_turn(self, value: Any) -> list[Message]:
         if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | None):
             raise RowError("bad_prompt", f"a prompt must be text, not {value!r:.60}.")
         text = "" if value is None else str(value)
@@ -156,7 +158,7 @@ class Reading:
 
 def _repeats_the_chat(given: Mapping[str, Any]) -> bool:
     """Many chat datasets also keep the first question in a `prompt` column."""
-    chat, prompt = unpacked(given.get("messages", given.get("conversations"))), given.get("prompt")
+    chat, prompt = parse_if_json(given.get("messages", given.get("conversations"))), given.get("prompt")
     if not isinstance(chat, list) or not isinstance(prompt, str):
         return False
     return any(message["content"].strip() == prompt.strip() for message in read_messages(chat))

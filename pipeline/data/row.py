@@ -13,12 +13,12 @@ from typing import Any
 from pipeline.data.limits import MAX_NESTING
 
 
-class _Spelt(float):
+class _VerbatimFloat(float):
     """A number that remembers its spelling, so that the id 1.10 is not 1.1."""
 
     text: str
 
-    def __new__(cls, text: str) -> _Spelt:
+    def __new__(cls, text: str) -> _VerbatimFloat:
         number = super().__new__(cls, text)
         number.text = text
         return number
@@ -27,22 +27,22 @@ class _Spelt(float):
         return self.text
 
 
-JSON = json.JSONDecoder(parse_float=_Spelt, parse_constant=_Spelt)
+JSON = json.JSONDecoder(parse_float=_VerbatimFloat, parse_constant=_VerbatimFloat)
 
 
 def nests_too_deep(text: str, value: Any) -> bool:
     """Whether the value, which was parsed from the text, nests past the limit."""
     if text.count("{") + text.count("[") <= MAX_NESTING:
         return False
-    level = [value]
-    for _ in range(MAX_NESTING):
-        items = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in items if isinstance(item, dict | list)]
-    return bool(level)
+    containers = [value]
+    for _ in range(MAX_NESTING):  # go one level down
+        items = (item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer))
+        containers = [item for item in items if isinstance(item, dict | list)]
+    return bool(containers)
 
 
-def unpacked(value: Any) -> Any:
-    """The list or the object that a text holds as JSON, which is how a table's cell holds one; else the value."""
+def parse_if_json(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON text. Parse such a text, and return any other value as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -52,15 +52,15 @@ def unpacked(value: Any) -> Any:
     return value if nests_too_deep(value, parsed) else parsed
 
 
-def with_maps(value: Any) -> Any:
+def map_as_dict(value: Any) -> Any:
     """Arrow gives a map as a list of pairs."""
     is_map = isinstance(value, list) and value and isinstance(value[0], tuple)
     return {str(key): item for key, item in value} if is_map else value
 
 
 def as_json(value: Any, *, typed: bool) -> Any:
-    """The value in JSON's own types. In a typed source a null field is one that only other rows have."""
-    value = with_maps(value)
+    """The value in JSON's own types. Arrow fills in the fields that a row lacks with nulls: `typed` drops them."""
+    value = map_as_dict(value)
     if isinstance(value, dict):
         return {key: as_json(item, typed=typed) for key, item in value.items() if item is not None or not typed}
     if isinstance(value, list):
@@ -71,28 +71,28 @@ def as_json(value: Any, *, typed: bool) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     """`Product Name `, `product-name` and `product_name` are one name."""
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 @lru_cache(maxsize=256)
-def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
-    return {folded(column): column for column in reversed(columns)}
+def _by_normalized_name(columns: tuple[str, ...]) -> dict[str, str]:
+    return {normalize_name(column): column for column in reversed(columns)}
 
 
-def spelling(name: str, columns: Iterable[str]) -> str | None:
-    """The column of this name: the one that is spelt the same, else the first that is the same when folded."""
+def find_column(name: str, columns: Iterable[str]) -> str | None:
+    """The column of this name: the one that is spelt the same, else the first that is once normalized."""
     columns = tuple(columns)
-    return name if name in columns else _spellings(columns).get(folded(name))
+    return name if name in columns else _by_normalized_name(columns).get(normalize_name(name))
 
 
 def cell(row: Mapping[str, Any], name: str) -> Any:
     """The value of a column, or of a field in one such as `meta.id`. None if there is none."""
     if name in row:
         return row[name]
-    if (column := spelling(name, row)) is not None:
+    if (column := find_column(name, row)) is not None:
         return row[column]
     outer, dot, rest = name.partition(".")
-    inner = with_maps(unpacked(cell(row, outer))) if dot else None
+    inner = map_as_dict(parse_if_json(cell(row, outer))) if dot else None
     return cell(inner, rest) if isinstance(inner, dict) else None

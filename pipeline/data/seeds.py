@@ -18,8 +18,8 @@ def draw_seed() -> int:
 
 def own_seed(value: Any) -> int | None:
     """The sample seed that a row's `sampling.seed` gives, or None if it gives none."""
-    spelt = isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,100}", value)
-    if spelt or (isinstance(value, float) and value.is_integer() and abs(value) < 2**53):
+    is_integer_text = isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,100}", value)
+    if is_integer_text or (isinstance(value, float) and value.is_integer() and abs(value) < 2**53):
         value = int(value)
     if value is not None and type(value) is not int:
         raise RowError("bad_setting", f"sampling.seed must be an integer or null, not {value!r:.80}.")

@@ -11,7 +11,7 @@ import jinja2
 from jinja2 import meta, nodes, sandbox
 
 from pipeline.data.limits import MAX_ROW_CHARS
-from pipeline.data.row import cell, spelling, with_maps
+from pipeline.data.row import cell, find_column, map_as_dict
 from pipeline.errors import RowError, UsageError
 
 _WHOLE_ROW = "row"
@@ -20,7 +20,7 @@ _TOO_LONG = f"dataset.template makes more than {MAX_ROW_CHARS:,} characters of i
 
 class RowTemplate:
     def __init__(self, source: str) -> None:
-        environment = _Sandbox(undefined=_Absent, finalize=_written, keep_trailing_newline=True)
+        environment = _Sandbox(undefined=_Missing, finalize=_printable, keep_trailing_newline=True)
         environment.filters["tojson"] = _to_json
         del environment.filters["random"], environment.globals["lipsum"]
         try:
@@ -32,17 +32,17 @@ class RowTemplate:
         self._names = {node.name for node in tree.find_all(nodes.Name)}  # a column may be named `range`, too
         if not self._names:
             raise UsageError("dataset.template names no column, so every prompt would be the same. Write {{ column }}.")
-        picked = {
+        row_fields = {
             node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
             for node in tree.find_all((nodes.Getattr, nodes.Getitem))
             if isinstance(node, nodes.Getattr | nodes.Getitem) and getattr(node.node, "name", "") == _WHOLE_ROW
         }
         methods = set(dir(dict))
-        self.columns = sorted(needed - {_WHOLE_ROW} | {name for name in picked - methods if isinstance(name, str)})
+        self.columns = sorted(needed - {_WHOLE_ROW} | {name for name in row_fields - methods if isinstance(name, str)})
 
     def render(self, row: Mapping[str, Any]) -> str:
         """Raises RowError for a fault that depends on the row's values, and UsageError past the limit."""
-        values = {name: value for name in self._names if (value := with_maps(cell(row, name))) is not None}
+        values = {name: value for name in self._names if (value := map_as_dict(cell(row, name))) is not None}
         if _WHOLE_ROW in self._names:
             values.setdefault(_WHOLE_ROW, row)
         pieces, length = [], 0
@@ -61,10 +61,10 @@ class RowTemplate:
         return "".join(pieces)
 
 
-compiled = lru_cache(maxsize=8)(RowTemplate)
+compile_template = lru_cache(maxsize=8)(RowTemplate)
 
 
-class _Absent(jinja2.Undefined):
+class _Missing(jinja2.Undefined):
     """A missing or null value. `if` and `default` may test it; printing it fails."""
 
     __str__ = __iter__ = __len__ = jinja2.Undefined._fail_with_undefined_error
@@ -84,14 +84,14 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
 
     def getattr(self, owner: Any, name: str) -> Any:
         """A field comes before a method, so that `order.items` is the order's."""
-        if isinstance(owner, dict) and spelling(name, map(str, owner)) is not None:
+        if isinstance(owner, dict) and find_column(name, map(str, owner)) is not None:
             return self.getitem(owner, name)
         return super().getattr(owner, name)
 
     def getitem(self, owner: Any, name: Any) -> Any:
         if not (isinstance(owner, dict) and isinstance(name, str)):
             return super().getitem(owner, name)
-        value = with_maps(owner.get(spelling(name, map(str, owner))))
+        value = map_as_dict(owner.get(find_column(name, map(str, owner))))
         return self.undefined(name=name) if value is None else value
 
 
@@ -99,12 +99,12 @@ def _to_json(value: Any, indent: int | None = None) -> str:
     """Jinja's own filter escapes for HTML."""
 
     def text(other: Any) -> str:
-        return str(_written(other))
+        return str(_printable(other))
 
     return json.dumps(value, ensure_ascii=False, indent=indent, default=text)
 
 
-def _written(value: Any) -> Any:
+def _printable(value: Any) -> Any:
     """What a value prints as. The text of a method or a generator would hold an address, which varies."""
     if isinstance(value, jinja2.Undefined):
         return value

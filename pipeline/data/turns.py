@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from pipeline.data.row import cell, folded, unpacked
+from pipeline.data.row import cell, normalize_name, parse_if_json
 from pipeline.data.sample import Message
 from pipeline.errors import RowError
 
@@ -20,7 +20,7 @@ _OWN_FIELDS = ("role", "from", "content", "value")
 
 
 def read_messages(items: list[Any]) -> list[Message]:
-    return [_message(place, unpacked(item)) for place, item in enumerate(items)]
+    return [_message(index, parse_if_json(item)) for index, item in enumerate(items)]
 
 
 def turns_of(messages: list[Message], regenerate: str) -> list[list[Message]]:
@@ -42,21 +42,21 @@ def turns_of(messages: list[Message], regenerate: str) -> list[list[Message]]:
     return turns
 
 
-def _message(place: int, item: Any) -> Message:
+def _message(index: int, item: Any) -> Message:
     if not isinstance(item, dict):
-        raise RowError("bad_prompt", f"message {place} must be an object with a role and content.")
+        raise RowError("bad_prompt", f"message {index} must be an object with a role and content.")
     role, content = _first(item, "role", "from"), _first(item, "content", "value")
     if not isinstance(role, str):
-        raise RowError("bad_prompt", f"message {place} has no `role` or `from`.")
-    known = _ROLES.get(folded(role))
+        raise RowError("bad_prompt", f"message {index} has no `role` or `from`.")
+    known = _ROLES.get(normalize_name(role))
     if known is None and cell(item, "role") is None:
-        raise RowError("bad_prompt", f"message {place} is from {role!r:.40}, not from human, gpt or system.")
+        raise RowError("bad_prompt", f"message {index} is from {role!r:.40}, not from human, gpt or system.")
     if content is None and item.get("tool_calls"):
         content = ""
     if isinstance(content, list):
-        content = "".join(_text_of(place, part) for part in content)
+        content = "".join(_text_of(index, part) for part in content)
     if isinstance(content, bool) or not isinstance(content, str | int | float):
-        raise RowError("bad_prompt", f"the content of message {place} must be text, not {content!r:.60}.")
+        raise RowError("bad_prompt", f"the content of message {index} must be text, not {content!r:.60}.")
     others = {key: value for key, value in item.items() if key.lower() not in _OWN_FIELDS and value is not None}
     return {"role": known or role, "content": str(content), **others}
 
@@ -66,8 +66,8 @@ def _first(item: Mapping[str, Any], name: str, other_name: str) -> Any:
     return cell(item, other_name) if value is None else value
 
 
-def _text_of(place: int, part: Any) -> str:
+def _text_of(index: int, part: Any) -> str:
     if isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str):
         return str(part["text"])
     kind = part.get("type") if isinstance(part, dict) else part
-    raise RowError("unsupported", f"message {place} has a part {kind!r:.40}, but the model reads only text.")
+    raise RowError("unsupported", f"message {index} has a part {kind!r:.40}, but the model reads only text.")

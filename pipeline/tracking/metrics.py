@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from pipeline.tracking.observer import Progress
 
 _SAMPLE_S = 2.0
-_POINTS_AS_TIME_DOUBLES = 200  # so a week's job has about 2,000 points in a series
-_MOST_WORKERS = 16  # with more, a series for each would bury the others
+_INTERVALS_IN_ELAPSED = 200  # the interval grows with the job's age, so that a week makes about 2,000 points
+_MAX_WORKERS = 16  # with more, a series for each would bury the others
 
 
 class Point(NamedTuple):
@@ -19,7 +19,7 @@ class Point(NamedTuple):
     step: int
 
 
-class Sampler:
+class RateMeter:
     """Turns an attempt's running totals into rates. A point's step is the attempt's second."""
 
     def __init__(self) -> None:
@@ -28,10 +28,9 @@ class Sampler:
     def sample(self, progress: Progress) -> list[Point]:
         last = self._last
         since = last.seconds if last else 0.0
-        due = since + max(_SAMPLE_S, since / _POINTS_AS_TIME_DOUBLES)
-        if progress.seconds < due and (
-            progress.completions < progress.total or (last and last.completions == last.total)
-        ):
+        due = since + max(_SAMPLE_S, since / _INTERVALS_IN_ELAPSED)
+        just_finished = progress.completions >= progress.total and not (last and last.completions == last.total)
+        if progress.seconds < due and not just_finished:
             return []
         self._last, seconds = progress, max(progress.seconds - since, 1e-3)
         values = {
@@ -42,10 +41,10 @@ class Sampler:
             **_rates(progress.counters, last.counters if last else {}, seconds),
             **{f"replication/{name}": value for name, value in progress.replication.items()},
         }
-        if 1 < len(progress.workers) <= _MOST_WORKERS:
+        if 1 < len(progress.workers) <= _MAX_WORKERS:
             for worker, counters in progress.workers.items():
                 rates = _rates(counters, last.workers.get(worker, {}) if last else {}, seconds)
-                values |= {f"{name}_of/{_named(worker)}": value for name, value in rates.items()}
+                values |= {f"{name}_of/{_metric_name(worker)}": value for name, value in rates.items()}
         return [Point(name, value, round(progress.seconds)) for name, value in values.items()]
 
 
@@ -59,7 +58,7 @@ def final_points(summary: Mapping[str, Any]) -> Iterator[Point]:
     for kind in ("category", "worker"):
         for member, figures in summary[f"by_{kind}"].items():
             for name, value in _acceptance(figures).items():
-                yield Point(f"{name}_by_{kind}/{_named(member)}", value, 0)
+                yield Point(f"{name}_by_{kind}/{_metric_name(member)}", value, 0)
 
 
 def _rates(now: Mapping[str, int], before: Mapping[str, int], seconds: float) -> dict[str, float]:
@@ -81,5 +80,5 @@ def _acceptance(figures: Mapping[str, Any]) -> dict[str, float]:
     return values
 
 
-def _named(text: str) -> str:
+def _metric_name(text: str) -> str:
     return re.sub(r"[^\w-]+", "_", text)[:100]

@@ -9,7 +9,7 @@ from pathlib import Path
 from pipeline.data.store.credentials import redact, redact_from
 from pipeline.data.store.manifest import Manifest
 from pipeline.errors import JobError
-from pipeline.tracking.mlflow_run import RUN_TAG, quieten, tracking_uri
+from pipeline.tracking.mlflow_run import RUN_TAG, set_mlflow_environment, tracking_uri
 from pipeline.tracking.report import REPORT_FILE
 
 _LOGINS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_AUTH", "MLFLOW_TRACKING_AWS_SIGV4")
@@ -21,7 +21,7 @@ def log_report(manifest: Manifest, page: str, uri: str | None) -> str:
     try:
         if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///").partition("?")[0]).is_file():
             raise LookupError("there is no such file")
-        quieten()
+        set_mlflow_environment()
         from mlflow import MlflowClient
 
         client = MlflowClient(uri)

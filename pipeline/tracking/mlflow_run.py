@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data.store.credentials import redact
-from pipeline.tracking.metrics import Point, Sampler, final_points
+from pipeline.tracking.metrics import Point, RateMeter, final_points
 from pipeline.tracking.observer import Observer, Progress
 from pipeline.tracking.report import REPORT_FILE
 from pipeline.tracking.tracking_config import MlflowConfig
@@ -22,14 +22,14 @@ log = logging.getLogger(__name__)
 
 RUN_TAG = "reprise.run"  # holds the id in the run folder's manifest
 _SEND_S = 5.0
-_LONGEST_PAUSE_S = 120.0
-_LAST_WAIT_S = 60.0  # for the first use of a SQLite file, which has to be built
-_LAST_WAIT_IF_STOPPED_S = 3.0
+_MAX_BACKOFF_S = 120.0
+_CLOSE_TIMEOUT_S = 60.0  # for the first use of a SQLite file, which has to be built
+_CLOSE_TIMEOUT_IF_STOPPED_S = 3.0
 _SLOW_CALL_S = 5.0
-_MOST_HELD = 100_000  # points, while the server is away; the oldest go first
+_MAX_QUEUED = 100_000  # points, while the server is away; the oldest go first
 _BATCH = 1000
-_KIND = {"mlflow.experimentKind": "custom_model_development"}  # its page opens on runs, not on traces
-_QUIET = {
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # its page opens on runs, not on traces
+_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
@@ -44,9 +44,9 @@ def tracking_uri(given: str | None) -> str:
     return given or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').resolve()}"
 
 
-def quieten() -> None:
+def set_mlflow_environment() -> None:
     """Call this before MLflow is imported. What the user has set stays."""
-    for name, value in _QUIET.items():
+    for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
 
 
@@ -57,8 +57,9 @@ class MlflowRun(Observer):
         """`report` makes the page of the finished run."""
         self._experiment, self._identity, self._uri = config.experiment, identity, tracking_uri(config.uri)
         self._report = report if config.report else None
-        self._sampler = Sampler()
-        self._points: deque[tuple[Point, int, bool]] = deque(maxlen=_MOST_HELD)  # with its time, and if it is a series'
+        self._meter = RateMeter()
+        # Each with its time in milliseconds, and whether its step is a second of the job.
+        self._points: deque[tuple[Point, int, bool]] = deque(maxlen=_MAX_QUEUED)
         self._batch: list[Any] = []  # taken from the points, and not yet accepted
         self._summary: Mapping[str, Any] = {}
         self._tags: dict[str, str] = {}
@@ -69,42 +70,44 @@ class MlflowRun(Observer):
         self._run = ""
         self._described = self._warned = False
         self._began_ms = int(time.time() * 1000)  # the server may hear of the job much later
-        self._earlier_s = 0  # of the attempts before this one
-        self._called: float | None = None  # when the call to a server that is under way began
+        self._earlier_attempts_s = 0
+        self._call_began: float | None = None  # when the call to a server that is under way began
 
     def start(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
-        quieten()
-        self._thread = threading.Thread(target=self._serve, args=(run_id, job, folder), name="mlflow", daemon=True)
+        set_mlflow_environment()
+        self._thread = threading.Thread(
+            target=self._send_until_ended, args=(run_id, job, folder), name="mlflow", daemon=True
+        )
         self._thread.start()
 
     def update(self, progress: Progress) -> None:
-        self._queue(self._sampler.sample(progress), series=True)
+        self._queue(self._meter.sample(progress), series=True)
 
     def finish(self, fingerprint: str, summary: Mapping[str, Any]) -> None:
         self._queue(final_points(summary), series=False)
         self._summary, self._tags = summary, {"digest": summary["digest"], "fingerprint": fingerprint}
-        self._end("FINISHED", _LAST_WAIT_S)
+        self._end("FINISHED", _CLOSE_TIMEOUT_S)
 
     def abort(self, *, stopped: bool) -> None:
-        self._end("KILLED" if stopped else "FAILED", _LAST_WAIT_IF_STOPPED_S if stopped else _LAST_WAIT_S)
+        self._end("KILLED" if stopped else "FAILED", _CLOSE_TIMEOUT_IF_STOPPED_S if stopped else _CLOSE_TIMEOUT_S)
 
     def _queue(self, points: Iterable[Point], *, series: bool) -> None:
         now = int(time.time() * 1000)
         self._points.extend([(point, now, series) for point in points])
 
-    def _end(self, status: str, patience_s: float) -> None:
+    def _end(self, status: str, timeout_s: float) -> None:
         self._status = self._status or status
         self._ended.set()
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while self._thread and self._thread.is_alive():
             now = time.monotonic()
-            if now > min(deadline, (self._called or now) + _SLOW_CALL_S):
+            if now > min(deadline, (self._call_began or now) + _SLOW_CALL_S):
                 if status != "KILLED":
                     self._warn("it is too slow")
                 return
             self._thread.join(0.05)
 
-    def _serve(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
+    def _send_until_ended(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
         pause, ended = 0.0, False
         while not ended:
             ended = self._ended.wait(pause)
@@ -117,26 +120,28 @@ class MlflowRun(Observer):
                 if ended:
                     self._close()
                 pause = _SEND_S
-            except Exception as error:  # tracking is never worth a job
+            except Exception as error:  # a failure to track must not stop the job
                 self._warn(str(error))
-                pause = min(max(2 * pause, _SEND_S), _LONGEST_PAUSE_S)
+                pause = min(max(2 * pause, _SEND_S), _MAX_BACKOFF_S)
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        self._called = None if self._uri.startswith("sqlite:") else time.monotonic()
+        self._call_began = None if self._uri.startswith("sqlite:") else time.monotonic()
         try:
             return getattr(self._client, method)(*arguments, **options)
         finally:
-            self._called = None
+            self._call_began = None
 
     def _open(self, run_id: str, folder: str) -> None:
         from mlflow import MlflowClient
 
         self._client = self._client or MlflowClient(self._uri)
         found = self._call("get_experiment_by_name", self._experiment)
-        experiment = found.experiment_id if found else self._call("create_experiment", self._experiment, tags=_KIND)
+        experiment = (
+            found.experiment_id if found else self._call("create_experiment", self._experiment, tags=_EXPERIMENT_TAGS)
+        )
         for earlier in self._call("search_runs", [experiment], f"tags.`{RUN_TAG}` = '{run_id}'", max_results=1):
             self._call("update_run", earlier.info.run_id, status="RUNNING")
-            self._earlier_s = round(earlier.data.metrics.get("seconds", -1)) + 1
+            self._earlier_attempts_s = round(earlier.data.metrics.get("seconds", -1)) + 1
             self._run, self._described = earlier.info.run_id, bool(earlier.data.params)
             return
         name = "/".join(folder.partition("?")[0].split("/")[-2:])
@@ -171,8 +176,9 @@ class MlflowRun(Observer):
         while self._batch or self._points:
             while self._points and len(self._batch) < _BATCH:
                 (name, value, step), milliseconds, series = self._points.popleft()
-                shift = self._earlier_s if series else 0
-                self._batch.append(Metric(name, float(value + shift * (name == "seconds")), milliseconds, step + shift))
+                shift = self._earlier_attempts_s if series else 0  # a resumed job continues its series
+                value += shift if name == "seconds" else 0
+                self._batch.append(Metric(name, float(value), milliseconds, step + shift))
             self._call("log_batch", self._run, metrics=self._batch)
             self._batch = []
 

@@ -22,7 +22,7 @@ class Progress:
 
 
 class Observer:
-    """Is called from the driver's loop, so it must neither block nor raise. A finished run calls nothing."""
+    """Is called from the driver's loop, so it must neither block nor raise. A finished job calls none."""
 
     def start(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
         """An attempt begins. `run_id` is the same for every attempt on one folder."""

@@ -17,7 +17,7 @@ _FIRST_LINE_S = 5.0
 _LINE_S = 30.0
 
 
-class Clock:
+class EtaEstimator:
     """Estimates the time left, with each completion in flight counted as half done."""
 
     def __init__(self) -> None:
@@ -39,13 +39,13 @@ class Clock:
 
 class ProgressDisplay(Observer):
     def __init__(self) -> None:
-        self._clock = Clock()
+        self._eta = EtaEstimator()
         self._bar: tqdm[Any] | None = None
         self._line_due = _FIRST_LINE_S
 
     def update(self, progress: Progress) -> None:
         state = f"{progress.counters.get('output_tokens', 0) / max(progress.seconds, 1e-3):,.0f} tokens/s"
-        if (left := self._clock.left(progress)) is not None:
+        if (left := self._eta.left(progress)) is not None:
             state += f", {tqdm.format_interval(left)} left"
         if sys.stderr.isatty():
             if self._bar is None:

@@ -26,7 +26,7 @@ class Answers(NamedTuple):
         return next((record.error for turns in self.children for record in turns if record.error), None)
 
     @property
-    def token(self) -> str:
+    def content_id(self) -> str:
         """A name that follows from the content, for the formats that want a unique one."""
         content = [self.id, [(record.seed, record.token_ids) for turns in self.children for record in turns]]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]

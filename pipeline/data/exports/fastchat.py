@@ -38,7 +38,7 @@ def lines(run: Run, failed: Counter[str]) -> Iterator[dict[str, Any]]:
             ]
             line = {
                 "question_id": int(answers.id),
-                "answer_id": answers.token,
+                "answer_id": answers.content_id,
                 "model_id": model_name(run).rpartition("/")[2],
                 "choices": choices,
                 "tstamp": float(TIMESTAMP),

@@ -15,7 +15,7 @@ from pipeline.data.store.reader import Run
 from pipeline.data.store.run_tokenizer import tokenizer_of
 from pipeline.errors import UsageError
 
-_LEAST_LOGPROB = -9999.0  # the API's word for minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # the API's word for minus infinity, which JSON lacks
 
 
 def check(sample_id: str, turns: int) -> None:
@@ -30,8 +30,8 @@ def lines(run: Run, failed: Counter[str], model: str | None) -> Iterator[dict[st
     reading, vocabulary = Reading(**run.manifest.reading), _Vocabulary(run, model)
     for answers in answers_of(run):
         check(answers.id, len(answers.children[0]))
-        token = answers.token
-        line: dict[str, Any] = {"id": f"batch_req_{token}", "custom_id": answers.id, "response": None, "error": None}
+        uid = answers.content_id
+        line: dict[str, Any] = {"id": f"batch_req_{uid}", "custom_id": answers.id, "response": None, "error": None}
         if answers.error:
             failed["requests with an error"] += 1
             code, _, message = answers.error.partition(": ")
@@ -39,7 +39,7 @@ def lines(run: Run, failed: Counter[str], model: str | None) -> Iterator[dict[st
         else:
             chat = reading.sample(answers.row, answers.input).text is None
             head = {
-                "id": f"{'chatcmpl' if chat else 'cmpl'}-{token}",
+                "id": f"{'chatcmpl' if chat else 'cmpl'}-{uid}",
                 "object": "chat.completion" if chat else "text_completion",
                 "created": TIMESTAMP,
                 "model": model_name(run),
@@ -51,7 +51,7 @@ def lines(run: Run, failed: Counter[str], model: str | None) -> Iterator[dict[st
                 for (record,) in answers.children
             ]
             body = head | {"choices": choices, "usage": _usage(answers)}
-            line["response"] = {"status_code": 200, "request_id": f"req_{token}", "body": body}
+            line["response"] = {"status_code": 200, "request_id": f"req_{uid}", "body": body}
         yield line
 
 
@@ -70,8 +70,8 @@ class _Vocabulary:
 
     def entry(self, token: int, logprob: float) -> dict[str, Any]:
         """A token may be part of a character, which only its bytes can say."""
-        spelt = self._tokens.decode_bytes([token]) if token < self._tokens.vocab_size else b""
-        return {"token": spelt.decode(errors="replace"), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(spelt)}
+        raw = self._tokens.decode_bytes([token]) if token < self._tokens.vocab_size else b""
+        return {"token": raw.decode(errors="replace"), "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(raw)}
 
     def entries(self, record: Record) -> list[dict[str, Any]]:
         tops: Any = record.top_logprobs or [[]] * len(record.token_ids)

@@ -9,22 +9,22 @@ from typing import Any
 
 from pipeline.data.dataset_config import ColumnsConfig, DatasetConfig
 from pipeline.data.reading import OTHER_PROMPT_COLUMNS, PROMPT_COLUMNS, Reading
-from pipeline.data.row import cell, spelling
-from pipeline.data.template import compiled
+from pipeline.data.row import cell, find_column
+from pipeline.data.template import compile_template
 from pipeline.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 _ID_COLUMNS = ("id", "question_id", "custom_id")
-_MOST_NAMED = 40
+_MAX_NAMED = 40
 
 
 def has_prompt(config: ColumnsConfig, columns: Sequence[str]) -> bool:
     """Whether these could be the names of the job's columns."""
     if config.template is not None:
-        return any(spelling(name, columns) for name in compiled(config.template).columns)
+        return any(find_column(name, columns) for name in compile_template(config.template).columns)
     names = (config.prompt, config.prompt.partition(".")[0]) if config.prompt else None
-    return any(spelling(name, columns) for name in names or (*PROMPT_COLUMNS, *OTHER_PROMPT_COLUMNS))
+    return any(find_column(name, columns) for name in names or (*PROMPT_COLUMNS, *OTHER_PROMPT_COLUMNS))
 
 
 def choose_columns(config: DatasetConfig, kind: str, rows: Sequence[Mapping[str, Any]], name: str) -> Reading:
@@ -32,7 +32,7 @@ def choose_columns(config: DatasetConfig, kind: str, rows: Sequence[Mapping[str,
     found = _Columns(rows, name)
     if not isinstance(config, ColumnsConfig):
         if "body" not in found.names:
-            raise found.refusal("has no requests, which have a custom_id, a url and a body", "Use dataset=file")
+            raise found.error("has no requests, which have a custom_id, a url and a body", "Use dataset=file")
         return Reading(found.id(config.id, ("custom_id",)), config.turns, config.system, rows="openai")
     reading = Reading(
         found.id(config.id, _ID_COLUMNS),
@@ -43,14 +43,14 @@ def choose_columns(config: DatasetConfig, kind: str, rows: Sequence[Mapping[str,
         rows=kind,
     )
     if config.template is not None:
-        for column in compiled(config.template).columns:
+        for column in compile_template(config.template).columns:
             found.require(column, "dataset.template")
         reading, origin = replace(reading, template=config.template, prompt_columns=()), "dataset.template"
     elif config.prompt is not None:
         found.require(config.prompt, "dataset.prompt")
         reading, origin = replace(reading, prompt_columns=(config.prompt,)), f"`{config.prompt}`"
     else:
-        reading, origin = found.usual_prompt(reading)
+        reading, origin = found.default_prompt(reading)
     ids = "the rows' numbers" if reading.id_column is None else f"`{reading.id_column}`"
     log.info("Prompts come from %s, and ids from %s.", origin, ids)
     return reading
@@ -61,35 +61,36 @@ class _Columns:
         self._rows, self._source = rows, source
         self.names = list(dict.fromkeys(column for row in rows for column in row))
 
-    def refusal(self, problem: str, remedy: str) -> UsageError:
-        listed = ", ".join(f"{name:.60}" for name in self.names[:_MOST_NAMED])
+    def error(self, problem: str, remedy: str) -> UsageError:
+        listed = ", ".join(f"{name:.60}" for name in self.names[:_MAX_NAMED])
         return UsageError(f"{self._source} {problem}. It has: {listed}. {remedy}.")
 
     def require(self, column: str, key: str) -> None:
-        if not spelling(column, self.names) and all(cell(row, column) is None for row in self._rows):
-            raise UsageError(f"{key} names {column!r}, but {self.refusal('has no such column', 'Name one of them')}")
+        if not find_column(column, self.names) and all(cell(row, column) is None for row in self._rows):
+            raise UsageError(f"{key} names {column!r}, but {self.error('has no such column', 'Name one of them')}")
 
     def id(self, wanted: str | None, usual: Sequence[str]) -> str | None:
         if wanted is None:
-            return next(filter(None, (spelling(name, self.names) for name in usual)), None)
+            return next(filter(None, (find_column(name, self.names) for name in usual)), None)
         if wanted == "none":
             return None
         self.require(wanted, "dataset.id")
         return wanted
 
-    def usual_prompt(self, reading: Reading) -> tuple[Reading, str]:
-        choose = "Name the column with dataset.prompt, or make the prompt with dataset.template"
-        if taken := [column for name in PROMPT_COLUMNS if (column := spelling(name, self.names))]:
+    def default_prompt(self, reading: Reading) -> tuple[Reading, str]:
+        """The reading with the prompt columns that the usual names give, and those columns in words."""
+        remedy = "Name the column with dataset.prompt, or make the prompt with dataset.template"
+        if taken := [column for name in PROMPT_COLUMNS if (column := find_column(name, self.names))]:
             numbered = replace(reading, id_column=None)
             if len(taken) > 1 and all("has both" in (numbered.sample(0, row).error or "") for row in self._rows):
-                raise self.refusal(f"has its prompt in {' or in '.join(taken)}, and the names do not tell", choose)
+                raise self.error(f"has its prompt in {' or in '.join(taken)}, and the names do not tell", remedy)
             return reading, " or ".join(f"`{column}`" for column in taken)
         for name in OTHER_PROMPT_COLUMNS:
-            if column := spelling(name, self.names):
+            if column := find_column(name, self.names):
                 # Rows without an input may leave the key out, so the first rows need not show it.
                 more = "input" if name == "instruction" else None
-                origin = f"`{column}` with `input`" if more and spelling(more, self.names) else f"`{column}`"
+                origin = f"`{column}` with `input`" if more and find_column(more, self.names) else f"`{column}`"
                 return replace(reading, prompt_columns=(name,), input_column=more), origin
         if {"custom_id", "body"} <= set(self.names):
-            choose = "For a file of requests, use dataset=openai-batch"
-        raise self.refusal(f"has no column named {', '.join(PROMPT_COLUMNS + OTHER_PROMPT_COLUMNS)}", choose)
+            remedy = "For a file of requests, use dataset=openai-batch"
+        raise self.error(f"has no column named {', '.join(PROMPT_COLUMNS + OTHER_PROMPT_COLUMNS)}", remedy)

@@ -38,9 +38,9 @@ PROTOCOLS = {
 
 
 def fetch_questions() -> Path:
-    """The questions in the user's cache, fetched if a sound copy is not there yet."""
+    """The questions in the user's cache, fetched if an intact copy is not there yet."""
     cached = user_cache() / "mt-bench/question.jsonl"
-    if cached.is_file() and _is_sound(cached.read_bytes()):
+    if cached.is_file() and _has_published_hash(cached.read_bytes()):
         return cached
     log.info("Fetching the MT-bench questions, by LMSYS (Apache-2.0).")
     failures = []
@@ -50,7 +50,7 @@ def fetch_questions() -> Path:
         except (OSError, KeyError, http.client.HTTPException, subprocess.SubprocessError, zipfile.BadZipFile) as error:
             failures.append(f"{origin}: {redact(str(error))}")
             continue
-        if not _is_sound(data):
+        if not _has_published_hash(data):
             failures.append(f"{origin}: its SHA-256 is not the published one")
             continue
         try:
@@ -63,7 +63,7 @@ def fetch_questions() -> Path:
     )
 
 
-def _is_sound(data: bytes) -> bool:
+def _has_published_hash(data: bytes) -> bool:
     return hashlib.sha256(data).hexdigest() == SHA256
 
 

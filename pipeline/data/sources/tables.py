@@ -20,16 +20,16 @@ from pipeline.errors import UsageError
 
 def read_tables(files: Sequence[InputFile]) -> tuple[pa.DataType, Iterator[Batch]]:
     """The type that holds every file's rows, and the rows."""
-    united = None
+    unified = None
     for file, schema in zip(files, bounded_map(_schema, files), strict=True):
         try:
-            united = schema if united is None else pa.unify_schemas([united, schema], promote_options="permissive")
+            unified = schema if unified is None else pa.unify_schemas([unified, schema], promote_options="permissive")
         except pa.ArrowException as error:
             raise UsageError(
                 f"The columns of {file.location} do not fit those of the files before it: {error}. "
                 "Give each column one type, or run these files as separate jobs."
             ) from None
-    input_type = row_type(united, str(files[0].location))
+    input_type = row_type(unified, str(files[0].location))
 
     def batches() -> Iterator[Batch]:
         for file in files:
@@ -40,7 +40,7 @@ def read_tables(files: Sequence[InputFile]) -> tuple[pa.DataType, Iterator[Batch
 
 
 def row_type(schema: pa.Schema, name: str) -> pa.DataType:
-    fields = [pa.field(field.name, _plain(field.type)) for field in schema]
+    fields = [pa.field(field.name, _storage_type(field.type)) for field in schema]
     try:
         if len(set(schema.names)) < len(fields):
             raise pa.ArrowInvalid("two have the same name")
@@ -86,26 +86,26 @@ def _check_sizes(inputs: pa.Array, places: list[str]) -> None:
             raise too_large(place)
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
+def _storage_type(kind: pa.DataType) -> pa.DataType:
     """The type without what only encodes it, such as a dictionary, which would differ from batch to batch."""
     if isinstance(kind, pa.BaseExtensionType):
-        return _plain(kind.storage_type)
+        return _storage_type(kind.storage_type)
     if pa.types.is_dictionary(kind):
-        return _plain(kind.value_type)
+        return _storage_type(kind.value_type)
     if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _plain(field.type)) for field in kind])
+        return pa.struct([(field.name, _storage_type(field.type)) for field in kind])
     if pa.types.is_map(kind):
-        return pa.map_(_plain(kind.key_type), _plain(kind.item_type))
+        return pa.map_(_storage_type(kind.key_type), _storage_type(kind.item_type))
     if pa.types.is_large_list(kind):
-        return pa.large_list(_plain(kind.value_type))
+        return pa.large_list(_storage_type(kind.value_type))
     if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
-        return pa.list_(_plain(kind.value_type))
+        return pa.list_(_storage_type(kind.value_type))
     return {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind)
 
 
 def _schema(file: InputFile) -> pa.Schema:
     with _opened(file) as (schema, _):
-        own = [(field.name, _plain(field.type)) for field in schema]
+        own = [(field.name, _storage_type(field.type)) for field in schema]
         return pa.schema(own + [(key, pa.string()) for key in file.partitions if key not in schema.names])
 
 

@@ -25,10 +25,10 @@ def digest(total: int) -> str:
 def _hash(record: Record) -> int:
     tops = record.top_logprobs
     plain = record._replace(logprobs=None, top_logprobs=None)
-    scores = [*(record.logprobs or ()), *(top["logprob"] for place in tops or () for top in place)]
+    scores = [*(record.logprobs or ()), *(top["logprob"] for position in tops or () for top in position)]
     shape = [
         None if record.logprobs is None else len(record.logprobs),
-        None if tops is None else [[top["token_id"] for top in place] for place in tops],
+        None if tops is None else [[top["token_id"] for top in position] for position in tops],
     ]
     encoded = json.dumps([plain, shape], separators=(",", ":")).encode() + struct.pack(f"<{len(scores)}f", *scores)
     return int.from_bytes(hashlib.shake_256(encoded).digest(_BYTES), "little")

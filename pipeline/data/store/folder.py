@@ -47,7 +47,7 @@ class RunFolder:
         return self.root / f"data/part-{shard:08d}.parquet"
 
     def part_numbers(self) -> list[int]:
-        """The shards that have a part, sound or not."""
+        """The shards that have a part, intact or not."""
         names = (re.fullmatch(r"part-(\d{8,})\.parquet", name) for name in (self.root / "data").names())
         return sorted(int(name[1]) for name in names if name)
 
@@ -91,7 +91,7 @@ class RunFolder:
         self._stats(stats.shard).write(_encode(vars(stats)))
 
     def read_stats(self, shard: int) -> ShardStats | None:
-        """A shard's figures, or None if they are missing or damaged."""
+        """A shard's statistics, or None if they are missing or damaged."""
         try:
             stats = _from_json(ShardStats, json.loads(self._stats(shard).read()))
         except (FileNotFoundError, AttributeError, TypeError, ValueError):

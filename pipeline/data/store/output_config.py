@@ -31,7 +31,7 @@ class OutputConfig:
 
 
 def default_shard_rows(rows: int, completions: int) -> int:
-    """Shards of about the square root of the job's completions: both their size and their number grow slowly."""
+    """A shard holds about the square root of the job's completions, which keeps shards both small and few."""
     target = 16
     while target < 4096 and target * target < completions:
         target *= 2

@@ -9,17 +9,17 @@ from typing import TypeVar
 
 A = TypeVar("A")
 B = TypeVar("B")
-_AT_ONCE = 8
+_MAX_IN_FLIGHT = 8
 
 
 def bounded_map(action: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """Like `Executor.map`, which however takes all the items before it gives a result."""
-    threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="storage")
+    threads = ThreadPoolExecutor(_MAX_IN_FLIGHT, thread_name_prefix="storage")
     running: deque[Future[B]] = deque()
     try:
         for item in items:
             running.append(threads.submit(action, item))
-            if len(running) > _AT_ONCE:
+            if len(running) > _MAX_IN_FLIGHT:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

@@ -15,17 +15,17 @@ ERRORS_NAMED = 5
 
 @dataclass
 class Tally:
-    """The work behind some completions."""
+    """The decoding statistics of some completions. `ShardStats.tallies` stores them."""
 
     output_tokens: int = 0
-    passes: int = 0
+    passes: int = 0  # of one sequence through the model
     drafts: int = 0
     draft_tokens: int = 0
     accepted: list[int] = field(default_factory=list)  # how many drafts had at least 1, 2, ... tokens accepted
 
     @staticmethod
     def of(passes: Iterable[tuple[int, int, int]]) -> Tally:
-        """Of single passes, each as the tokens that it gave, drafted and accepted."""
+        """The sum of some passes, each given as its numbers of output, drafted and accepted tokens."""
         tally = Tally()
         for tokens, drafted, accepted in passes:
             tally.count(tokens, 1, min(drafted, 1), drafted, [1] * accepted)
@@ -70,7 +70,7 @@ class ShardStats:
     started: float  # Unix time of the first prefill
     ended: float  # and of the last token
     tallies: dict[str, dict[str, Any]]  # a `Tally` for each category of sample; "" is for those without one
-    drafted: list[dict[str, Any]]  # for the first few completions: row, child, turn, and the `places` of drafted tokens
+    drafted: list[dict[str, Any]]  # for the first few completions: row, child, turn, and `places`: drafted indices
     reused: int = 0  # completions copied from earlier runs, which the tallies leave out
 
     def check(self) -> None:
@@ -81,7 +81,7 @@ class ShardStats:
 
 
 class Totals:
-    """The sum of some shards' figures."""
+    """The sum of some shards' statistics."""
 
     def __init__(self) -> None:
         self.completions = self.errors = self.reused = self.prompt_tokens = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 from itertools import groupby, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 import pyarrow.compute as pc
@@ -31,20 +32,20 @@ def spread(items: Sequence[int], most: int) -> list[int]:
 
 
 def samples(run: Run, shards: Sequence[int], tokenizer: Tokenizer | None) -> Iterator[SampleView]:
-    """Drafted places are kept for a few completions of each shard. Of those, the longest are shown."""
+    """`stats/` says which tokens were drafted for a few of its completions. The longest of those are shown."""
     chosen = spread(shards, SAMPLES)
     for shard in chosen:
         stats, table = run.folder.read_stats(shard), run.table(shard, Record._fields)
         drafted = {(one["row"], one["child"], one["turn"]): one["places"] for one in (stats.drafted if stats else ())}
         keys = zip(*(table[column].to_pylist() for column in ("row", "child", "turn")), strict=True)
-        known = [place for place, key in enumerate(keys) if key in drafted]
+        known = [index for index, key in enumerate(keys) if key in drafted]
         table = table.take(known) if known else table.filter(pc.is_null(table["error"])).slice(0, SAMPLES)
         records = sorted((Record(**row) for row in table.to_pylist()), key=lambda record: -len(record.token_ids))
-        for record in sorted(islice(records, SAMPLES // len(chosen)), key=lambda record: record[:4]):
+        for record in sorted(islice(records, SAMPLES // len(chosen)), key=attrgetter("row", "child", "turn")):
             places = drafted.get((record.row, record.child, record.turn))
             spans = _spans(record, set(places), tokenizer) if places and tokenizer is not None else []
             spans = spans or [(record.text[:_TEXT_CHARS], False)]
-            prompt = "\u2026" * (len(record.prompt) > _PROMPT_CHARS) + record.prompt[-_PROMPT_CHARS:]
+            prompt = record.prompt if len(record.prompt) <= _PROMPT_CHARS else "\u2026" + record.prompt[-_PROMPT_CHARS:]
             hidden = len(record.text) - sum(len(text) for text, _ in spans)
             yield SampleView(record, prompt, spans, None if places is None else len(places), hidden)
 

@@ -23,7 +23,7 @@ LONG_JOB = (questions(4), "sampling.max_tokens=400", "sampling.ignore_eos=true",
 @pytest.fixture(autouse=True)
 def _often(monkeypatch):
     monkeypatch.setattr(mlflow_run, "_SEND_S", 0.2)
-    monkeypatch.setattr(mlflow_run, "_LONGEST_PAUSE_S", 0.2)
+    monkeypatch.setattr(mlflow_run, "_MAX_BACKOFF_S", 0.2)
     monkeypatch.setattr(metrics, "_SAMPLE_S", 0.2)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
 
@@ -149,8 +149,8 @@ def test_a_server_that_hangs_and_comes_back_gets_everything(jobs, server, experi
             finally:
                 server.signal("resume")
 
-    taken, sample = [], metrics.Sampler.sample
-    monkeypatch.setattr(metrics.Sampler, "sample", lambda *given: taken.append(sample(*given)) or taken[-1])
+    taken, sample = [], metrics.RateMeter.sample
+    monkeypatch.setattr(metrics.RateMeter, "sample", lambda *given: taken.append(sample(*given)) or taken[-1])
     with meanwhile(hang):
         jobs.run(*LONG_JOB, *experiment.words)
     assert caplog.text.count("MLflow at") == 1

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from pipeline.tracking.observer import Progress
-from pipeline.tracking.progress import Clock
+from pipeline.tracking.progress import EtaEstimator
 
 
 @pytest.mark.parametrize(("total", "batch"), [(160, 80), (1000, 128), (60, 1)])
 def test_the_time_left_is_never_far_too_high_though_few_completions_finish_early(total, batch):
     """A second for each token."""
     waiting = np.random.default_rng(0).lognormal(5.6, 0.6, total).clip(8, 256).astype(int).tolist()
-    clock, running, counters, done, whole, ratios = Clock(), [], {"steps": 0, "passes": 0}, 0, sum(waiting), []
+    clock, running, counters, done, whole, ratios = EtaEstimator(), [], {"steps": 0, "passes": 0}, 0, sum(waiting), []
     while counters["passes"] < 0.7 * whole:
         running += [waiting.pop() for _ in range(min(batch - len(running), len(waiting)))]
         counters = {"steps": counters["steps"] + 1, "passes": counters["passes"] + len(running)}
