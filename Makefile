@@ -40,4 +40,4 @@ test-long: setup
 
 # No set-up: a bare GPU host has no network.
 gpu-check:
-	PYTHONPATH=kernels $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu.check
+	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu.check $(ARGS)

@@ -1,84 +1,117 @@
-"""Check and measure the GPU path on a real GPU: `make gpu-check`. Exits 1 if a check fails, and 2 with no GPU.
+"""Check and measure the GPU path on a real GPU: `make gpu-check`. Exits 1 if a stage fails, and 2 with no GPU.
 
+Each stage runs in its own process under a time limit, so a crash or a hang loses only that stage.
 A missed speed target is printed, and is no failure.
 """
 
 from __future__ import annotations
 
-import gc
-import statistics
-import subprocess
+import argparse
+import multiprocessing
+import os
+import signal
 import sys
 import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-import triton.testing
 
-from benchmarks.gpu.contract import check_contract
-from benchmarks.gpu.kernels import KernelBench
-from benchmarks.gpu.random_model import RandomModel
+from benchmarks.gpu import contract, kernels, soak, suites, tensor_cores, throughput
 from benchmarks.gpu.shapes import Scale
-from benchmarks.gpu.throughput import Hardware, measure_throughput
-from pipeline.errors import UsageError
 from reprise_kernels.gpu.device import Gpu, open_gpu
 from reprise_kernels.interface import DeviceError
 
-ROOT = Path(__file__).parents[2]
+
+class Stage(NamedTuple):
+    run: Callable[[Gpu, Scale], list[str]]  # prints Markdown, and returns what failed
+    seconds: float  # after which it is killed
 
 
-def _target(what: str, found: float, wanted: float, form: str) -> None:
-    print(f"{what}: {found:{form}} against a target of {wanted:{form}}, {'met' if found >= wanted else 'MISSED'}")
+# Correctness comes first.
+STAGES = {
+    "tests": Stage(suites.run_tests, 400),
+    "sanitizer": Stage(suites.run_sanitizer, 400),
+    "tensor-cores": Stage(tensor_cores.save_sums, 60),
+    "contract": Stage(contract.check_contract, 300),
+    "soak": Stage(soak.check_full_batches, 300),
+    "kernels": Stage(kernels.measure_kernels, 300),
+    "throughput": Stage(throughput.measure_engine, 300),
+    "transformers": Stage(throughput.measure_transformers, 200),
+}
 
 
-def check(gpu: Gpu, bytes_per_s: float, scale: Scale) -> list[str]:
-    """Print the report, and return what failed."""
-    began = time.perf_counter()
-
-    def heading(title: str) -> None:
-        gc.collect()
-        print(f"\n## {title} (from {time.perf_counter() - began:.0f} s)\n", flush=True)
-
-    print(f"# {gpu.chip.name}, sm_{gpu.chip.architecture}, torch {torch.__version__}, Triton {triton.__version__}")
-    heading("Kernel and engine tests")
-    tests = [f"tests/kernels/gpu/test_{name}.py" for name in scale.tests]
-    passed = subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", *tests], cwd=ROOT).returncode == 0
-    failures = [] if passed else ["tests failed"]
-
-    heading("The shard routine, through to Parquet")
-    model = RandomModel(scale.config, gpu.device, scale.long_prompt + 2 * scale.prompt + scale.output)
-    failures += check_contract(model, gpu, scale)
-
-    heading("Kernels")
-    bench = KernelBench(gpu, model.architecture, scale)
-    bench.run()
-    failures += bench.failures
-    shares, hardware = bench.matmul_shares, Hardware(bytes_per_s, bench.peak_flops)
-    del bench
-
-    heading(f"Output tokens a second, for {scale.prompt} prompt and {scale.output} output tokens")
-    speeds = measure_throughput(model, gpu, hardware, scale)
-    print(f"\nThe limit takes the rated {bytes_per_s / 1e9:,.0f} GB/s and torch's {hardware.flops / 1e12:.0f} TFLOP/s.")
-
-    heading("Targets")
-    _target("Matmul against cuBLAS, geometric mean", statistics.geometric_mean(shares), 0.9, ".0%")
-    _target("One sequence against memory bandwidth", speeds[1][1], 0.75, ".0%")
-    if "H100" in gpu.chip.name and 256 in speeds:
-        _target("256 sequences", speeds[256][0], 12_000, ",.0f")
-    return failures
+def _stage_process(stage: Stage, open_device: Callable[[], Gpu], scale: Scale, report: Path) -> None:
+    """A stage works in the report's folder, and all that it and its children print goes to the report."""
+    os.setpgrp()
+    os.chdir(report.parent)
+    with report.open("a") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    failures = stage.run(open_device(), scale)
+    for failure in failures:
+        print(f"FAILED: {failure}")
+    sys.exit(bool(failures))
 
 
-def main() -> int:
+def _run_stage(stage: Stage, open_device: Callable[[], Gpu], scale: Scale, report: Path) -> str:
+    """Return the stage's verdict."""
+    # CUDA does not survive a fork. The fork server has made the imports, and has never touched the GPU.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.gpu.check"])
+    process = context.Process(target=_stage_process, args=(stage, open_device, scale, report))
+    process.start()
+    assert process.pid is not None
+    try:
+        process.join(stage.seconds)
+        status = process.exitcode
+    finally:
+        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # and its children
+        process.join()
+    if status is None:
+        return "FAILED: out of time"
+    return f"FAILED: exit status {status}" if status else "passed"
+
+
+def check(stages: Mapping[str, Stage], open_device: Callable[[], Gpu], scale: Scale, folder: Path) -> list[str]:
+    """Write a report for each stage into the folder, and print it. Returns the names of the stages that failed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for name, stage in stages.items():
+        report = folder.resolve() / f"{name}.md"
+        report.write_text(f"## {name}\n\n")
+        began = time.perf_counter()
+        verdict = _run_stage(stage, open_device, scale, report)
+        with report.open("a") as file:
+            file.write(f"\nAfter {time.perf_counter() - began:.0f} s: {verdict}.\n")
+        print(report.read_text(), flush=True)
+        if verdict != "passed":
+            failed.append(name)
+    return failed
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.check", description=__doc__)
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="by default, all")
+    parser.add_argument("--out", type=Path, default=Path("outputs/gpu-check"), help="the folder for the reports")
+    options = parser.parse_args(arguments)
     try:
         if not torch.cuda.is_available():
             raise DeviceError(f"torch {torch.__version__} sees no GPU. Without one, `make test` checks the kernels.")
-        failures = check(open_gpu(), triton.testing.get_dram_gbps() * 1e9, Scale())
-    except (DeviceError, UsageError) as error:
+        gpu = open_gpu()
+    except DeviceError as error:
         print(error, file=sys.stderr)
         return 2
-    print("\n" + ("\n".join(f"FAILED: {failure}" for failure in failures) or "All checks passed."))
-    return 1 if failures else 0
+    print(f"# {gpu.chip.name}, torch {torch.__version__}, {gpu.compiler}\n", flush=True)
+    failed = check({name: STAGES[name] for name in options.stages}, open_gpu, Scale(), options.out)
+    print(f"FAILED: {', '.join(failed)}" if failed else "All stages passed.")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

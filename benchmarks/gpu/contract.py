@@ -77,8 +77,9 @@ def _distance_from_transformers(model: RandomModel, gpu: Gpu, part: bytes) -> fl
     return float(np.mean(distances))
 
 
-def check_contract(model: RandomModel, gpu: Gpu, scale: Scale) -> list[str]:
+def check_contract(gpu: Gpu, scale: Scale) -> list[str]:
     """Print each schedule's result, and return what failed."""
+    model = RandomModel(scale.config, gpu.device, scale.context)
     eager = copy.copy(gpu)
     eager.graphs = False
     # Room for the longest completion and little else, so that sequences are preempted.

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import copy
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.gpu.shapes import Scale
-from pipeline.model.architecture import Architecture
+from benchmarks.gpu.timing import Call, print_target, seconds_per_call
+from pipeline.model.architecture import Architecture, read_architecture
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.storage import BLOCK_SIZE, Buffer
 from reprise_kernels.interface import Limits, Rows, Step
 from reprise_kernels.steps import Piece, plain_step
 
-Call = Callable[[], Any]
 TOLERANCE = 0.03  # of the largest value, between two bfloat16 results
 
 
@@ -31,8 +29,6 @@ def _gated(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class KernelBench:
-    """Both sides are timed as replays of a graph, so that neither pays for launches."""
-
     def __init__(self, gpu: Gpu, model: Architecture, scale: Scale) -> None:
         self._gpu, self._model, self._scale = copy.copy(gpu), model, scale
         self._gpu.graphs = False
@@ -42,7 +38,6 @@ class KernelBench:
         self._kernels = GpuKernels(self._gpu, "bfloat16", Limits(tokens, sequences, sequences, context))
         self.failures: list[str] = []
         self.matmul_shares: list[float] = []  # torch's time over ours
-        self.peak_flops = 0.0  # the best that torch's matmul reached
 
     def run(self) -> None:
         print("| Kernel | Shape | Ours, µs | torch, µs | Speed against torch |\n|---|---|--:|--:|--:|")
@@ -69,27 +64,11 @@ class KernelBench:
     def _copies(self, size: int) -> int:
         return min(self._scale.uncached_bytes // size + 1, 32)
 
-    def _seconds(self, calls: Sequence[Call]) -> float:
-        rounds = -(-self._scale.repeats // len(calls))
-
-        def launches() -> None:
-            for call in [*calls] * rounds:
-                call()
-
-        replay, times = self._gpu.capture(launches), []
-        for _ in range(self._scale.repeats):
-            began = time.perf_counter()
-            for _ in range(self._scale.repeats // 2 or 1):
-                replay()
-            self._gpu.wait()
-            times.append((time.perf_counter() - began) / (self._scale.repeats // 2 or 1))
-        return statistics.median(times) / (rounds * len(calls))
-
     def _row(
         self, name: str, shape: str, step: Step, ours: Sequence[Call], theirs: Sequence[Call]
     ) -> tuple[float, float]:
         self._kernels.run(step, ours[0])  # leaves the step on the device for the recording
-        own, peer = self._seconds(ours), self._seconds(theirs)
+        own, peer = (seconds_per_call(self._gpu, calls, self._scale.repeats) for calls in (ours, theirs))
         print(f"| {name} | {shape} | {own * 1e6:,.1f} | {peer * 1e6:,.1f} | {peer / own:.0%} |", flush=True)
         return own, peer
 
@@ -116,7 +95,6 @@ class KernelBench:
             theirs = [partial(_gated if gated else functional.linear, x[:rows], weight) for weight in weights]
             own, peer = self._row(name, f"{rows} x {inputs} x {outputs}", step, ours, theirs)
             self.matmul_shares.append(peer / own)
-            self.peak_flops = max(self.peak_flops, 2 * rows * inputs * outputs / peer)
             found = kernels.read(out)
             self._expect_close(f"{name} at {rows} rows", found, theirs[0]())
             if earlier is not None and not torch.equal(found[: len(earlier)], earlier):
@@ -140,7 +118,8 @@ class KernelBench:
         theirs = [partial(attend, queries, *layer) for layer in plain]
         shape = f"{sequences} x ({cached} + {new})"
         self._row("attention", shape, step, ours, theirs)
-        self._expect_close(f"attention of {shape}", kernels.read(out), theirs[0]().transpose(1, 2).reshape(rows, -1))
+        last_layer = theirs[-1]().transpose(1, 2).reshape(rows, -1)
+        self._expect_close(f"attention of {shape}", kernels.read(out), last_layer)
 
         angles = self._random(length, 2, heads.size // 2)
         store = partial(kernels.rotate_store, qkv, cache, 0, kernels.table(angles), None, 1e-5)
@@ -184,3 +163,11 @@ class KernelBench:
         for name, (sampling, theirs) in cases.items():
             step = plain_step([Piece([0] * rows, range(rows))], None, (), seeds=range(rows), **sampling)
             self._row(f"sampler, {name}", f"{rows} x {x.shape[1]}", step, ours, [theirs])
+
+
+def measure_kernels(gpu: Gpu, scale: Scale) -> list[str]:
+    bench = KernelBench(gpu, read_architecture(scale.config), scale)
+    bench.run()
+    print()
+    print_target("Matmul against cuBLAS, geometric mean", statistics.geometric_mean(bench.matmul_shares), 0.9, ".0%")
+    return bench.failures

@@ -30,7 +30,16 @@ class Scale(NamedTuple):
     """The defaults are the real check. The tests run it on far less."""
 
     config: dict[str, Any] = LLAMA_8B
-    tests: tuple[str, ...] = ("attention", "backend", "cache", "engine", "matmul", "noise", "sampler")
+    tests: tuple[str, ...] = (
+        "test_attention.py",
+        "test_backend.py",
+        "test_cache.py",
+        "test_engine.py",
+        "test_matmul.py",
+        "test_noise.py",
+        "test_sampler.py",
+    )
+    sanitized_tests: tuple[str, ...] = ("test_cache.py", "test_matmul.py")
     samples: int = 24  # of the shard routine's job
     long_prompt: int = 3000
     matmul_rows: tuple[int, ...] = (1, 16, 32, 64, 128, 256, 512, 2048, 8192)
@@ -39,12 +48,19 @@ class Scale(NamedTuple):
         (1, 400, 1),
         (1, 32_000, 1),
         (32, 400, 1),
-        (256, 300, 1),
+        (512, 300, 1),
         (40, 0, 200),
         (1, 0, 8192),
     )
-    batches: tuple[int, ...] = (1, 32, 256)
+    batches: tuple[int, ...] = (1, 32, 256, 512)
+    profiled_batches: tuple[int, ...] = (1, 512)
+    soak_shares: tuple[float, ...] = (1, 0.6, 0.2)  # of the largest batch, in flight in each round
     prompt: int = 200
     output: int = 200
     uncached_bytes: int = 2**28  # a timed kernel cycles through this much data, so that none is found in the L2 cache
-    repeats: int = 8
+    repeats: int = 8  # of a kernel's timing
+    runs: int = 3  # of the engine's
+
+    @property
+    def context(self) -> int:
+        return self.long_prompt + 2 * self.prompt + self.output

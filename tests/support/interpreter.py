@@ -177,6 +177,9 @@ class InterpretedGpu(Gpu):
         super().__init__(chip, torch.device("cpu"), graphs=graphs)
         self._memory, self._recording = memory, None
 
+    def rated_bandwidth(self):
+        return 1e9
+
     def memory(self):
         return self._memory, self._memory
 

@@ -42,7 +42,7 @@ class GpuKernels:
     def __init__(self, gpu: Gpu, dtype: Dtype, limits: Limits) -> None:
         self.gpu, self.limits = gpu, limits
         self.name = f"Triton {triton.__version__}, {gpu.chip.name}, {dtype}, graphs {'on' if gpu.graphs else 'off'}"
-        self.numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-triton{triton.__version__}"
+        self.numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-{gpu.compiler}"
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._transfer = Transfer(gpu, limits)
         self._attention: Attention | None = None

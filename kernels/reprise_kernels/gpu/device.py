@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from triton.backends.nvidia.compiler import get_ptxas
 
 from reprise_kernels.interface import DeviceError
 
@@ -39,6 +40,15 @@ class Gpu:
         self.chip = chip
         self.device = device
         self.graphs = graphs
+
+    @property
+    def compiler(self) -> str:
+        """Triton's version and its assembler's, which differs by architecture. Either may change the bits."""
+        return f"triton{triton.__version__}-ptxas{get_ptxas(self.chip.architecture).version}"
+
+    def rated_bandwidth(self) -> float:
+        """Of the memory, in bytes a second."""
+        return triton.testing.get_dram_gbps() * 1e9
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""

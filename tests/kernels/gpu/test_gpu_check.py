@@ -1,34 +1,89 @@
 """`make gpu-check` in a small form, so that it still works on the day that a GPU is at hand."""
 
+import os
+import re
+
+import pytest
 import torch
 
 from benchmarks.gpu import check
 from benchmarks.gpu.shapes import LLAMA_8B, Scale
+from tests.support import faulty_stages
+from tests.support.interpreter import InterpretedGpu
 
-SIZES = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+SIZES = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SMALL = Scale(
     config=LLAMA_8B | SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1},
-    tests=("cache",),
+    tests=("test_cache.py",),
+    sanitized_tests=("test_cache.py",),
     samples=4,
     long_prompt=20,
     matmul_rows=(1, 20),
     attention=((2, 20, 1), (2, 0, 9)),
     batches=(1, 2),
+    profiled_batches=(),
+    soak_shares=(1,),
     prompt=10,
     output=4,
-    uncached_bytes=0,
+    uncached_bytes=6000,  # two layers of attention, and two copies of the smallest weight
     repeats=1,
+    runs=1,
 )
 
 
-def test_the_small_form_passes_and_reports_every_part(engine_gpu, capfd):
-    assert check.check(engine_gpu, 1e9, SMALL) == []
-    report = capfd.readouterr().out
-    for expected in ("2 passed", "no graphs: equal", "| gate and up | 20 x 64", "| attention |", "| 2 |", "target of"):
-        assert expected in report
+def stages(*names):
+    return {name: check.STAGES[name] for name in names}
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        ("tests", "2 passed"),
+        ("tensor-cores", "the same bits in 1024 of 1024 sums"),
+        ("contract", "no graphs: equal"),
+        ("soak", r"\| 2 \| 3 \| \d+ \| 0 \|"),
+        ("kernels", r"\| gate and up \| 20 x 64(.|\n)*\| attention \|(.|\n)*target of 90%"),
+        ("throughput", r"\| 2 \|(.|\n)*target of 75%"),
+        ("transformers", r"\| 2 \|"),
+    ],
+)
+def test_a_stage_passes_alone_and_leaves_its_report(tmp_path, stage, expected):
+    failed = check.check(stages(stage), InterpretedGpu, SMALL, tmp_path)
+    report = (tmp_path / f"{stage}.md").read_text()
+    assert failed == [], report
+    assert re.search(expected, report)
+
+
+@pytest.mark.parametrize(
+    ("stage", "open_device", "expected"),
+    [
+        ("kernels", faulty_stages.WrongAttention, "FAILED: attention of 2 x (20 + 1) is far from torch's"),
+        ("soak", faulty_stages.NormThatSeesTheBatch, "completions have other tokens or log-probabilities"),
+    ],
+)
+def test_a_broken_kernel_fails_the_check(tmp_path, stage, open_device, expected):
+    assert check.check(stages(stage), open_device, SMALL, tmp_path) == [stage]
+    assert expected in (tmp_path / f"{stage}.md").read_text()
+
+
+def test_a_crash_or_a_hang_loses_only_its_stage_and_not_what_that_had_printed(tmp_path):
+    broken = {"crash": check.Stage(faulty_stages.crash, 60), "hang": check.Stage(faulty_stages.hang, 10)}
+    assert check.check(broken | stages("tensor-cores"), InterpretedGpu, SMALL, tmp_path) == ["crash", "hang"]
+    assert re.search(r"so far\n\nAfter \d+ s: FAILED: exit status -9", (tmp_path / "crash.md").read_text())
+    assert re.search(r"so far\n\nAfter \d+ s: FAILED: out of time", (tmp_path / "hang.md").read_text())
+    assert (tmp_path / "sums-sm90.npz").exists()
+
+
+@pytest.mark.parametrize(("status", "failed"), [(0, []), (1, ["memcheck", "racecheck"])])
+def test_the_sanitizers_verdict_is_the_stages(tmp_path, monkeypatch, status, failed):
+    program = tmp_path / "compute-sanitizer"
+    program.write_text(f"#!/bin/sh\nexit {status}\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    assert check.STAGES["sanitizer"].run(None, SMALL) == [f"compute-sanitizer's {tool}" for tool in failed]
 
 
 def test_without_a_gpu_it_says_so_and_exits_2(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert check.main() == 2
+    assert check.main([]) == 2
     assert "sees no GPU" in capsys.readouterr().err
