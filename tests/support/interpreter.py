@@ -1,8 +1,8 @@
 """A stand-in GPU that runs the Triton kernels in Triton's interpreter, on the CPU.
 
 TRITON_INTERPRET would hold for the whole process, and keep other tests from compiling. So the language is switched
-to the interpreter only during a launch. The interpreter's own dot goes through BLAS, whose order of summation
-depends on the row, and it truncates to bfloat16; both are replaced. Every load and store is checked for bounds.
+to the interpreter only during a launch. Its dot is replaced by the tensor cores' arithmetic, and its truncation to
+bfloat16 by rounding. Every load and store is checked for bounds.
 """
 
 import dataclasses
@@ -19,17 +19,9 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from reprise_kernels.gpu.device import Chip, Gpu
+from tests.support import tensor_core
 
 Handle = interpreter.TensorHandle
-
-
-@numba.njit(cache=True)
-def _ordered_dot(a, b, total):
-    for row in range(a.shape[0]):
-        for k in range(a.shape[1]):
-            for column in range(b.shape[1]):
-                total[row, column] += a[row, k] * b[k, column]
-    return total
 
 
 @numba.njit(cache=True)
@@ -49,14 +41,15 @@ def _float32(handle):
 
 
 class _Builder(interpreter.InterpreterBuilder):
-    bounds = None
+    bounds = rule = None
 
     def __init__(self):
         super().__init__()
         self.options = dataclasses.replace(self.options, sanitize_overflow=False)
 
     def create_dot(self, a, b, total, *_):
-        return Handle(_ordered_dot(_float32(a), _float32(b), _float32(total)), tl.float32)
+        float16 = a.dtype.scalar == tl.float16
+        return Handle(tensor_core.dot(*map(_float32, (a, b, total)), self.rule, float16=float16), tl.float32)
 
     def create_fma(self, x, y, z):
         """Rounded once: the float64 sum is first rounded to odd. Older interpreters round twice."""
@@ -79,9 +72,9 @@ class _Builder(interpreter.InterpreterBuilder):
         if not _in_bounds(pointers.data.flatten(), live, self.bounds):
             raise IndexError("A kernel reached outside its arguments.")
 
-    def create_masked_load(self, pointers, mask, *rest):
+    def create_masked_load(self, pointers, mask, *rest, **named):
         self._check(pointers, mask)
-        return super().create_masked_load(pointers, mask, *rest)
+        return super().create_masked_load(pointers, mask, *rest, **named)
 
     def create_masked_store(self, pointers, value, mask, *rest):
         self._check(pointers, mask)
@@ -207,6 +200,7 @@ class InterpretedGpu(Gpu):
     def _interpret(self, kernel, programs, named):
         tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
         _builder.bounds = np.array([(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors], np.uint64)
+        _builder.rule = tensor_core.HOPPER if self.chip.architecture >= 90 else tensor_core.AMPERE
         _builder.set_grid_dim(programs, 1, 1)
         function = _rewritten(kernel.fn)
         with _interpreting():
