@@ -35,6 +35,7 @@ class Scale(NamedTuple):
         "test_backend.py",
         "test_cache.py",
         "test_engine.py",
+        "test_invariance.py",
         "test_matmul.py",
         "test_noise.py",
         "test_sampler.py",

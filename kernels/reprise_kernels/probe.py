@@ -10,7 +10,8 @@ import torch
 from reprise_kernels.interface import Dtype, Heads, Kernels, Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
 
-LIMITS = Limits(tokens=24, outputs=24, sequences=1, context=64)
+_LONG_CONTEXT = 512
+LIMITS = Limits(tokens=24, outputs=24, sequences=1, context=_LONG_CONTEXT + 1)
 # What the probe must give under the numerics that are the same on all their hardware.
 KNOWN = {("cpu-1", "bfloat16"): "49882b3b0e735ec2", ("cpu-1", "float16"): "49d4b1fed12309ef"}
 
@@ -47,8 +48,16 @@ def probe(kernels: Kernels, dtype: Dtype) -> str:
         kernels.linear(last, embedding, logits)
         kernels.sample(logits)
 
-    piece = Piece(range(0, 7 * tokens, 7), range(blocks))
-    sampler_output = kernels.run(
-        plain_step([piece], temperature=1.5, seeds=2**62 + 1, indices=range(tokens), logprobs=0), forward
-    )
-    return hashlib.sha256(sampler_output.tokens.tobytes() + sampler_output.logprobs.tobytes()).hexdigest()[:16]
+    pieces = [Piece(range(0, 7 * tokens, 7), range(blocks))]
+    # The known hashes are stored in run folders, so their probe cannot grow.
+    if (kernels.numerics, dtype) not in KNOWN:
+        # On a GPU this second step is replayed as a graph, and its attention is split into segments and merged.
+        # Its context is the first block, over and over.
+        table = [0] * (_LONG_CONTEXT // kernels.block_size) + [1]
+        pieces.append(Piece([3], table, _LONG_CONTEXT))
+    digest = hashlib.sha256()
+    for piece in pieces:
+        step = plain_step([piece], temperature=1.5, seeds=2**62 + 1, indices=range(len(piece.tokens)), logprobs=0)
+        output = kernels.run(step, forward)
+        digest.update(output.tokens.tobytes() + output.logprobs.tobytes())
+    return digest.hexdigest()[:16]

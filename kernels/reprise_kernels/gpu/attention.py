@@ -48,7 +48,7 @@ def _normalise(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
     return total * tl.div_rn(tl.full(mass.shape, 1.0, tl.float32), mass)[:, None]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window"])  # so that all layers run the code which start-up has proven
 def attend_kernel(
     step: tl.tensor,
     qkv: tl.tensor,

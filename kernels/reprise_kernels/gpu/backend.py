@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import torch
 import triton
 from torch import Tensor
 
-from reprise_kernels.gpu import kv, matmul, rowwise, sampler, storage
+from reprise_kernels.gpu import invariance, kv, matmul, rowwise, sampler, storage
 from reprise_kernels.gpu.attention import Attention
 from reprise_kernels.gpu.device import GIB, Gpu
 from reprise_kernels.gpu.storage import Buffer, Cache, Matrix
@@ -46,20 +46,17 @@ class GpuKernels:
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._transfer = Transfer(gpu, limits)
         self._attention: Attention | None = None
+        self._proven_products: set[Hashable] = set()
         self._counts: tuple[int, int] = (0, 0)
         self._bucket: Bucket = (0, 0)
         self._last_forward: Forward | None = None
         self._graphs: dict[Forward, dict[Bucket, Forward]] = {}
 
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
-        return self._proven(storage.pack_matrix(self.gpu, self._dtype, parts, bias))
+        return storage.pack_matrix(self.gpu, self._dtype, parts, bias)
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
-        return self._proven(storage.pack_matrix(self.gpu, self._dtype, [gate, up], alternate=True))
-
-    def _proven(self, matrix: Matrix) -> Matrix:
-        matmul.prove_tiles_equal(self.gpu, self._dtype, matmul.family(self.gpu.chip, matrix.outputs))
-        return matrix
+        return storage.pack_matrix(self.gpu, self._dtype, [gate, up], alternate=True)
 
     def table(self, values: Tensor) -> Tensor:
         with self.gpu.allocating("a table", 4 * values.numel(), "Lower model.max_context."):
@@ -76,6 +73,7 @@ class GpuKernels:
     def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
         if self._attention is None or self._attention.heads != heads:
             self._attention = Attention(self.gpu, heads, self.limits)
+            invariance.prove_attention(self.gpu, self._dtype, self._attention)
             self._graphs.clear()
         return storage.new_cache(self.gpu, self._dtype, layers, blocks, heads)
 
@@ -135,10 +133,22 @@ class GpuKernels:
             rowwise.add_norm(self.gpu, count, rows, residual, delta, (delta_weight, weight), eps, out)
 
     def linear(self, x: Buffer, matrix: Matrix, out: Buffer) -> None:
-        if rows := self._bucket[out.rows]:
-            matmul.multiply(self.gpu, self._transfer.count(out.rows), rows, x, matrix, None, out)
+        self._multiply(x, matrix, None, out)
 
     def gated(self, x: Buffer, matrix: Matrix, activation: Activation, out: Buffer) -> None:
+        self._multiply(x, matrix, activation, out)
+
+    def _multiply(self, x: Buffer, matrix: Matrix, activation: Activation | None, out: Buffer) -> None:
+        """A pass runs once before it is recorded, so no proof falls within a graph."""
+        if (x.width, out.width * (2 if activation else 1)) != (matrix.inputs, matrix.outputs):
+            raise ValueError(
+                f"A matrix [{matrix.outputs}, {matrix.inputs}] cannot take {x.width} columns to {out.width}."
+            )
+        kind = (x.values.dtype, x.width, matrix.bias is None, activation, out.values.dtype, out.width, out.rows)
+        if kind not in self._proven_products:
+            sizes = {bucket[out.rows] for bucket in buckets(self.limits)} - {0}
+            invariance.prove_matmul(self.gpu, sizes, x, matrix, activation, out)
+            self._proven_products.add(kind)
         if rows := self._bucket[out.rows]:
             matmul.multiply(self.gpu, self._transfer.count(out.rows), rows, x, matrix, activation, out)
 

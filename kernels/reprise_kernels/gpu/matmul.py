@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from reprise_kernels.gpu.device import Chip, Gpu
-from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix, pack_matrix
-from reprise_kernels.interface import Activation, DeviceError, Rows
+from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix
+from reprise_kernels.interface import Activation
 
 WIDE = 12_288  # from this many outputs on, tiles of 128 outputs fill a GPU even for one row
 MOST_STAGES = 9
 
 
 class Tile(NamedTuple):
-    """The outputs that one program owns."""
+    """The outputs that one program owns, its warps, and how many stretches of k it loads ahead."""
 
     height: int
     width: int
-
-
-class Family(NamedTuple):
-    """The tiles that may serve one weight, smallest first. They all compile to one kind of instruction."""
-
     warps: int
-    tiles: tuple[Tile, ...]
+    stages: int = 0
 
 
 @triton.jit
@@ -101,25 +94,19 @@ def matmul_kernel(
     tl.store(out + (row[:, None] * out_stride + place), result, mask=live & (place < out_stride))
 
 
-def family(chip: Chip, outputs: int) -> Family:
-    short = not chip.tall_instructions
-    if outputs >= WIDE:
-        tiles = [Tile(16, 128)] * short + [Tile(64, 128), Tile(128, 128)]
-        return Family(8, tuple(tiles + [Tile(128, 256)] * (chip.shared_bytes >= 150_000)))
-    return Family(4, tuple([Tile(16, 32)] * short + [Tile(64, 32), Tile(64, 64), Tile(64, 128), Tile(128, 128)]))
-
-
 def _programs(tile: Tile, rows: int, outputs: int) -> int:
     return -(-rows // tile.height) * -(-outputs // tile.width)
 
 
-def choose_tile(chip: Chip, rows: int, outputs: int) -> Tile:
-    """The largest tile that still keeps most processors busy."""
-    tiles = family(chip, outputs).tiles
-    for tile in reversed(tiles):
-        if tile.height <= max(rows, tiles[0].height) and _programs(tile, rows, outputs) >= 0.7 * chip.processors:
-            return tile
-    return tiles[0]
+def _candidates(chip: Chip, outputs: int) -> list[Tile]:
+    """The tiles that may serve one weight, smallest first. They all compile to one kind of instruction."""
+    if outputs >= WIDE:
+        warps, shapes = 8, [(16, 128), (64, 128), (128, 128)]
+        if chip.shared_bytes >= 150_000:
+            shapes.append((128, 256))
+    else:
+        warps, shapes = 4, [(16, 32), (64, 32), (64, 64), (64, 128), (128, 128)]
+    return [Tile(height, width, warps) for height, width in shapes if height >= 64 or not chip.tall_instructions]
 
 
 def _stages(chip: Chip, tile: Tile, programs: int, input_bytes: int) -> int:
@@ -131,47 +118,30 @@ def _stages(chip: Chip, tile: Tile, programs: int, input_bytes: int) -> int:
     return min(half if programs > chip.processors and half >= 3 else whole, MOST_STAGES)
 
 
-def _launch(
-    gpu: Gpu, count: Tensor, rows: int, x: Buffer, matrix: Matrix, out: Buffer, kind: str | None, warps: int, tile: Tile
-) -> None:
-    programs = _programs(tile, rows, matrix.outputs)
-    gpu.launch(
-        matmul_kernel,
-        (programs,),
-        *(count, x.values, matrix.panels, matrix.bias, out.values, x.stride, out.width, out.stride),
-        ACTIVATION=kind,
-        DEPTH=DEPTH,
-        PANEL=PANEL,
-        HEIGHT=tile.height,
-        WIDTH=tile.width,
-        num_warps=warps,
-        num_stages=_stages(gpu.chip, tile, programs, x.values.itemsize),
-    )
+def choose_tile(chip: Chip, rows: int, x: Buffer, matrix: Matrix) -> Tile:
+    """The largest tile that still keeps most processors busy."""
+    chosen, *larger = _candidates(chip, matrix.outputs)
+    tallest = max(rows, chosen.height)
+    for tile in larger:
+        if tile.height <= tallest and _programs(tile, rows, matrix.outputs) >= 0.7 * chip.processors:
+            chosen = tile
+    return chosen._replace(stages=_stages(chip, chosen, _programs(chosen, rows, matrix.outputs), x.values.itemsize))
 
 
 def multiply(
     gpu: Gpu, count: Tensor, rows: int, x: Buffer, matrix: Matrix, activation: Activation | None, out: Buffer
 ) -> None:
     """`count` points at the number of live rows, which is at most `rows`."""
-    if (x.width, out.width * (2 if activation else 1)) != (matrix.inputs, matrix.outputs):
-        raise ValueError(f"A matrix [{matrix.outputs}, {matrix.inputs}] cannot take {x.width} columns to {out.width}.")
-    warps, tile = family(gpu.chip, matrix.outputs).warps, choose_tile(gpu.chip, rows, matrix.outputs)
-    _launch(gpu, count, rows, x, matrix, out, activation, warps, tile)
-
-
-@functools.cache
-def prove_tiles_equal(gpu: Gpu, dtype: torch.dtype, tiles: Family) -> None:
-    """Row invariance rests on the hardware summing alike in every tile, so have this GPU show that it does."""
-    rows, depth, width = 128, 4 * DEPTH, 256
-    values = torch.randn(rows + width, depth, generator=torch.Generator().manual_seed(0)).to(dtype)
-    x = Buffer(values[:rows].to(gpu.device), Rows.TOKENS, depth)
-    matrix = pack_matrix(gpu, dtype, [values[rows:]])
-    count = torch.tensor([rows], dtype=torch.int32, device=gpu.device)
-    results = gpu.empty((len(tiles.tiles), rows, width), torch.float32)
-    for tile, result in zip(tiles.tiles, results, strict=True):
-        _launch(gpu, count, rows, x, matrix, Buffer(result, Rows.TOKENS, width), None, tiles.warps, tile)
-        if not torch.equal(result, results[0]):
-            raise DeviceError(
-                f"On {gpu.chip.name} with Triton {triton.__version__}, the matmul's {tile} and {tiles.tiles[0]} give "
-                "different sums, so outputs would depend on the batch. Use another Triton or GPU, or engine.device=cpu."
-            )
+    tile = choose_tile(gpu.chip, rows, x, matrix)
+    gpu.launch(
+        matmul_kernel,
+        (_programs(tile, rows, matrix.outputs),),
+        *(count, x.values, matrix.panels, matrix.bias, out.values, x.stride, out.width, out.stride),
+        ACTIVATION=activation,
+        DEPTH=DEPTH,
+        PANEL=PANEL,
+        HEIGHT=tile.height,
+        WIDTH=tile.width,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )

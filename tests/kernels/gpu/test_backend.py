@@ -1,10 +1,12 @@
 import copy
+import re
 
 import numpy as np
 import pytest
 import torch
 
 from reprise_kernels import probe
+from reprise_kernels.gpu import records
 from reprise_kernels.gpu.backend import GpuKernels, buckets
 from reprise_kernels.interface import DeviceError, Heads, Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
@@ -95,6 +97,14 @@ def test_the_probe_repeats_and_the_numerics_name_what_it_depends_on(gpu):
     hashes = list(map(probe.probe, opened, ("bfloat16", "bfloat16", "float16")))
     assert hashes[0] == hashes[1] != hashes[2]
     assert opened[2].numerics.startswith(f"{gpu.kind}-1-sm{gpu.chip.architecture}-float16-triton3.")
+    assert re.search(r"-ptxas\d+\.\d+$", opened[2].numerics)
+
+
+def test_the_probe_replays_a_graph_and_merges_segments(gpu):
+    kernels = GpuKernels(gpu, "bfloat16", probe.LIMITS)
+    probe.probe(kernels, "bfloat16")
+    assert kernels._graphs
+    assert kernels._transfer.words[records.MERGES.value] == 1
 
 
 def test_what_does_not_fit_is_refused_with_the_sizes(kernels):

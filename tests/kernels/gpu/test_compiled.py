@@ -9,7 +9,7 @@ import torch
 from benchmarks.gpu.shapes import LLAMA_8B
 from pipeline.model.architecture import read_architecture
 from pipeline.model.decoder import Decoder
-from reprise_kernels.gpu import matmul
+from reprise_kernels.gpu import invariance
 from reprise_kernels.gpu.backend import GpuKernels, buckets
 from reprise_kernels.interface import Limits
 from tests.support.compiler import A100, H100, L4, NotingGpu
@@ -25,7 +25,8 @@ QWEN |= {"intermediate_size": 4864, "vocab_size": 151_665}
 
 @pytest.fixture(autouse=True)
 def _nothing_runs(monkeypatch):
-    monkeypatch.setattr(matmul, "prove_tiles_equal", lambda *_: None)
+    monkeypatch.setattr(invariance, "prove_matmul", lambda *_: None)
+    monkeypatch.setattr(invariance, "prove_attention", lambda *_: None)
 
 
 def launches_by_bucket(gpu, config, dtype="bfloat16"):

@@ -1,14 +1,12 @@
-import copy
-
 import pytest
 import torch
 
 from reprise_kernels import reference
 from reprise_kernels.gpu import matmul
 from reprise_kernels.gpu.backend import GpuKernels
-from reprise_kernels.interface import DeviceError, Limits, Rows
+from reprise_kernels.interface import Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
-from tests.support.kernel_suite import LIMITS, noise, same_bits
+from tests.support.kernel_suite import noise, same_bits
 
 
 def product(kernels, x, matrix, width, activation=None, *, float32=False):
@@ -30,13 +28,11 @@ def random_values(seed, *shape):
 
 
 @pytest.mark.parametrize("outputs", [300, matmul.WIDE])
-def test_every_tile_of_a_family_gives_the_same_bits(kernels, monkeypatch, outputs):
+def test_every_tile_for_a_weight_gives_the_same_bits(kernels, monkeypatch, outputs):
     x, gate, up = random_values(0, 131, 200), random_values(1, 150, 200) / 8, random_values(2, 150, 200)
-    family = matmul.family(kernels.gpu.chip, outputs)
-    monkeypatch.setattr(matmul, "family", lambda *_: family)
     matrix, results = kernels.gated_matrix(gate, up), []
-    for tile in family.tiles:
-        monkeypatch.setattr(matmul, "choose_tile", lambda *_, tile=tile: tile)
+    for tile in matmul._candidates(kernels.gpu.chip, outputs):
+        monkeypatch.setattr(matmul, "choose_tile", lambda *_, tile=tile: tile._replace(stages=3))
         results.append(product(kernels, x, matrix, 150, "silu"))
     torch.testing.assert_close(results[0].double(), reference.gated(x, gate, up, "silu"), rtol=1e-4, atol=1e-3)
     assert all(same_bits(result, results[0]) for result in results[1:])
@@ -58,15 +54,3 @@ def test_a_row_of_nan_leaves_nothing_behind_in_a_buffers_padding(kernels):
     kernels.write(y, torch.ones(1, 5))
     kernels.run(step, lambda: kernels.linear(y, matrix, x))
     assert kernels.read(x).tolist() == [[1] * 5]
-
-
-def test_a_gpu_whose_tiles_sum_differently_is_refused(gpu):
-    def launch(kernel, grid, *args, **options):
-        gpu.launch(kernel, grid, *args, **options)
-        if options["WIDTH"] == 128:
-            args[4].view(torch.int32)[77, 5] ^= 1
-
-    faulty = copy.copy(gpu)
-    faulty.launch = launch
-    with pytest.raises(DeviceError, match="different sums"):
-        GpuKernels(faulty, "bfloat16", LIMITS).matrix([torch.eye(5).bfloat16()])

@@ -1,0 +1,85 @@
+"""Start-up proofs that a row has the same bits in every variant of a kernel that a job may launch.
+
+Invariance rests on the hardware and the compiler summing alike in all of them, so this GPU has to show that it does.
+The proofs launch the job's own compiled kernels, on random inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from reprise_kernels.gpu import matmul
+from reprise_kernels.gpu.attention import Attention
+from reprise_kernels.gpu.device import Gpu
+from reprise_kernels.gpu.plan import NEVER, SEGMENT
+from reprise_kernels.gpu.storage import BLOCK_SIZE, Buffer, Matrix, new_buffer, new_cache
+from reprise_kernels.gpu.transfer import Division, Transfer
+from reprise_kernels.interface import Activation, DeviceError, Limits, Rows
+from reprise_kernels.steps import Piece, plain_step
+
+
+def _randomise(values: Tensor) -> None:
+    values.normal_(generator=torch.Generator(values.device).manual_seed(0))
+
+
+def _require_equal(gpu: Gpu, first: Tensor, second: Tensor, variants: str) -> None:
+    """Compared as bytes, so that a NaN in the weights equals itself."""
+    if not torch.equal(first.view(torch.uint8), second.view(torch.uint8)):
+        raise DeviceError(
+            f"On {gpu.chip.name} with {gpu.compiler}, {variants} give different sums, so outputs would depend on "
+            "the batch. Use another Triton or GPU, or engine.device=cpu."
+        )
+
+
+def prove_matmul(
+    gpu: Gpu, bucket_sizes: Iterable[int], x: Buffer, matrix: Matrix, activation: Activation | None, out: Buffer
+) -> None:
+    """Compare each tile that the buckets choose for this product with the largest. `x` and `out` stay as they are."""
+    sizes = {matmul.choose_tile(gpu.chip, size, x, matrix): size for size in sorted(bucket_sizes)}
+    if len(sizes) == 1:
+        return
+    rows = min(max(tile.height for tile in sizes), max(sizes.values()))
+    inputs = x._replace(values=torch.zeros_like(x.values[:rows]))
+    _randomise(inputs.values[:, : x.width])
+
+    def product(size: int) -> Tensor:
+        result = out._replace(values=torch.zeros_like(out.values[: min(size, rows)]))
+        count = torch.tensor([len(result.values)], dtype=torch.int32, device=gpu.device)
+        matmul.multiply(gpu, count, size, inputs, matrix, activation, result)
+        return result.values
+
+    *smaller, largest = sizes
+    expected = product(sizes[largest])
+    for tile in smaller:
+        found = product(sizes[tile])
+        _require_equal(gpu, found, expected[: len(found)], f"the matmul's {tile} and {largest}")
+
+
+def prove_attention(gpu: Gpu, dtype: torch.dtype, attention: Attention) -> None:
+    """Compare a prefill, whose program folds its segments, with the same rows decoded in split tasks and merged."""
+    heads, division = attention.heads, attention.division
+    rows = min(max(gpu.chip.processors // 2, 2), division.partials // 2)  # each has two segments
+    if not rows:
+        return
+    context = SEGMENT + rows
+    blocks = range(-(-context // BLOCK_SIZE))
+    limits = Limits(tokens=rows, outputs=1, sequences=rows, context=context)
+    transfer, cache = Transfer(gpu, limits), new_cache(gpu, dtype, 1, len(blocks), heads)
+    qkv = new_buffer(gpu, dtype, limits, Rows.TOKENS, (heads.query + 2 * heads.kv) * heads.size)
+    _randomise(cache.values)
+    _randomise(qkv.values)
+
+    def attend(pieces: list[Piece], division: Division) -> Tensor:
+        out = new_buffer(gpu, dtype, limits, Rows.TOKENS, heads.query * heads.size)
+        transfer.upload(plain_step(pieces, []), division)
+        attention(transfer.words, rows, qkv, cache, 0, heads.size**-0.5, 0, out)
+        gpu.wait()
+        return out.values
+
+    never_split, always_split = division._replace(partials=0), division._replace(lanes=NEVER)
+    prefilled = attend([Piece([0] * rows, blocks, SEGMENT)], never_split)
+    decoded = attend([Piece([0], blocks, SEGMENT + row) for row in range(rows)], always_split)
+    _require_equal(gpu, prefilled, decoded, "attention's prefill and its decoding")
