@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.gpu.shapes import Scale
 from reprise_kernels.gpu.device import Gpu
-from reprise_kernels.host import usable_cores
+from reprise_kernels.system import usable_cores
 
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
