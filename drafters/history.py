@@ -1,6 +1,6 @@
 """The prompt and output of each sequence in flight, indexed to find the earlier occurrences of a suffix.
 
-A sequence owns one block of equal rows: its text, then for each chain a row of links and a row of hash buckets.
+A sequence owns a block of equal rows: its text, a row of links for each chain, and a row of hash buckets for each.
 An occurrence is known by the position of the token that follows it, and is linked to the one before it in its bucket.
 """
 
@@ -21,6 +21,7 @@ CHAINS = (1, 3, 8)  # the suffix lengths that are hashed
 PER_CHAIN = 6
 MOST_MATCHES = PER_CHAIN * len(CHAINS)
 _ROWS = 1 + 2 * len(CHAINS)
+_LINKS, _BUCKETS = 1, 1 + len(CHAINS)  # the first chain's rows, after the text's
 _OK, _OUT_OF_RANGE, _IDLE, _REPEATED, _NO_TOKENS, _NEGATIVE, _FULL = range(7)
 
 RECORD = np.dtype([(name, "i8") for name in ("address", "capacity", "end", "output_start", "last_call")])
@@ -54,7 +55,7 @@ def find_matches(record: Any, context: Ints, end: int, depth: int, matches: Ints
     for chain in range(len(CHAINS)):
         if CHAINS[chain] > depth:
             break
-        position = block[2 + 2 * chain, _bucket(context, end, CHAINS[chain], record.capacity)]
+        position = block[_BUCKETS + chain, _bucket(context, end, CHAINS[chain], record.capacity)]
         enough = found + PER_CHAIN
         while position and found < enough:
             if position < before:
@@ -63,7 +64,7 @@ def find_matches(record: Any, context: Ints, end: int, depth: int, matches: Ints
                     matches[found, 0], matches[found, 1] = position, length
                     found += 1
                     before = position
-            position = block[1 + 2 * chain, np.uintp(position)]
+            position = block[_LINKS + chain, np.uintp(position)]
         if not position:
             break
     return found
@@ -105,8 +106,8 @@ def _append(records: Records, seq_ids: Ints, starts: Ints, tokens: Ints, call: i
             block[0, position] = tokens[k]
             for chain in range(len(CHAINS)):
                 bucket = _bucket(block[0], position, CHAINS[chain], record.capacity)
-                block[1 + 2 * chain, position] = block[2 + 2 * chain, bucket]
-                block[2 + 2 * chain, bucket] = position
+                block[_LINKS + chain, position] = block[_BUCKETS + chain, bucket]
+                block[_BUCKETS + chain, bucket] = position
             record.end = position + 1
     return _OK, 0
 

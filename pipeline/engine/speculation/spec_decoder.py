@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from drafters.protocol import Drafter, Drafts
+from drafters.protocol import Drafter, Drafts, Ints
 from pipeline.engine.model_runner import ModelRunner
 from pipeline.engine.scheduler import RequestState, SchedulerOutput, grant_in_order
 from pipeline.engine.speculation.budget import DraftBudget
@@ -75,9 +75,7 @@ class SpecDecoder:
         counts = drafts.counts
         if min_prob is not None:
             began = perf_counter()
-            self._call(
-                lambda drafter: self._write_proposed(drafter, seq_ids[rows], limits[rows], min_prob, drafts, rows)
-            )
+            self._call(lambda drafter: self._propose(drafter, seq_ids[rows], limits[rows], min_prob, drafts, rows))
             if self._budget:
                 self._proposed = drafts
                 counts = self._budget.choose(size, drafts, spare_rows, perf_counter() - began)
@@ -120,15 +118,10 @@ class SpecDecoder:
                 drafts.parents[i, : len(tokens)] = np.arange(len(tokens)) - 1
         return counts
 
-    def _write_proposed(
-        self,
-        drafter: Drafter,
-        seq_ids: np.ndarray,
-        limits: np.ndarray,
-        min_prob: float,
-        drafts: Drafts,
-        rows: np.ndarray,
+    def _propose(
+        self, drafter: Drafter, seq_ids: Ints, limits: Ints, min_prob: float, drafts: Drafts, rows: np.ndarray
     ) -> None:
+        """Write the drafter's proposals into these rows of `drafts`."""
         given = drafter.propose(seq_ids, limits, min_prob)
         shape = (len(seq_ids), given.tokens.shape[1])
         if [array.shape for array in given] != [shape[:1], shape, shape, shape]:
