@@ -134,7 +134,7 @@ class _ForcingRunner(ModelRunner):
 
     def run(self, scheduled: SchedulerOutput, drafts: Drafts) -> ModelRunnerOutput:
         output = super().run(scheduled, drafts)
-        differing = list(self._differing(scheduled, output.drafts, output))
+        differing = list(self._differing(scheduled, output))
         if not differing:
             return output
         sampled = SamplerOutput._make(array.copy() for array in output.sampler_output)
@@ -149,9 +149,10 @@ class _ForcingRunner(ModelRunner):
         return output._replace(sampler_output=sampled)
 
     def _differing(
-        self, scheduled: SchedulerOutput, drafts: Drafts, output: ModelRunnerOutput
+        self, scheduled: SchedulerOutput, output: ModelRunnerOutput
     ) -> Iterator[tuple[_ForcedSequence, int, int]]:
         """The sequence, the position in its output, and the step's output row, where another token was drawn."""
+        drafts = output.drafts
         for i in np.flatnonzero(scheduled.sampled).tolist():
             seq_id, first_row = int(scheduled.seq_ids[i]), int(output.output_starts[i])
             forced = self._drafter.remaining(seq_id)[: drafts.counts[i] + 1]
