@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+import numpy as np
 import pyarrow.compute as pc
 
 from pipeline.data.store.reader import Run
@@ -33,12 +34,7 @@ class FinishCounts:
     def length_quantile(self, share: float) -> int:
         """The length that this share of the completions without an error do not pass."""
         sizes = self.lengths["stop"] + self.lengths["length"]
-        left = share * sizes.total()
-        for size in sorted(sizes):
-            left -= sizes[size]
-            if left <= 0:
-                return size
-        return 0
+        return int(np.quantile(list(sizes), share, weights=list(sizes.values()), method="inverted_cdf"))
 
     def _count_error(self, name: str, error: str) -> None:
         code, _, message = error.partition(": ")

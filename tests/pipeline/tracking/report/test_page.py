@@ -121,6 +121,8 @@ def test_it_counts_all_rows_and_stays_small_with_many_rows_workers_and_long_text
     assert len(text) < 600_000
     reasons = Counter(row["finish_reason"] for row in run.rows)
     assert all(f">{reason} {count:,}<" in text for reason, count in reasons.items())
+    sizes = sorted(len(row["token_ids"]) for row in run.rows if not row["error"])
+    assert f"Median {sizes[6]}; 90th percentile {sizes[11]}; longest {sizes[12]}." in text
     assert (text.count("<article>"), "of 500 workers" in text, "are counted in" in text) == (12, True, False)
     assert "are counted in 4 of the completions" in page.render(open_run(run.folder), None, max_read=4)
 
