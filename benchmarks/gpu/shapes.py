@@ -33,14 +33,18 @@ class Scale(NamedTuple):
     tests: tuple[str, ...] = (
         "test_attention.py",
         "test_backend.py",
-        "test_cache.py",
+        "test_kv.py",
         "test_engine.py",
         "test_invariance.py",
         "test_matmul.py",
-        "test_noise.py",
+        "test_gumbel.py",
         "test_sampler.py",
     )
-    sanitized_tests: tuple[str, ...] = ("test_cache.py", "test_matmul.py")
+    sanitized_tests: tuple[str, ...] = (
+        "test_invariance.py",
+        "test_kv.py",
+        "test_sampler.py::test_filters_edits_masks_and_alternatives_together_match_the_reference",
+    )
     samples: int = 24  # of the shard routine's job
     long_prompt: int = 3000
     matmul_rows: tuple[int, ...] = (1, 16, 32, 64, 128, 256, 512, 2048, 8192)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ from tests.support.interpreter import InterpretedGpu
 SIZES = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SMALL = Scale(
     config=LLAMA_8B | SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1},
-    tests=("test_cache.py",),
-    sanitized_tests=("test_cache.py",),
+    tests=("test_kv.py",),
+    sanitized_tests=("test_kv.py",),
     samples=4,
     long_prompt=20,
     matmul_rows=(1, 20),
@@ -81,6 +82,12 @@ def test_the_sanitizers_verdict_is_the_stages(tmp_path, monkeypatch, status, fai
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     assert check.STAGES["sanitizer"].run(None, SMALL) == [f"compute-sanitizer's {tool}" for tool in failed]
+
+
+def test_the_full_form_names_only_tests_that_exist():
+    for test in Scale().tests + Scale().sanitized_tests:
+        file, _, function = test.partition("::")
+        assert f"def {function}" in Path(__file__).with_name(file).read_text()
 
 
 def test_without_a_gpu_it_says_so_and_exits_2(monkeypatch, capsys):
