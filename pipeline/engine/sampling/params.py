@@ -1,4 +1,4 @@
-"""Sampling settings, and their checks. The names and meanings are vLLM's."""
+"""Sampling parameters, and their checks. The names and meanings are vLLM's."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class SamplingParamsError(ValueError):
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """Checked settings in one canonical form, so that equal settings compare, hash and serialise equal.
+    """Checked parameters in one canonical form, so that equal ones compare, hash and serialise equal.
 
     Make them from outside values with `SamplingParams().updated(values)`.
     """
@@ -57,7 +57,7 @@ class SamplingParams:
         return next((key for key in CONSTRAINTS if getattr(self, key) is not None), None)
 
     def updated(self, *layers: Mapping[str, Any]) -> SamplingParams:
-        """These settings, with layers of JSON values laid over them in turn. A null leaves its key as it is.
+        """These parameters, with layers of JSON values laid over them in turn. A null leaves its key as it is.
 
         A constraint in a layer replaces one of any kind below it.
         """
@@ -69,7 +69,7 @@ class SamplingParams:
         return merged
 
     def as_json(self) -> dict[str, Any]:
-        """JSON values from which `updated` makes these settings again."""
+        """JSON values from which `updated` makes these parameters again."""
         values = {key.name: getattr(self, key.name) for key in fields(self)}
         values["logit_bias"] = {str(token): bias for token, bias in self.logit_bias}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
