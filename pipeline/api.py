@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import open_run
 from pipeline.errors import JobError, UsageError
@@ -39,9 +40,8 @@ def run_job(keys: Mapping[str, Any]) -> JobResult:
     config = compose_keys(keys)
     if config.dry_run:
         raise UsageError("dry_run gives no result. Use it with the `run` command.")
-    config.output.dir = config.output.dir or dated_folder()
-    result, _ = launch.run_job(config)
-    address = config.output.dir
+    address = config.output.dir or dated_folder()
+    result, _ = launch.run_job(config, RunFolder.at(address))
     return JobResult(address if "://" in address else os.path.abspath(os.path.expanduser(address)), result.summary)
 
 

@@ -22,10 +22,10 @@ _ERRORS_SHOWN = 10
 _CHARS_SHOWN = 2000
 
 
-def dry_run(config: JobConfig) -> tuple[str, int]:
-    """The report, and how many rows would hold an error. `output.dir` must be set."""
+def dry_run(config: JobConfig, folder: RunFolder) -> tuple[str, int]:
+    """The report, and how many rows would hold an error."""
     stats = _PromptStats(config.sampling.given())
-    with prepare(config, RunFolder.at(config.output.dir or ""), stats.add) as job:
+    with prepare(config, folder, stats.add) as job:
         manifest = job.manifest
     lines = [
         *stats.prompts,

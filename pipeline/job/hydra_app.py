@@ -8,8 +8,7 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
@@ -26,6 +25,9 @@ from pipeline.job.keys.quoting import literal
 from pipeline.job.keys.setting import Word, last_text
 from pipeline.job.keys.sweep import SweepLoader
 
+if TYPE_CHECKING:  # a bad key is reported before the slow imports
+    from pipeline.data.store.folder import RunFolder
+
 _MAX_NAME = 200  # of a sweep's subfolder
 
 
@@ -35,7 +37,7 @@ class Application:
         self._hydra = Hydra("reprise", composer.loader)
         self._sweeping = False
         self._new_folder = dated_folder()
-        self._pins: list[set[str]] = []  # for each job, words that fix what the clock decided
+        self._resume_words: list[set[str]] = []  # of each job
         self._failure: Exception | None = None
 
     def show_config(self, part: str, package: str | None, resolve: bool) -> None:
@@ -62,8 +64,8 @@ class Application:
         return sum(outcomes)
 
     def resume_words(self) -> list[str]:
-        """What to add to the command line, so that it resumes these jobs at any later time."""
-        return sorted(set.intersection(*self._pins), reverse=True) if self._pins else []
+        """What to add to the command line, so that it resumes these jobs: what the clock decided this time."""
+        return sorted(set.intersection(*self._resume_words), reverse=True) if self._resume_words else []
 
     def task(self, config: DictConfig) -> int | Exception:
         """A failure is returned, and skips the later jobs. If raised, Hydra would print credentials and go on."""
@@ -97,40 +99,38 @@ class Application:
         finally:
             current.cfg = before
 
-    def _job(self, config: DictConfig) -> JobConfig:
-        """The job, with its run folder named."""
-        from pipeline.data.store.location import Location
-
+    def _job(self, config: DictConfig) -> tuple[JobConfig, RunFolder]:
+        """The job and its folder. It also notes the words that would give the same again at a later time."""
         job = job_config_of(config)
+
+        from pipeline.data.store.folder import RunFolder
+
         hydra: Any = HydraConfig.get()
         mode = "sweep" if self._sweeping else "run"
-        pins = set()
+        resume: set[str] = set()
+        self._resume_words.append(resume)
         if job.date and last_text("date", self._words) is None:
-            pins.add(f"date={job.date}")
+            resume.add(f"date={job.date}")
         if OmegaConf.is_interpolation(hydra[mode], "dir"):
-            pins.add(f"hydra.{mode}.dir={literal(hydra[mode].dir)}")
+            resume.add(f"hydra.{mode}.dir={literal(hydra[mode].dir)}")
         if job.output.dir is None and has_hydra_folder(hydra, self._sweeping):
-            folder = Location.of(hydra.runtime.output_dir)
-        else:
-            root = job.output.dir or self._new_folder
-            if job.output.dir is None or (OmegaConf.is_interpolation(config.output, "dir") and "${now:" in str(config)):
-                pins.add(f"output.dir={root}")
-            folder = Location.of(root)
-            if self._sweeping:
-                folder /= str(hydra.job.subfolder)[:_MAX_NAME]
-        self._pins.append(pins)
-        return replace(job, output=replace(job.output, dir=folder.address))
+            return job, RunFolder.at(hydra.runtime.output_dir)
+        address = job.output.dir or self._new_folder
+        if job.output.dir is None or (OmegaConf.is_interpolation(config.output, "dir") and "${now:" in str(config)):
+            resume.add(f"output.dir={address}")
+        folder = RunFolder.at(address)
+        return job, RunFolder(folder.root / str(hydra.job.subfolder)[:_MAX_NAME]) if self._sweeping else folder
 
     def _run_job(self, config: DictConfig) -> int:
-        job = self._job(config)
+        job, folder = self._job(config)
 
         from pipeline.job.dry_run import dry_run
         from pipeline.job.launch import run_and_report
 
         if self._sweeping:
-            numbered: Any = HydraConfig.get().job
-            print(f"Job {numbered.num}: {shlex.join(numbered.swept)}", flush=True)
+            hydra: Any = HydraConfig.get()
+            print(f"Job {hydra.job.num}: {shlex.join(hydra.job.swept)}", flush=True)
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its events, and stdout is for results
-            report, errors = dry_run(job) if job.dry_run else run_and_report(job)
+            report, errors = dry_run(job, folder) if job.dry_run else run_and_report(job, folder)
         print(report, flush=True)
         return errors

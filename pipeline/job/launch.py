@@ -5,10 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from pipeline.cluster.attempt import AttemptResult, execute
-from pipeline.data.store.credentials import redact
 from pipeline.data.store.folder import RunFolder
 from pipeline.job.exporting import Exports
-from pipeline.job.job_config import JobConfig, dated_folder
+from pipeline.job.job_config import JobConfig
 from pipeline.job.prepare import prepare
 from pipeline.tracking.mlflow_run import MlflowRun
 from pipeline.tracking.observer import Observer, Observers
@@ -17,12 +16,11 @@ from pipeline.tracking.report.page import render_sampled
 from pipeline.tracking.tracking_config import MlflowConfig
 
 
-def run_job(config: JobConfig) -> tuple[AttemptResult, dict[str, str]]:
+def run_job(config: JobConfig, folder: RunFolder) -> tuple[AttemptResult, dict[str, str]]:
     """Run or resume a job. Returns its result, and each export's file with what it holds.
 
     Raises UsageError or JobError; rows with errors are counted in the summary.
     """
-    folder = RunFolder.at(config.output.dir or dated_folder())
     with prepare(config, folder) as job:
         model = job.spec.model
         exports = Exports(folder, config.output.export, None if model.revision else model.name)
@@ -35,13 +33,9 @@ def run_job(config: JobConfig) -> tuple[AttemptResult, dict[str, str]]:
     return result, exports.written
 
 
-def run_and_report(config: JobConfig) -> tuple[str, int]:
+def run_and_report(config: JobConfig, folder: RunFolder) -> tuple[str, int]:
     """Run or resume a job. Returns the lines that tell a user of its end, and how many completions hold an error."""
-    result, exports = run_job(config)
-    return _report(result, exports, redact(str(config.output.dir))), result.summary["errors"]
-
-
-def _report(result: AttemptResult, exports: dict[str, str], folder: str) -> str:
+    result, exports = run_job(config, folder)
     summary = result.summary
     lines = [
         f"{'Finished' if result.fresh else 'Already finished'}: {summary['completions']:,} completions, "
@@ -61,4 +55,4 @@ def _report(result: AttemptResult, exports: dict[str, str], folder: str) -> str:
     if result.manifest.seed_drawn:
         lines.append(f"Seed: {result.manifest.seed}")
     lines += [f"Export: {file} ({held})" for file, held in exports.items()]
-    return "\n".join([*lines, f"Digest: {summary['digest']}", f"Folder: {folder}"])
+    return "\n".join([*lines, f"Digest: {summary['digest']}", f"Folder: {folder}"]), summary["errors"]

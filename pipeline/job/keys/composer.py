@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import datetime
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import yaml
 from hydra import version
@@ -22,6 +24,8 @@ from pipeline.data.store.credentials import redact
 from pipeline.errors import UsageError
 from pipeline.job.job_config import CONF, PRIMARY_CONFIG
 
+log = logging.getLogger(__name__)
+
 
 class Composer:
     """Unlike `hydra.initialize`, it leaves GlobalHydra alone: the caller may be a Hydra application itself."""
@@ -34,6 +38,9 @@ class Composer:
         if config_dir is not None:
             if not os.path.isdir(config_dir):
                 raise UsageError(f"--config-dir names {config_dir}, which is not a folder.")
+            for name in (file.relative_to(CONF) for file in CONF.rglob("*.yaml")):
+                if (own := Path(config_dir, name)).exists() and not own.samefile(CONF / name):
+                    log.warning("%s is not used, as Reprise has a file of that name. Rename it.", own)
             folder = f"file://{os.path.abspath(config_dir)}"
             search_path.prepend("command-line", folder, anchor=SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(search_path)

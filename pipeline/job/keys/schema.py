@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, Field, fields
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -40,7 +40,7 @@ class Schema:
                 key = f"{group}.{field.name}" if group else field.name
                 if key not in GROUPS:
                     self.types[key] = KeyType.of(hints[field.name])
-                    self.defaults[key] = field.default if field.default_factory is MISSING else field.default_factory()
+                    self.defaults[key] = default_of(field)
 
     def job_config(self, values: Mapping[str, Any]) -> JobConfig:
         """The config classes check the values."""
@@ -61,6 +61,10 @@ class Schema:
         close = [other for other in known if other.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
         advice = f"Did you mean {' or '.join(close)}?" if close else "See --help for the keys."
         return UsageError(f"{redact(key)} is not a key. {advice}")
+
+
+def default_of(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def kinds_with_key(group: str, name: str) -> list[str]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 import json
 import re
-from dataclasses import MISSING, Field, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
 from pipeline.job.job_config import GROUPS, KINDS, PLAIN_GROUPS, JobConfig, presets
-from pipeline.job.keys.schema import kinds_with_key
+from pipeline.job.keys.schema import default_of, kinds_with_key
 
 
 def describe_keys() -> str:
@@ -27,7 +27,7 @@ def describe_keys() -> str:
 
 
 def _line(config_class: type, prefix: str, key: Field[Any]) -> str:
-    default = key.default if key.default_factory is MISSING else key.default_factory()
+    default = default_of(key)
     shown = "" if default in (None, "") else f"={default if isinstance(default, str) else json.dumps(default)}"
     source = "".join(_source(base) for base in config_class.__mro__ if is_dataclass(base))
     meaning = re.search(rf"^    {key.name}: .*?  # (.*)$", source, re.MULTILINE)

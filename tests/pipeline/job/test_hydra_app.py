@@ -32,8 +32,8 @@ def launched(monkeypatch):
     def launched(line, expect=0):
         jobs = []
 
-        def launch(job):
-            jobs.append(job.flat())
+        def launch(job, folder):
+            jobs.append(job.flat() | {"output.dir": folder.root.address})
             if job.seed == 13:
                 raise JobError("The disk is full.")
             return "", 0
@@ -139,6 +139,12 @@ def test_a_primary_config_of_the_users_own_needs_only_what_it_changes(launched, 
 def test_a_users_own_file_in_any_group(launched, group, text, expected):
     write(f"{group}/x.yaml", text)
     assert holds(*launched(f"-cd conf {group}=x"), expected)
+
+
+def test_a_users_file_that_one_of_ours_hides_gets_a_warning(launched, capsys):
+    write("config.yaml", "seed: 5")
+    assert holds(*launched("-cd conf"), {"seed": 0})
+    assert "Warning: conf/config.yaml is not used" in capsys.readouterr().err
 
 
 def test_hydras_search_path_key_finds_a_users_files_too(launched, here):

@@ -42,10 +42,8 @@ def test_the_reference_has_every_key_with_its_type_its_default_and_the_choices_t
     sampling = {f"sampling.{key}": value for key, value in SamplingConfig().params().as_json().items()}
     expected = {}
     for schema in (schema_for(group, kind) for group, kind in EACH_KIND):
-        for key, default in (schema.defaults | sampling).items():
-            shown = (
-                "" if default in (None, "", [], {}) else default if isinstance(default, str) else json.dumps(default)
-            )
+        for key, value in (schema.defaults | sampling).items():
+            shown = "" if value in (None, "", [], {}) else value if isinstance(value, str) else json.dumps(value)
             group, _, name = key.partition(".")
             owners = kinds_with_key(group, name)
             expected[key] = TYPES[schema.types[key].type], shown, [] if owners == list(KINDS.get(group, [])) else owners
