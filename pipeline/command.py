@@ -6,6 +6,7 @@ import argparse
 import gc
 import io
 import logging
+import multiprocessing
 import os
 import shlex
 import shutil
@@ -67,7 +68,9 @@ def guarded(work: Callable[[], int], *, failure: int = 1, resume: Callable[[], s
 
 def leave(code: int) -> NoReturn:
     """End the process with this exit code."""
-    if code not in (0, 3):  # a thread may be in a kernel or waiting for storage, which would hold up or crash an exit
+    # After a failure a thread may be in a kernel or waiting for storage, which would hold up or crash an orderly exit.
+    # But only that exit ends the processes of a Hydra launcher, and with those the jobs did not run in this one.
+    if code not in (0, 3) and not multiprocessing.active_children():
         with suppress(OSError):
             sys.stdout.flush()
             sys.stderr.flush()

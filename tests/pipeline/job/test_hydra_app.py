@@ -12,7 +12,7 @@ from hydra.core.global_hydra import GlobalHydra
 from pipeline.errors import JobError
 from pipeline.job.keys.overrides import compose_keys
 from pipeline.run import main
-from tests.support.jobs import ROOT, Driver, Result, questions
+from tests.support.jobs import ROOT, Driver, Result, questions, wait_for
 
 GLOBAL = "# @package _global_\n"
 SECRET_URL = "s3://key:hunter2hunter2@bucket/in.csv"
@@ -312,6 +312,16 @@ def test_joblib_runs_a_sweep_in_other_processes_with_the_same_outputs(jobs, here
     pids = set(re.findall(r"process (\d+)", driver.stderr))
     assert pids
     assert str(driver.process.pid) not in pids
+
+
+def test_a_failure_under_joblib_is_reported_and_leaves_no_process(jobs, here):
+    launcher = ("--multirun", "seed=1,2", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    with jobs.start("missing.csv", *launcher, folder=here / "out") as driver:
+        driver.until(lambda: "Job " in driver.stdout)
+        assert driver.family()
+        assert driver.wait() == 2
+        wait_for(lambda: not driver.family(), 60)
+    assert driver.stderr.splitlines()[-1].endswith("missing.csv, which does not exist.")
 
 
 def test_the_caller_may_be_a_hydra_application_itself(here):
