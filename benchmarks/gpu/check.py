@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.gpu import contract, kernels, soak, suites, tensor_cores, throughput
+from benchmarks.gpu import contract, engine_speed, kernels, soak, suites, tensor_cores
 from benchmarks.gpu.shapes import Scale
 from reprise_kernels.gpu.device import Gpu, open_gpu
 from reprise_kernels.interface import DeviceError
@@ -38,8 +38,8 @@ STAGES = {
     "contract": Stage(contract.check_contract, 300),
     "soak": Stage(soak.check_full_batches, 300),
     "kernels": Stage(kernels.measure_kernels, 300),
-    "throughput": Stage(throughput.measure_engine, 300),
-    "transformers": Stage(throughput.measure_transformers, 200),
+    "throughput": Stage(engine_speed.measure_engine, 300),
+    "transformers": Stage(engine_speed.measure_transformers, 200),
 }
 
 

@@ -25,7 +25,7 @@ from reprise_kernels.interface import Heads, Limits
 
 PARTIALS = 4096  # rows of scratch for the sums of single segments
 _SEGMENT, _BLOCK_SIZE = tl.constexpr(SEGMENT), tl.constexpr(BLOCK_SIZE)
-_EMPTY = tl.constexpr(-1e30)  # the peak of no scores: finite, so that the difference of two is 0 and not NaN
+_EMPTY = tl.constexpr(-1e30)  # the maximum of no scores: finite, so that the difference of two is 0 and not NaN
 
 
 @triton.jit
@@ -36,16 +36,16 @@ def _empty(LANES: tl.constexpr, SPAN: tl.constexpr) -> tuple:
 
 @triton.jit
 def _fold(
-    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, new_peak: tl.tensor, new_mass: tl.tensor, new_total: tl.tensor
+    row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, new_max: tl.tensor, new_sum: tl.tensor, new_acc: tl.tensor
 ) -> tuple:
-    highest = tl.maximum(peak, new_peak)
-    old, new = tl.exp2(peak - highest), tl.exp2(new_peak - highest)
-    return highest, mass * old + new_mass * new, total * old[:, None] + new_total * new[:, None]
+    highest = tl.maximum(row_max, new_max)
+    old, new = tl.exp2(row_max - highest), tl.exp2(new_max - highest)
+    return highest, row_sum * old + new_sum * new, acc * old[:, None] + new_acc * new[:, None]
 
 
 @triton.jit
-def _normalise(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return total * tl.div_rn(tl.full(mass.shape, 1.0, tl.float32), mass)[:, None]
+def _normalise(row_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    return acc * tl.div_rn(tl.full(row_sum.shape, 1.0, tl.float32), row_sum)[:, None]
 
 
 @triton.jit(do_not_specialize=["window"])  # so that all layers run the code which start-up has proven
@@ -89,12 +89,12 @@ def attend_kernel(
         live, inside = row < count, element < SIZE
         record = step + r.HEADER + (first + row) * r.TOKEN_WORDS
         position, route = tl.load(record + r.POSITION, mask=live, other=-1), tl.load(record + r.ROUTE, mask=live)
-        place = ((first + row).to(tl.int64) * IN_STRIDE + head * SIZE)[:, None] + element
-        query = tl.load(qkv + place, mask=live[:, None] & inside, other=0.0).to(keys.dtype.element_ty)
+        offsets = ((first + row).to(tl.int64) * IN_STRIDE + head * SIZE)[:, None] + element
+        query = tl.load(qkv + offsets, mask=live[:, None] & inside, other=0.0).to(keys.dtype.element_ty)
         plane = (job % KV + tl.zeros((), tl.int64)) * slots * SIZE
 
-        done_peak, done_mass, done_total = _empty(LANES, SPAN)
-        peak, mass, total = _empty(LANES, SPAN)
+        folded_max, folded_sum, folded_acc = _empty(LANES, SPAN)
+        row_max, row_sum, acc = _empty(LANES, SPAN)
         for visit in range(visits):
             past = tl.maximum(first_tile + visit - forked_tile, 0)
             tile, path = first_tile + visit - past + past // routes, past % routes
@@ -118,24 +118,24 @@ def attend_kernel(
             visible = (position[:, None] - at[None, :]).to(tl.uint32) < reach[:, None]
             scores = tl.where(visible, tl.dot(query, tl.trans(key)) * scale, float("-inf"))
             if (visit > 0) & (path == 0) & (tile % (_SEGMENT // KEYS) == 0):
-                done_peak, done_mass, done_total = _fold(done_peak, done_mass, done_total, peak, mass, total)
-                peak, mass, total = _empty(LANES, SPAN)
-            highest = tl.maximum(peak, tl.max(scores, axis=1))
-            weights, fade = tl.exp2(scores - highest[:, None]), tl.exp2(peak - highest)
-            mass = mass * fade + tl.sum(weights, axis=1)
-            total = tl.dot(weights.to(value.dtype), value, total * fade[:, None])
-            peak = highest
-        peak, mass, total = _fold(done_peak, done_mass, done_total, peak, mass, total)
+                folded_max, folded_sum, folded_acc = _fold(folded_max, folded_sum, folded_acc, row_max, row_sum, acc)
+                row_max, row_sum, acc = _empty(LANES, SPAN)
+            highest = tl.maximum(row_max, tl.max(scores, axis=1))
+            weights, rescale = tl.exp2(scores - highest[:, None]), tl.exp2(row_max - highest)
+            row_sum = row_sum * rescale + tl.sum(weights, axis=1)
+            acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None])
+            row_max = highest
+        row_max, row_sum, acc = _fold(folded_max, folded_sum, folded_acc, row_max, row_sum, acc)
 
         partial = tl.load(task + r.PARTIAL)
         if partial < 0:
-            place = ((first + row).to(tl.int64) * OUT_STRIDE + head * SIZE)[:, None] + element
-            tl.store(out + place, _normalise(mass, total), mask=live[:, None] & inside)
+            offsets = ((first + row).to(tl.int64) * OUT_STRIDE + head * SIZE)[:, None] + element
+            tl.store(out + offsets, _normalise(row_sum, acc), mask=live[:, None] & inside)
         else:
             part = (partial + row).to(tl.int64) * (KV * GROUP) + head
-            tl.store(partial_totals + part[:, None] * SIZE + element, total, mask=live[:, None] & inside)
-            tl.store(partial_scales + 2 * part, peak, mask=live)
-            tl.store(partial_scales + 2 * part + 1, mass, mask=live)
+            tl.store(partial_totals + part[:, None] * SIZE + element, acc, mask=live[:, None] & inside)
+            tl.store(partial_scales + 2 * part, row_max, mask=live)
+            tl.store(partial_scales + 2 * part + 1, row_sum, mask=live)
 
 
 @triton.jit
@@ -158,19 +158,19 @@ def merge_kernel(
         merge = step + r.header(step, r.MERGES_AT) + lane // QUERY * r.MERGE_WORDS
         first, stride = tl.load(merge + r.FIRST_PART, mask=live), tl.load(merge + r.PART_STRIDE, mask=live)
         parts = tl.load(merge + r.PARTS, mask=live, other=0)
-        peak, mass, total = _empty(LANES, SPAN)
+        row_max, row_sum, acc = _empty(LANES, SPAN)
         for batch in range(0, tl.max(parts), 8):
             # Unrolled, so that eight segments' loads are in flight together.
             for offset in tl.static_range(8):
                 there = batch + offset < parts
                 part = (first + (batch + offset) * stride).to(tl.int64) * QUERY + head
                 cells = there[:, None] & (element < SIZE)
-                new_total = tl.load(partial_totals + part[:, None] * SIZE + element, mask=cells, other=0.0)
-                new_peak = tl.load(partial_scales + 2 * part, mask=there, other=_EMPTY)
-                new_mass = tl.load(partial_scales + 2 * part + 1, mask=there, other=0.0)
-                peak, mass, total = _fold(peak, mass, total, new_peak, new_mass, new_total)
-        place = tl.load(merge + r.MERGED_ROW, mask=live).to(tl.int64) * OUT_STRIDE + head * SIZE
-        tl.store(out + place[:, None] + element, _normalise(mass, total), mask=live[:, None] & (element < SIZE))
+                new_acc = tl.load(partial_totals + part[:, None] * SIZE + element, mask=cells, other=0.0)
+                new_max = tl.load(partial_scales + 2 * part, mask=there, other=_EMPTY)
+                new_sum = tl.load(partial_scales + 2 * part + 1, mask=there, other=0.0)
+                row_max, row_sum, acc = _fold(row_max, row_sum, acc, new_max, new_sum, new_acc)
+        offsets = tl.load(merge + r.MERGED_ROW, mask=live).to(tl.int64) * OUT_STRIDE + head * SIZE
+        tl.store(out + offsets[:, None] + element, _normalise(row_sum, acc), mask=live[:, None] & (element < SIZE))
 
 
 class Attention:

@@ -19,10 +19,10 @@ def _gains(norms: tl.tuple, is_key: tl.tensor, element: tl.tensor, inside: tl.te
 
 @triton.jit
 def _put(
-    x: tl.tensor, places: tl.tuple, is_key: tl.tensor, element: tl.tensor, cells: tl.tensor, TO_VALUE: tl.constexpr
+    x: tl.tensor, pointers: tl.tuple, is_key: tl.tensor, element: tl.tensor, cells: tl.tensor, TO_VALUE: tl.constexpr
 ) -> None:
     """Write part of each head: a query in place, or a key and its value into the cache."""
-    source, keys, values = places
+    source, keys, values = pointers
     tl.store(source + element, x, mask=cells & ~is_key)
     value = tl.load(source + TO_VALUE + element, mask=cells & is_key, other=0.0)
     value = value.to(values.dtype.element_ty).to(tl.float32)
@@ -60,7 +60,7 @@ def rotate_store_kernel(
     record = step + r.HEADER + row * r.TOKEN_WORDS
     source = qkv + row.to(tl.int64) * STRIDE + head * SIZE
     target = ((head - QUERY).to(tl.int64) * slots + tl.load(record + r.SLOT, mask=live, other=0)) * SIZE
-    places = (source, keys + target, values + target)
+    pointers = (source, keys + target, values + target)
 
     pair, extra = tl.arange(0, SPAN)[None, :], 2 * PAIRS + tl.arange(0, REST_SPAN)[None, :]
     paired, unpaired = live & (pair < PAIRS), live & (extra < SIZE)
@@ -84,10 +84,10 @@ def rotate_store_kernel(
         low, high = low * cos - high * sin, high * cos + low * sin
     # In a small tile several threads load each cell, and all must have done so before one overwrites it.
     tl.debug_barrier()
-    _put(low, places, is_key, pair, paired, KV * SIZE)
-    _put(high, places, is_key, PAIRS + pair, paired, KV * SIZE)
+    _put(low, pointers, is_key, pair, paired, KV * SIZE)
+    _put(high, pointers, is_key, PAIRS + pair, paired, KV * SIZE)
     if 2 * PAIRS < SIZE:
-        _put(rest, places, is_key, extra, unpaired, KV * SIZE)
+        _put(rest, pointers, is_key, extra, unpaired, KV * SIZE)
 
 
 @triton.jit

@@ -88,10 +88,10 @@ def matmul_kernel(
         gate, up = tl.split(tl.reshape(total, (HEIGHT, COLUMNS, 2)))
         result = _activate(gate, ACTIVATION) * up
     # Writing the padding's zeros too keeps the stores whole vectors at any width.
-    place = (left * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    result = tl.where(place < out_width, result, 0.0).to(out.dtype.element_ty)
+    out_column = (left * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    result = tl.where(out_column < out_width, result, 0.0).to(out.dtype.element_ty)
     out += top.to(tl.int64) * out_stride
-    tl.store(out + (row[:, None] * out_stride + place), result, mask=live & (place < out_stride))
+    tl.store(out + (row[:, None] * out_stride + out_column), result, mask=live & (out_column < out_stride))
 
 
 def _programs(tile: Tile, rows: int, outputs: int) -> int:

@@ -28,8 +28,8 @@ def _extent(positions: Ints, first: int, stop: int) -> tuple[int, int]:
 @inlined
 def _put(records: Ints, index: int, words: tuple[int, ...]) -> None:
     """Assigning a whole row takes numba seconds to compile."""
-    for place in range(len(words)):
-        records[index, place] = words[place]
+    for word in range(len(words)):
+        records[index, word] = words[word]
 
 
 @inlined
@@ -82,12 +82,12 @@ def plan_attention(
         start, stop = starts[sequence], starts[sequence + 1]
         deepest = 0
         for row in range(start, stop):
-            place = cached[sequence] + row - start
+            kv_index = cached[sequence] + row - start
             rows[row, _TOKEN] = tokens[row]
             rows[row, _POSITION] = positions[row]
-            rows[row, _SLOT] = blocks[sequence, place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE
+            rows[row, _SLOT] = blocks[sequence, kv_index // BLOCK_SIZE] * BLOCK_SIZE + kv_index % BLOCK_SIZE
             deepest = max(deepest, positions[row])
-            if positions[row] != place:
+            if positions[row] != kv_index:
                 forks[sequence] = min(forks[sequence], positions[row])
             if (row - start) % task_rows == 0:
                 whole_tasks += 1

@@ -1,7 +1,7 @@
 """The layout of a step in device memory: one array of 32-bit words, which the host writes and the kernels read.
 
 A header is followed by sections of records. Kernels take every count from the header, so that a recorded graph
-serves any step that fits its grids. Each constant is a word's place in its record.
+serves any step that fits its grids. Each constant is a word's offset in its record.
 """
 
 import triton
@@ -10,17 +10,17 @@ from triton.language import constexpr
 
 
 def _words(count: int) -> list[constexpr]:
-    """The places of a record's words, and then its size."""
-    return [constexpr(place) for place in range(count + 1)]
+    """The offsets of a record's words, and then its size."""
+    return [constexpr(offset) for offset in range(count + 1)]
 
 
 # The row counts are 16 bytes apart, so that a pointer to either is aligned and compiles to the same kernel.
-TOKENS, TASKS, MERGES, COPY_GROUPS, OUTPUTS, DRAWS_AT, TASKS_AT, MERGES_AT, TABLES_AT, COPIES_AT, HEADER = _words(10)
+TOKENS, TASKS, MERGES, COPY_GROUPS, OUTPUTS, SAMPLING_AT, TASKS_AT, MERGES_AT, TABLES_AT, COPIES_AT, HEADER = _words(10)
 
 # One for each token, straight after the header. ROUTE is its path among those of its attention task.
 TOKEN, POSITION, SLOT, ROUTE, TOKEN_WORDS = _words(4)
 
-# One for each output. The places of its edits' tokens, their values and its mask count from the header's start.
+# One for each output. The offsets of its edits' tokens, their values and its mask count from the header's start.
 # MASK_AT is 0 without a mask.
 (
     ROW,
@@ -36,7 +36,7 @@ TOKEN, POSITION, SLOT, ROUTE, TOKEN_WORDS = _words(4)
     EDITED_AT,
     EDITS_AT,
     MASK_AT,
-    DRAW_WORDS,
+    SAMPLING_WORDS,
 ) = _words(13)
 BIAS, REPETITION, PENALTY, EDIT_WORDS = _words(3)
 
@@ -52,7 +52,7 @@ MERGED_ROW, FIRST_PART, PARTS, PART_STRIDE, MERGE_WORDS = _words(4)
 COPY_GROUP = constexpr(32)
 
 # What comes back for each output: the pick, its log-probability, and then the alternatives' tokens and theirs.
-PICK, PICK_LOGPROB, ALTERNATIVES = _words(2)
+SAMPLED, SAMPLED_LOGPROB, ALTERNATIVES = _words(2)
 
 _LAYOUT = constexpr(str([(name, word.value) for name, word in list(globals().items()) if isinstance(word, constexpr)]))
 

@@ -61,11 +61,11 @@ def add_norm_kernel(
     SPAN: tl.constexpr,
 ) -> None:
     row, column, _, cells = _cells(tl.load(count), WIDTH, HEIGHT, SPAN)
-    place = row * STRIDE + column
+    offsets = row * STRIDE + column
     gain = tl.load(weight + column, mask=column < WIDTH)
-    x = tl.load(residual + place, mask=cells, other=0.0).to(tl.float32)
+    x = tl.load(residual + offsets, mask=cells, other=0.0).to(tl.float32)
     if delta is not None:
-        change = tl.load(delta + place, mask=cells, other=0.0).to(tl.float32)
+        change = tl.load(delta + offsets, mask=cells, other=0.0).to(tl.float32)
         if delta_weight is not None:
             change *= inverse_rms(change * change, eps, WIDTH)
             change *= tl.load(delta_weight + column, mask=column < WIDTH, other=0.0)
@@ -74,8 +74,8 @@ def add_norm_kernel(
     # In a small tile several threads load each cell, and all must have done so before one overwrites it.
     tl.debug_barrier()
     if delta is not None:
-        tl.store(residual + place, x, mask=cells)
-    tl.store(out + place, normed, mask=cells)
+        tl.store(residual + offsets, x, mask=cells)
+    tl.store(out + offsets, normed, mask=cells)
 
 
 @triton.jit
@@ -89,8 +89,8 @@ def take_kernel(
     SPAN: tl.constexpr,
 ) -> None:
     row, column, live, cells = _cells(r.header(step, r.OUTPUTS), WIDTH, HEIGHT, SPAN)
-    sampling = step + r.header(step, r.DRAWS_AT)
-    source = tl.load(sampling + r.ROW + row * r.DRAW_WORDS, mask=live, other=0).to(tl.int64)
+    sampling = step + r.header(step, r.SAMPLING_AT)
+    source = tl.load(sampling + r.ROW + row * r.SAMPLING_WORDS, mask=live, other=0).to(tl.int64)
     tl.store(out + row * STRIDE + column, tl.load(x + source * STRIDE + column, mask=cells), mask=cells)
 
 

@@ -70,9 +70,9 @@ def _count(row: tl.tensor, floor: tl.tensor, SIZE: tl.constexpr, SPAN: tl.conste
 @triton.jit
 def _kept(row: tl.tensor, token: tl.tensor, floor: tl.tensor, curve: tl.tuple, SIZE: tl.constexpr) -> tuple:
     """z, exp(z), and which tokens pass the floor and `min_p`."""
-    top, coldness, min_p = curve
+    top, inverse_temperature, min_p = curve
     x = _read(row, token, SIZE)
-    z = (x - top) * coldness
+    z = (x - top) * inverse_temperature
     weight = tl.exp(z)
     return z, weight, (_rank(x, token) >= floor) & (weight >= min_p)
 
@@ -88,10 +88,10 @@ def _mass(row: tl.tensor, floor: tl.tensor, curve: tl.tuple, SIZE: tl.constexpr,
 
 @triton.jit
 def _race(
-    row: tl.tensor, draw: tl.tensor, floor: tl.tensor, curve: tl.tuple, SIZE: tl.constexpr, SPAN: tl.constexpr
+    row: tl.tensor, params: tl.tensor, floor: tl.tensor, curve: tl.tuple, SIZE: tl.constexpr, SPAN: tl.constexpr
 ) -> tl.tensor:
     """The kept token with the highest z + G."""
-    low, high, index = tl.load(draw + r.SEED_LOW), tl.load(draw + r.SEED_HIGH), tl.load(draw + r.INDEX)
+    low, high, index = tl.load(params + r.SEED_LOW), tl.load(params + r.SEED_HIGH), tl.load(params + r.INDEX)
     best, winners = tl.full((SPAN,), float("-inf"), tl.float32), tl.zeros((SPAN,), tl.int32)
     for start in tl.range(0, SIZE, SPAN, num_stages=2):
         token = start + tl.arange(0, SPAN)
@@ -135,16 +135,16 @@ def _top_k_floor(row: tl.tensor, lanes: tl.tensor, k: tl.tensor, SIZE: tl.conste
 
 
 @triton.jit
-def _draw(row: tl.tensor, draw: tl.tensor, lanes: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+def _draw(row: tl.tensor, params: tl.tensor, lanes: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
     """Pick at a temperature above 0.
 
     `top_p` needs no threshold. The winner of a race among more tokens, if it is kept, is the winner among those
     kept. If it is not, neither is anything ranked after it, and the race is run again among the tokens before it.
     """
-    top_k, top_p = tl.load(draw + r.TOP_K), _float(tl.load(draw + r.TOP_P))
+    top_k, top_p = tl.load(params + r.TOP_K), _float(tl.load(params + r.TOP_P))
     top = tl.load(row + _token(tl.max(lanes)))
-    coldness = tl.div_rn(tl.full((), 1.0, tl.float32), _float(tl.load(draw + r.TEMPERATURE)))
-    curve = (top, coldness, _float(tl.load(draw + r.MIN_P)))
+    inverse_temperature = tl.div_rn(tl.full((), 1.0, tl.float32), _float(tl.load(params + r.TEMPERATURE)))
+    curve = (top, inverse_temperature, _float(tl.load(params + r.MIN_P)))
     floor = tl.full((), _ALLOWED, tl.int64)
     if (top_k > 0) & (top_k < SIZE):
         floor = _top_k_floor(row, lanes, top_k, SIZE, SPAN)
@@ -153,7 +153,7 @@ def _draw(row: tl.tensor, draw: tl.tensor, lanes: tl.tensor, SIZE: tl.constexpr,
         share = top_p * _mass(row, floor, curve, SIZE, SPAN)
     pick = -1
     while pick < 0:
-        pick = _race(row, draw, floor, curve, SIZE, SPAN)
+        pick = _race(row, params, floor, curve, SIZE, SPAN)
         if top_p < 1.0:
             floor = _rank(tl.load(row + pick), pick) + 1
             before = _mass(row, floor, curve, SIZE, SPAN)
@@ -174,11 +174,11 @@ def _list_alternatives(
     LANE_SIZE: tl.constexpr,
 ) -> None:
     """Take the best lane's token, and put that lane's next best in its place."""
-    for place in range(tl.minimum(wanted, SIZE)):
+    for nth in range(tl.minimum(wanted, SIZE)):
         best = tl.max(lanes)
         token = _token(best)
-        tl.store(out + place, token)
-        tl.store(out + _ALTERNATIVES + place, (tl.load(row + token) - top - log_mass).to(tl.int32, bitcast=True))
+        tl.store(out + nth, token)
+        tl.store(out + _ALTERNATIVES + nth, (tl.load(row + token) - top - log_mass).to(tl.int32, bitcast=True))
         peers = token % SPAN + SPAN * tl.arange(0, LANE_SIZE)
         ranks = _rank(_read(row, peers, SIZE), peers)
         lanes = tl.where(lanes == best, tl.max(tl.where(ranks < best, ranks, _BOTTOM)), lanes)
@@ -237,20 +237,20 @@ def sample_kernel(
     if output >= r.header(step, r.OUTPUTS):
         return
     row, out = logits + output.to(tl.int64) * STRIDE, sampler_output + output * (r.ALTERNATIVES + 2 * _ALTERNATIVES)
-    draw = step + r.header(step, r.DRAWS_AT) + output * r.DRAW_WORDS
+    params = step + r.header(step, r.SAMPLING_AT) + output * r.SAMPLING_WORDS
     lanes, finite = _survey(row, SIZE, SPAN)
     if finite == 0:
-        tl.store(out + r.PICK, _NOT_FINITE)
+        tl.store(out + r.SAMPLED, _NOT_FINITE)
         return
 
-    wanted, top, log_mass = tl.load(draw + r.LOGPROBS), tl.load(row + _token(tl.max(lanes))), 0.0
+    wanted, top, log_mass = tl.load(params + r.LOGPROBS), tl.load(row + _token(tl.max(lanes))), 0.0
     if wanted >= 0:
         plain = (top, tl.full((), 1.0, tl.float32), tl.zeros((), tl.float32))
         log_mass = tl.log(_mass(row, tl.full((), _ALLOWED, tl.int64), plain, SIZE, SPAN))
         _list_alternatives(row, lanes, wanted, top, log_mass, out + r.ALTERNATIVES, SIZE, SPAN, LANE_SIZE)
 
-    edit_count, mask_at = tl.load(draw + r.EDITS), tl.load(draw + r.MASK_AT)
-    edits = (step + tl.load(draw + r.EDITED_AT), step + tl.load(draw + r.EDITS_AT), edit_count)
+    edit_count, mask_at = tl.load(params + r.EDITS), tl.load(params + r.MASK_AT)
+    edits = (step + tl.load(params + r.EDITED_AT), step + tl.load(params + r.EDITS_AT), edit_count)
     if (edit_count > 0) | (mask_at > 0):
         # A cell is written by one thread and read by another, so the program's threads meet between the phases.
         tl.debug_barrier()
@@ -263,15 +263,15 @@ def sample_kernel(
 
     best = tl.max(lanes)
     if best < _ALLOWED:
-        tl.store(out + r.PICK, _NOTHING_ALLOWED)
+        tl.store(out + r.SAMPLED, _NOTHING_ALLOWED)
         return
     pick = _token(best)
-    if _float(tl.load(draw + r.TEMPERATURE)) > 0.0:
-        pick = _draw(row, draw, lanes, SIZE, SPAN)
-    tl.store(out + r.PICK, pick)
+    if _float(tl.load(params + r.TEMPERATURE)) > 0.0:
+        pick = _draw(row, params, lanes, SIZE, SPAN)
+    tl.store(out + r.SAMPLED, pick)
     if wanted >= 0:
         logprob = _unedited(row, edits, pick, EDIT_SPAN) - top - log_mass
-        tl.store(out + r.PICK_LOGPROB, logprob.to(tl.int32, bitcast=True))
+        tl.store(out + r.SAMPLED_LOGPROB, logprob.to(tl.int32, bitcast=True))
 
 
 def sample(gpu: Gpu, step: Tensor, rows: int, logits: Buffer, sampler_output: Tensor) -> None:

@@ -13,7 +13,7 @@ from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.plan import group_copies, plan_attention
 from reprise_kernels.interface import MAX_ALTERNATIVES, Ints, Limits, Rows, SamplerOutput, Step
 
-PICK_WORDS = r.ALTERNATIVES.value + 2 * MAX_ALTERNATIVES
+OUTPUT_WORDS = r.ALTERNATIVES.value + 2 * MAX_ALTERNATIVES
 WORDS_PER_TOKEN = 512  # the first size of the upload's buffer, which grows when a step needs more
 
 
@@ -33,7 +33,7 @@ def pack(step: Step, division: Division) -> list[Ints]:
     )
     copies = group_copies(step.copies)
     header = np.empty(r.HEADER.value, np.int32)
-    outputs = np.empty((len(step.outputs), r.DRAW_WORDS.value), np.int32)
+    outputs = np.empty((len(step.outputs), r.SAMPLING_WORDS.value), np.int32)
     edits = sampling.edit_values.view(np.int32)
     sections = [header, rows, outputs, tasks, merges, tables, copies, sampling.edit_tokens, edits, sampling.masks]
     starts = [0]
@@ -69,8 +69,8 @@ class Transfer:
     def __init__(self, gpu: Gpu, limits: Limits) -> None:
         self._gpu = gpu
         self._reserve(WORDS_PER_TOKEN * limits.tokens)
-        self._host_picks = gpu.pinned((limits.outputs, PICK_WORDS))
-        self.sampler_output = gpu.empty((limits.outputs, PICK_WORDS), torch.int32)
+        self._host_output = gpu.pinned((limits.outputs, OUTPUT_WORDS))
+        self.sampler_output = gpu.empty((limits.outputs, OUTPUT_WORDS), torch.int32)
 
     def _reserve(self, words: int) -> None:
         with self._gpu.allocating("a step's description", 4 * words, "Lower engine.kv_cache_gb."):
@@ -97,11 +97,11 @@ class Transfer:
 
     def download(self, outputs: int) -> SamplerOutput:
         """Wait for the step. Without outputs too, since the next upload reuses the pinned words."""
-        staged = self._host_picks[:outputs]
+        staged = self._host_output[:outputs]
         staged.copy_(self.sampler_output[:outputs], non_blocking=True)
         self._gpu.wait()
         words = staged.numpy()
         floats, middle = words.view(np.float32), r.ALTERNATIVES.value + MAX_ALTERNATIVES
         alternatives = words[:, r.ALTERNATIVES.value : middle]
-        tokens = words[:, r.PICK.value].copy()  # contiguous: for another layout numba would compile in mid-run
-        return SamplerOutput(tokens, floats[:, r.PICK_LOGPROB.value], alternatives, floats[:, middle:])
+        tokens = words[:, r.SAMPLED.value].copy()  # contiguous: for another layout numba would compile in mid-run
+        return SamplerOutput(tokens, floats[:, r.SAMPLED_LOGPROB.value], alternatives, floats[:, middle:])
