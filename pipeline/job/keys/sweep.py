@@ -43,13 +43,19 @@ class SweepLoader(ConfigLoaderImpl):
         self._options = [_options(composer, word) for word in words]
         if math.prod(map(len, self._options)) > MAX_JOBS:
             raise UsageError(f"The sweep has more than {MAX_JOBS:,} jobs. Split it.")
+        self._axes: dict[str, int] = {}  # each swept word's name for the sweeper, and its index among the words
+        for index, word in enumerate(words):
+            if len(self._options[index]) > 1:
+                # The sweeper takes a key once only, and in Hydra's grammar. Any other word goes by its index.
+                usable = word.key not in self._axes and re.fullmatch(r"\w+(\.\w+)*", word.key, re.ASCII)
+                self._axes[word.key if usable else f"word{index}"] = index
 
     def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
         """The config of the sweep as a whole: its first job's, with the swept words for its overrides."""
         first_job = [options[0] for options in self._options]
         config = self._compose(first_job)
         config.hydra.mode = RunMode.MULTIRUN
-        config.hydra.overrides.task = [_axis(options) for options in self._options if len(options) > 1]
+        config.hydra.overrides.task = [_axis(name, self._options[index]) for name, index in self._axes.items()]
         if params := config.hydra.sweeper.get("params"):  # a config file's sweep, which the command line overrides
             typed = {word.key for word in first_job}
             config.hydra.sweeper.params = {key: params[key] for key in params if key.lstrip("+") not in typed}
@@ -60,13 +66,18 @@ class SweepLoader(ConfigLoaderImpl):
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """The config of one job. It gains `hydra.job.swept`, the words that set it apart, and `hydra.job.subfolder`."""
-        swept = {word.key: word for word in map(_word, OverridesParser.create().parse_overrides(sweep_overrides))}
-        typed = [swept[options[0].key] if len(options) > 1 else options[0] for options in self._options]
-        from_config_file = [word for word in swept.values() if word not in typed]
+        typed = [options[0] for options in self._options]
+        from_config_file, swept = [], []
+        for word in map(_word, OverridesParser.create().parse_overrides(sweep_overrides)):
+            if (index := self._axes.get(word.key)) is None:
+                from_config_file.append(word)
+            else:
+                word = typed[index] = replace(typed[index], text=word.text)
+            swept.append(word)
         config = self._compose([*from_config_file, *typed])
         OmegaConf.copy_cache(master_config, config)
 
-        shown = [redact(f"{word.key}={word.text}") for word in swept.values()]
+        shown = [redact(f"{word.key}={word.text}") for word in swept]
         sweep: Any = OmegaConf.to_container(config.hydra.sweep)
         subfolder = sweep["subdir"]
         if subfolder == _NUMBERED:
@@ -100,8 +111,9 @@ def _options(composer: Composer, word: Word) -> list[Word]:
 
 
 def _evaluate(composer: Composer, word: Word) -> list[str]:
+    group = "key" if "." in word.key else word.key  # for glob(), which lists a group's files
     try:
-        (sweep,) = OverridesParser.create(composer.loader).parse_overrides([f"{word.key}={word.text}"])
+        (sweep,) = OverridesParser.create(composer.loader).parse_overrides([f"{group}={word.text}"])
         texts = list(map(unquote, islice(sweep.sweep_string_iterator(), MAX_JOBS + 1)))
     except (HydraException, ValueError) as error:
         raise UsageError(f"Cannot sweep {word.key} over {word.text}: {str(error).splitlines()[0]}") from None
@@ -110,9 +122,9 @@ def _evaluate(composer: Composer, word: Word) -> list[str]:
     return texts
 
 
-def _axis(options: list[Word]) -> str:
+def _axis(name: str, options: list[Word]) -> str:
     texts = (quote(escape(str(word.text))) for word in options)
-    return f"{options[0].prefix}{options[0].key}={','.join(texts)}"
+    return f"{name}={','.join(texts)}"
 
 
 def _word(override: Override) -> Word:

@@ -249,6 +249,13 @@ def test_a_sweep_has_the_values_and_the_subfolders_of_the_first_release(launched
     assert folders(jobs) == [f"a,b/{name}" for name in names]
 
 
+def test_a_sweep_takes_a_key_twice_and_a_key_outside_hydras_grammar(launched):
+    jobs = launched("-m seed=1,2 seed=3,4 output.dir=out")
+    assert ([job["seed"] for job in jobs], folders(jobs)[2]) == ([3, 4, 3, 4], "out/2-seed-2-seed-3")
+    jobs = launched("-m model.template_args.größe=range(2)")
+    assert [job["model.template_args"] for job in jobs] == [{"größe": 0}, {"größe": 1}]
+
+
 def test_a_sweep_reads_each_jobs_own_job_file_date_and_choices(launched):
     Path("a.yaml").write_text("executor.workers: 2\noutput.dir: a/{date}")
     Path("b.yaml").write_text("output.dir: b/{date}")
