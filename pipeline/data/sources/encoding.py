@@ -18,7 +18,8 @@ OTHER_ENCODINGS = (
     *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
 )
 
-_NON_ASCII_RUN = re.compile(rb"[\x80-\xff]{3}")
+# How a word in another script looks as Western text: a run of non-ASCII characters, with a letter at each end.
+_GARBLED_WORD = re.compile(r"[À-ÿ][^\0-\x7f]{1,8}[À-ÿ]")
 # Long stretches of ASCII would outvote the few cells that show the encoding. An even cut keeps UTF-16 aligned.
 _INSIDE_ASCII_STRETCH = re.compile(rb"(?<=[\0-\x7f]{8})[\0-\x7f]{8}(?=[\0-\x7f]{8})")
 _CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1f]")  # a few colour codes would make a text count as binary
@@ -31,9 +32,10 @@ def detect_encoding(head: bytes) -> str:
     import chardet
 
     sample = _CONTROL_BYTE.sub(b" ", _INSIDE_ASCII_STRETCH.sub(b"", head))
-    # A lone accent, as in Café, is a letter in the others too. Only Shift-JIS spells whole words without a run of them.
-    others = OTHER_ENCODINGS if _NON_ASCII_RUN.search(sample) else ("cp932",)
-    considered = (*_UNICODE, _western_encoding(head), *others)
+    western = _western_encoding(head)
+    # Western accents and punctuation are letters in the others too. Only Shift-JIS spells words without such a run.
+    others = OTHER_ENCODINGS if _GARBLED_WORD.search(sample.decode(western, "replace")) else ("cp932",)
+    considered = (*_UNICODE, western, *others)
     found = chardet.detect(
         sample, max_bytes=len(sample), include_encodings=considered, no_match_encoding=None, compat_names=False
     )

@@ -8,6 +8,7 @@ ENGLISH = [f"Name {number} things that a traveller should pack for a week in the
 WESTERN = [
     *("Café", "à bientôt", "Perché è così?", "£20", "5 µm", "© 2020", "It’s “fine” – really…", "O fluxo já está aí"),
     *("Grüße aus München für 5 €", "¿Dónde está el niño?", "\x1b[32mZoë\x1b[0m", "Zoë\0", "5 °C or 9 °C"),
+    *("Traduis «\xa0été\xa0» en anglais.", "Brand™®©", "¡¡¡Hola!!!", "É só isso “…”", "Größe ¿“Él” o “el”?"),
 ]
 OTHERS = [
     ("cp1251", "Привет"),
