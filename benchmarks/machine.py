@@ -1,4 +1,4 @@
-"""What this machine's cores and memory can do, on all threads: `python -m benchmarks.machine`."""
+"""What this machine's cores and memory can do, on all threads."""
 
 from __future__ import annotations
 
@@ -101,8 +101,3 @@ class Gauge:
 
 def measure_peaks() -> Peaks:
     return Gauge().peaks
-
-
-if __name__ == "__main__":
-    found = measure_peaks()
-    print(f"{describe()}: {found.flops / 1e9:.0f} GFLOP/s, {found.bandwidth / 1e9:.1f} GB/s")

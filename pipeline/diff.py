@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pipeline.checking.console import run_check
 from pipeline.command import leave, parser_for
-from pipeline.errors import UsageError
+from pipeline.errors import require
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,9 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _diff(a: str, b: str, show: int) -> int:
-    if not 0 <= show <= sys.maxsize:
-        raise UsageError(f"--show must be a number of completions from 0, not {show}.")
-
+    require(0 <= show <= sys.maxsize, "--show", show, "a number of completions from 0")
     from pipeline.checking.comparison import compare
     from pipeline.data.store.reader import open_run
 

@@ -17,3 +17,9 @@ class RowError(Exception):
 
     def __str__(self) -> str:
         return f"{self.args[0]}: {self.args[1]}"
+
+
+def require(holds: bool, key: str, value: object, wanted: str) -> None:
+    """Refuse the value of a key or an option unless the condition holds."""
+    if not holds:
+        raise UsageError(f"{key} must be {wanted}, not {value!r}.")

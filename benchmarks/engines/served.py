@@ -76,7 +76,7 @@ class _Process:
 class Served:
     """An engine that is `kept` is loaded once for a model, and stopped between tasks.
 
-    `module` calls `protocol.serve`. An option in capitals is an environment variable.
+    `module` calls `runner.serve`. An option in capitals is an environment variable.
     """
 
     def __init__(self, python: str | None, hint: str, module: str, options: Mapping[str, Any], *, kept: bool) -> None:

@@ -21,7 +21,6 @@ from drafters.suffix.index import (
     SIZES,
     Index,
     insert,
-    look_up,
     prefetch_context,
     rehash,
     remove,
@@ -132,11 +131,6 @@ def _append(index: Index, store: Store, streams: Ints, starts: Ints, tokens: Int
     return -1, 0
 
 
-@entry
-def _look_up(index: Index, context: Ints, found: Ints) -> int:
-    return look_up(index, context, len(context), len(index.orders), found)
-
-
 class Cache:
     """Owns the arrays, and grows them as they fill. Arguments must have been checked."""
 
@@ -183,19 +177,6 @@ class Cache:
                 self._grow(lists_needed)
         if self.state["appended"] >= self._next_sample:
             self._sample_common()
-
-    def successors(self, context: Ints) -> dict[int, dict[int, int]]:
-        """For each indexed length at which a suffix of `context` occurs: what follows it, most frequent first."""
-        found = np.zeros((len(ORDERS), 2), np.int32)
-        levels = _look_up(self.index, np.concatenate([np.full(DEPTH, PAD), context]).astype(np.int32), found)
-        orders = self.index.orders.tolist()
-        return {order: self.listed(*found[level].tolist()) for level, order in enumerate(orders[:levels])}
-
-    def listed(self, count: int, value: int) -> dict[int, int]:
-        """The successors of an entry."""
-        if value >= 0:
-            return {int(self.index.text[value]): count}
-        return dict(self.index.lists[~value + 1 :][: self.index.lists[~value, 1]].tolist())
 
     def live_rows(self, most: int | None = None) -> NDArray[np.int64]:
         """The rows in use, or the newest of them, oldest first."""

@@ -100,7 +100,7 @@ def _rows(table: pa.Table | pa.RecordBatch, columns: list[str]) -> Iterator[tupl
 
 
 def _content_hashes(batch: pa.RecordBatch) -> list[bytes]:
-    """Lists are hashed as Arrow holds them, since to make Python numbers of them would take limit of the time."""
+    """Lists are hashed as Arrow holds them, since to make Python numbers of them would take most of the time."""
     hashes = [hashlib.sha256(repr(values).encode()) for values in _rows(batch, _SCALARS)]
     for column in _LISTS:
         for numbers, bounds in _flat_arrays(batch[column], np.arange(len(batch) + 1)):

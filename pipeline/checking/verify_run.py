@@ -7,6 +7,7 @@ import random
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib import metadata
 
@@ -69,7 +70,7 @@ def verify(run: Run, options: VerifyOptions) -> int:
     audit, in_sample = Audit(run, report), _sample(stored, options.sample, options.seed)
     crashed = 0
     began = time.monotonic()
-    with _Progress(checker, math.ceil(stored * options.sample)) as progress:
+    with closing(_Progress(checker, math.ceil(stored * options.sample))) as progress:
         recomputation = Recomputation(manifest, forcer, renderer, checker, progress.show)
         for row in audit.rows():
             chosen = {key for key in row.keys if next(in_sample) and key in row.records}
@@ -156,10 +157,7 @@ class _Progress:
         self._checker, self._total, self._due = checker, total, time.monotonic() + _PROGRESS_LINE_S
         self._bar = tqdm(total=total, unit=" completions", leave=False, disable=None)
 
-    def __enter__(self) -> _Progress:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._bar.close()
 
     def show(self) -> None:

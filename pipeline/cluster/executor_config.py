@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pipeline.errors import UsageError
+from pipeline.errors import UsageError, require
 
 
 @dataclass
@@ -20,14 +20,12 @@ class RayConfig(ExecutorConfig):
     hang_s: float = 300.0  # a worker that makes no progress for this long is replaced
 
     def __post_init__(self) -> None:
-        if self.workers is not None and not 1 <= self.workers <= 10_000:
-            raise UsageError(f"executor.workers must be from 1 to 10,000, not {self.workers}.")
+        workers = self.workers
+        require(workers is None or 1 <= workers <= 10_000, "executor.workers", workers, "from 1 to 10,000")
         if self.address == "":
             raise UsageError("executor.address is empty. Give HOST:PORT or auto, or leave it out for an embedded Ray.")
-        if not self.wait_s > 0:
-            raise UsageError(f"executor.wait_s must be above 0, not {self.wait_s}.")
-        if not self.hang_s >= 2:
-            raise UsageError(f"executor.hang_s must be at least 2, not {self.hang_s}.")
+        require(self.wait_s > 0, "executor.wait_s", self.wait_s, "above 0")
+        require(self.hang_s >= 2, "executor.hang_s", self.hang_s, "at least 2")
 
 
 EXECUTORS: dict[str, type[ExecutorConfig]] = {"ray": RayConfig, "local": ExecutorConfig}

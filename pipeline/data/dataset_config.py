@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pipeline.errors import UsageError
+from pipeline.errors import UsageError, require
 
 FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow", "text")
 
@@ -20,8 +20,7 @@ class DatasetConfig:
     def __post_init__(self) -> None:
         for key in ("limit", "turns"):
             value = getattr(self, key)
-            if value is not None and value < 1:
-                raise UsageError(f"dataset.{key} must be at least 1, not {value}.")
+            require(value is None or value >= 1, f"dataset.{key}", value, "at least 1")
 
 
 @dataclass
@@ -39,8 +38,7 @@ class ColumnsConfig(DatasetConfig):
             raise UsageError("dataset.system needs a chat, but dataset.chat is false. Drop one of them.")
         if self.prompt is not None and self.template is not None:
             raise UsageError("dataset.prompt and dataset.template each say what the prompt is. Drop one of them.")
-        if self.regenerate not in ("last", "all"):
-            raise UsageError(f"dataset.regenerate must be last or all, not {self.regenerate!r}.")
+        require(self.regenerate in ("last", "all"), "dataset.regenerate", self.regenerate, "last or all")
 
 
 @dataclass
@@ -57,8 +55,7 @@ class FileConfig(ColumnsConfig):
         super().__post_init__()
         if not self.path:
             raise UsageError("dataset=file needs dataset.path, such as dataset.path=prompts.jsonl.")
-        if self.format not in (None, *FORMATS):
-            raise UsageError(f"dataset.format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
+        require(self.format in (None, *FORMATS), "dataset.format", self.format, f"one of {', '.join(FORMATS)}")
         try:
             "a".encode("utf-8" if self.encoding is None else self.encoding)
         except (LookupError, ValueError):

@@ -51,7 +51,7 @@ def is_chat(request: Mapping[str, Any]) -> bool:
     return url.endswith("/chat/completions")
 
 
-def sampling_params_of(body: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
+def sampling_keys_of(body: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
     """The row's `sampling`. Its values are checked with those of any other row."""
     read = {"max_completion_tokens", "logprobs", "response_format"}
     read |= {"messages", "top_logprobs"} if chat else {"prompt"}

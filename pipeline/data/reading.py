@@ -79,7 +79,7 @@ class Reading:
 
     def _read_request(self, row: Mapping[str, Any], fields: dict[str, Any]) -> None:
         chat, body = openai_request.is_chat(row), openai_request.body_of(row)
-        self._read_settings(openai_request.sampling_params_of(body, chat=chat), fields)
+        self._read_settings(openai_request.sampling_keys_of(body, chat=chat), fields)
         if chat:
             fields["turns"] = self._with_system([openai_request.messages_of(body)])
         else:

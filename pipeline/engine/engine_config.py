@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pipeline.errors import UsageError
+from pipeline.errors import require
 
-MAX_DRAFT = 64
-
-
-def require(holds: bool, key: str, value: object, wanted: str) -> None:
-    if not holds:
-        raise UsageError(f"{key} must be {wanted}, not {value!r}.")
+MAX_DRAFT = 64  # the most tokens that one sequence may draft in a step
 
 
 @dataclass

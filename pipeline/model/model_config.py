@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.errors import UsageError
+from pipeline.errors import require
 
 
 @dataclass
@@ -17,7 +17,5 @@ class ModelConfig:
     template_args: dict[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
 
     def __post_init__(self) -> None:
-        if self.dtype not in ("auto", "bfloat16", "float16"):
-            raise UsageError(f"model.dtype must be auto, bfloat16 or float16, not {self.dtype!r}.")
-        if self.max_context is not None and self.max_context < 2:
-            raise UsageError(f"model.max_context must be at least 2, not {self.max_context}.")
+        require(self.dtype in ("auto", "bfloat16", "float16"), "model.dtype", self.dtype, "auto, bfloat16 or float16")
+        require(self.max_context is None or self.max_context >= 2, "model.max_context", self.max_context, "at least 2")

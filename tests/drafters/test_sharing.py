@@ -5,7 +5,7 @@ import pytest
 
 from drafters.suffix import SuffixDrafter, Updates, inbox, updates
 from tests.drafters.driving import begin, feed, ints, path_of
-from tests.support.suffix_invariants import check_suffix_cache
+from tests.support.suffix_invariants import check_suffix_cache, successors_in
 
 
 def publisher(max_tokens=10_000):
@@ -36,7 +36,7 @@ def assert_same_counts(one, other, outputs):
     assert one.cached_tokens == other.cached_tokens
     for output in outputs:
         for end in range(0, len(output), 7):
-            assert one.cache.successors(ints(output[:end])) == other.cache.successors(ints(output[:end]))
+            assert successors_in(one, ints(output[:end])) == successors_in(other, ints(output[:end]))
 
 
 def test_a_replica_fed_in_pieces_by_two_sources_equals_one_cache_of_all_outputs():
@@ -86,8 +86,8 @@ def test_pieces_around_a_lost_update_are_not_joined(gap):
     sender.drain()
     feed(sender, {0: [6, 7, 8]})
     replica.ingest(0, sender.drain(), gap=gap)
-    assert replica.cache.successors(ints([1, 2, 3])) == {}
-    assert replica.cache.successors(ints([]))[1] == {1: 1}
+    assert successors_in(replica, ints([1, 2, 3])) == {}
+    assert successors_in(replica, ints([]))[1] == {1: 1}
     begin(replica, 0, [], [6])
     assert path_of(replica, 0, 2) == [7, 8]
 
@@ -118,7 +118,7 @@ def test_sources_that_vanish_leave_bounded_state(monkeypatch):
     for source in range(300):
         replica.ingest(source, Updates.of([(stream, 0, ints([1, 2]), False) for stream in range(3)]))
     assert len(replica.cache.store.streams) < 64
-    assert replica.cache.successors(ints([1]))[1] == {2: 900}
+    assert successors_in(replica, ints([1]))[1] == {2: 900}
 
 
 def test_updates_may_be_read_only_as_they_are_from_an_object_store():

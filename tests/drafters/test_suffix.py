@@ -11,7 +11,7 @@ from drafters.suffix import SuffixDrafter
 from drafters.suffix.cache import WIDTH
 from drafters.suffix.index import ORDERS
 from tests.drafters.driving import assert_well_formed, begin, feed, ints, path_of
-from tests.support.suffix_invariants import check_suffix_cache
+from tests.support.suffix_invariants import check_suffix_cache, successors_in
 
 
 class Oracle:
@@ -92,7 +92,7 @@ def test_the_index_agrees_with_brute_force_through_interleaved_appends_and_evict
         for text in texts[-2:]:
             context = text[: random.integers(len(text) + 1)]
             expected = oracle.successors(context)
-            assert drafter.cache.successors(ints(context)) == expected
+            assert successors_in(drafter, ints(context)) == expected
             matched |= set(expected)
         if step % 80 == 79:
             check_suffix_cache(drafter)
@@ -114,9 +114,9 @@ def test_a_context_with_thousands_of_successors_keeps_them_in_order_as_they_come
     drafter = SuffixDrafter(1, max_tokens=6000, tree=True)
     followers = np.random.default_rng(0).zipf(1.1, 6000) % 5000 + 1
     drafter.add(np.stack([np.zeros_like(followers), followers], axis=1).ravel())
-    assert drafter.cache.successors(ints([0]))[1] == Counter(followers[-drafter.cached_tokens // 2 :].tolist())
+    assert successors_in(drafter, ints([0]))[1] == Counter(followers[-drafter.cached_tokens // 2 :].tolist())
     drafter.add(np.arange(10_000, 16_000))
-    assert drafter.cache.successors(ints([0])) == {}
+    assert successors_in(drafter, ints([0])) == {}
     check_suffix_cache(drafter)
 
 
@@ -127,7 +127,7 @@ def test_many_short_outputs_wrap_the_ring_and_keep_memory_bounded():
         sizes.append(drafter.memory_bytes)
     assert 4096 < drafter.cached_tokens < 6000
     assert sizes[-1] < 1.2 * sizes[5000]
-    assert list(drafter.cache.successors(ints([]))[1]).count(9999) == 1
+    assert list(successors_in(drafter, ints([]))[1]).count(9999) == 1
 
 
 def test_the_integrity_check_notices_damage():

@@ -4,8 +4,28 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from drafters.history import DEPTH
+from drafters.compiled import entry
+from drafters.history import DEPTH, PAD
 from drafters.suffix.cache import STRIDE
+from drafters.suffix.index import ORDERS, look_up
+
+
+@entry
+def _look_up(index, context, found):
+    return look_up(index, context, len(context), len(index.orders), found)
+
+
+def _listed(index, count, value):
+    if value >= 0:
+        return {int(index.text[value]): count}
+    return dict(index.lists[~value + 1 :][: index.lists[~value, 1]].tolist())
+
+
+def successors_in(drafter, context):
+    """For each indexed length at which a suffix of `context` occurs: what follows it, most frequent first."""
+    index, found = drafter.cache.index, np.zeros((len(ORDERS), 2), np.int32)
+    levels = _look_up(index, np.concatenate([np.full(DEPTH, PAD), context]).astype(np.int32), found)
+    return {order: _listed(index, *found[level].tolist()) for level, order in enumerate(index.orders[:levels].tolist())}
 
 
 def _require(holds, problem):
@@ -28,7 +48,7 @@ def check_suffix_cache(drafter):
             groups[index.text[position - order : position].tobytes()].append(position)
         for group in groups.values():
             expected[len(group), group[-1]] += 1
-            successors = cache.successors(index.text[group[0] - order : group[0]]).get(order, {})
+            successors = successors_in(drafter, index.text[group[0] - order : group[0]]).get(order, {})
             _require(successors == Counter(index.text[group].tolist()), f"a context of {order} has wrong successors")
             _require(sorted(successors.values(), reverse=True) == list(successors.values()), "a list is out of order")
         positions = [position for group in groups.values() if len(group) > 1 for position in group]

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.reader import Run
+from pipeline.data.store.spool import write_table
 from pipeline.errors import JobError, UsageError
 from pipeline.model.tokenizer import Tokenizer
 
@@ -22,7 +23,6 @@ log = logging.getLogger(__name__)
 TOKENIZER_KEY = "model.tokenizer"  # in a manifest's identity
 _MIN_OUTPUT_TOKENS = 16  # a shorter output counts as this many, since each takes a call to load
 _FILE = "warm.arrow"
-_SCHEMA = pa.schema([("tokens", pa.list_(pa.int32()))])
 
 
 def gather_outputs(
@@ -38,14 +38,11 @@ def gather_outputs(
         if room <= 0:
             break
         if tokens:
-            outputs.append(pa.array([tokens[:room]], _SCHEMA[0].type))
+            outputs.append(pa.array([tokens[:room]], pa.list_(pa.int32())))
             room -= max(len(tokens), _MIN_OUTPUT_TOKENS)
     if outputs:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, _SCHEMA, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
-            # The cache evicts what it was given first, so the most wanted go last.
-            writer.write_batch(pa.record_batch([pa.concat_arrays(outputs[::-1])], _SCHEMA))
-        (own.folder.spool / _FILE).write(bytes(sink.getvalue()), sync=False)
+        # The cache evicts what it was given first, so the most wanted go last.
+        write_table(own.folder.spool / _FILE, pa.table({"tokens": pa.concat_arrays(outputs[::-1])}))
         log.info("The drafter starts from %s earlier outputs.", f"{len(outputs):,}")
 
 

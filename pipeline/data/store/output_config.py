@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from pipeline.errors import UsageError
+from pipeline.errors import UsageError, require
 
 MAX_SHARD_ROWS = 1_000_000
 EXPORT_FORMATS = ("fastchat", "openai-batch", "messages")
@@ -20,8 +20,8 @@ class OutputConfig:
     def __post_init__(self) -> None:
         if self.dir == "":
             raise UsageError("output.dir is empty. Name a folder, or leave the key out for a new dated one.")
-        if self.shard_rows is not None and not 1 <= self.shard_rows <= MAX_SHARD_ROWS:
-            raise UsageError(f"output.shard_rows must be from 1 to {MAX_SHARD_ROWS:,}, not {self.shard_rows}.")
+        rows = self.shard_rows
+        require(rows is None or 1 <= rows <= MAX_SHARD_ROWS, "output.shard_rows", rows, f"from 1 to {MAX_SHARD_ROWS:,}")
         for format in self.export:
             if format not in EXPORT_FORMATS:
                 raise UsageError(

@@ -35,8 +35,7 @@ class Spool:
         self._sink = pa.PythonFile(self._file, "w")
         self._writer = pa.ipc.new_stream(self._sink, self._schema, options=_OPTIONS)
 
-    def append(self, samples: Sequence[Sample], inputs: pa.Array) -> list[bytes]:
-        """Add samples, and return the bytes that stand for each."""
+    def append(self, samples: Sequence[Sample], inputs: pa.Array) -> None:
         encoded = [json.dumps(vars(sample)).encode() for sample in samples]
         try:
             self._writer.write_batch(pa.record_batch([pa.array(encoded, pa.large_binary()), inputs], self._schema))
@@ -46,17 +45,13 @@ class Spool:
                 "Make room there, or set TMPDIR to a larger disk."
             ) from None
         self.rows += len(samples)
-        return encoded
 
     def publish(self, folder: RunFolder, shard_rows: int, shards: Container[int]) -> None:
         """Write the files of these shards into the run folder."""
 
         def write(numbered: tuple[int, pa.Table]) -> None:
             shard, table = numbered
-            sink = pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, table.schema, options=_OPTIONS) as writer:
-                writer.write_table(table.combine_chunks())
-            _shard_file(folder, shard).write(bytes(sink.getvalue()), sync=False)
+            write_table(_shard_file(folder, shard), table)
 
         wanted = (
             (shard, table.replace_schema_metadata({"first_row": str(shard * shard_rows)}))
@@ -88,6 +83,14 @@ class Spool:
                     held = held.slice(shard_rows)
         if len(held):
             yield held
+
+
+def write_table(file: Location, table: pa.Table) -> None:
+    """A file of the spool, as an Arrow stream. It need not survive a power cut."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema, options=_OPTIONS) as writer:
+        writer.write_table(table.combine_chunks())
+    file.write(bytes(sink.getvalue()), sync=False)
 
 
 def read_shard(folder: RunFolder, shard: int) -> SpooledShard:

@@ -70,7 +70,7 @@ class ShardStats:
     started: float  # Unix time of the first prefill
     ended: float  # and of the last token
     tallies: dict[str, dict[str, Any]]  # a `Tally` for each category of sample; "" is for those without one
-    drafted: list[dict[str, Any]]  # for the first few completions: row, child, turn, and `places`: drafted indices
+    drafted: list[dict[str, Any]]  # for a few completions: row, child, turn, and `places`: drafted indices
     reused: int = 0  # completions copied from earlier runs, which the tallies leave out
 
     def check(self) -> None:

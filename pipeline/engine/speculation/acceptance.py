@@ -17,11 +17,12 @@ _DRAFTED, _EXPECTED, _ACCEPTED = range(3)  # a bin's totals: its tokens, the sum
 _PRIOR_TOKENS = 6.0  # in each bin, the first estimate counts as this many tokens
 _EMPTY_BIN_WEIGHT = 0.1  # in tokens: the regression needs every weight to be positive
 _DECAY = 0.9995  # of a token's weight, for each later step
-_REFIT_EVERY = 16  # steps, after as many at which it is always fitted
+_REFIT_EVERY = 16  # steps between two fits of the curve. It is also fitted after each of the first 16.
 
 
 @compiled
 def _count(proposed: Drafts, verified_counts: np.ndarray, accepted: AcceptedTokens, totals: np.ndarray) -> None:
+    """Add each proposed token to the totals of its probability's bin."""
     for i in range(len(proposed.counts)):
         for node in range(proposed.counts[i]):
             token, parent, prob = proposed.tokens[i, node], proposed.parents[i, node], proposed.probs[i, node]

@@ -7,6 +7,7 @@ rows cost, and `acceptance.py` how often tokens are accepted. With those, each s
 2. `choose` takes the likeliest proposed tokens of the whole batch, as many as give the most tokens a second.
 3. `observe` learns from how the step went.
 
+A token's probability and its acceptance rate are those of its whole path: it counts only if its ancestors do.
 Nothing here can change an output. It only decides how many tokens are verified at once.
 """
 
@@ -95,7 +96,7 @@ def _choose(
         seconds = step_seconds(size.sampled + n, cost_curve) + fixed_seconds
         tokens_per_second = max(tokens_per_second, (size.sampled + expected_tokens[n]) / seconds)
 
-    # In the real step, drafted rows come on top of any prefill's. Take the number that gains the most over its cost.
+    # In the real step, drafted rows come on top of any prefill's. Take the number with the best profit, in tokens.
     chosen, best_profit = 0, -np.inf
     for n in range(most + 1):
         profit = expected_tokens[n] - tokens_per_second * step_seconds(size.rows + n, cost_curve)
@@ -115,7 +116,8 @@ class _DrafterAccount:
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._retry_at_sequences = math.inf  # a batch this small gets new credit. So does the first step.
+        # A batch this small gets new credit. It is 0 while the drafter is not in debt, and infinite before any step.
+        self._retry_at_sequences = math.inf
 
     def allows_call(self, sequences: int, plain_seconds: float) -> bool:
         """Call this once in a step. `plain_seconds` is that step's time without drafts."""

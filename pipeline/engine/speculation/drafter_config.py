@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipeline.engine.engine_config import MAX_DRAFT, require
+from pipeline.engine.engine_config import MAX_DRAFT
+from pipeline.errors import require
 
 
 class CacheSharing(NamedTuple):

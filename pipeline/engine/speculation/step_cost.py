@@ -28,7 +28,7 @@ _MIN_FIXED_SHARE = 0.1  # of the fastest step, so that no step is predicted to b
 
 class StepSize(NamedTuple):
     rows: int  # tokens that go through the model
-    sampled: int  # of those rows
+    sampled: int  # of those rows. Before drafts are added, this is the number of sequences that decode.
     cached: int  # tokens in the KV cache that the step's sequences attend to
 
 
