@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.engine.sampling.compiled_params import CompiledParams
+from pipeline.engine.sampling.compiled_params import CompiledParams, EditParams
 from pipeline.engine.sampling.grammar import GrammarCursor
-from pipeline.engine.sampling.logit_edits import EditParams
 
 _ROW_PADDING = 80  # rows a power of two apart would all compete for the same few cache sets
 _MIN_TEMPERATURE = 1e-30  # keeps a positive temperature, and its inverse, normal in float32

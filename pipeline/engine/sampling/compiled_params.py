@@ -1,18 +1,31 @@
-"""Sampling parameters, translated into one model's tokens."""
+"""Sampling parameters, translated into one model's tokens. The driver checks them too, so this needs no numba."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.engine.sampling.grammar import GrammarCompiler
-from pipeline.engine.sampling.logit_edits import EditParams
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.tokenizer import Tokenizer
+
+
+class EditParams(NamedTuple):
+    """The sampling parameters that edit logits, in a model's tokens."""
+
+    bias_tokens: np.ndarray
+    bias_values: np.ndarray
+    bad_word_tokens: np.ndarray  # of all the words, end to end
+    bad_word_starts: np.ndarray  # [words + 1]
+    end_tokens: np.ndarray
+    min_tokens: int
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,23 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.engine.sampling.compiled_params import EditParams
 from reprise_kernels.compiling import compiled, inlined
 
 _BIAS, _REPETITION, _PENALTY = range(3)  # an edit's values
-
-
-class EditParams(NamedTuple):
-    """The sampling parameters that edit logits, in a model's tokens."""
-
-    bias_tokens: np.ndarray
-    bias_values: np.ndarray
-    bad_word_tokens: np.ndarray  # of all the words, end to end
-    bad_word_starts: np.ndarray  # [words + 1]
-    end_tokens: np.ndarray
-    min_tokens: int
-    repetition_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
 
 
 class LogitEdits(NamedTuple):
