@@ -22,6 +22,7 @@ dataset:
   turns: null
   id: null
   system: null
+  split_special_tokens: false
 
 model:
   revision: null

@@ -1,16 +1,13 @@
-"""`python -m pipeline.export DIR FORMAT FILE`: write a finished run as JSON Lines for another tool."""
+"""`python -m pipeline.export DIR FORMAT FILE`: write a run as JSON Lines for another tool."""
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Sequence
 
 from pipeline.command import guarded, leave, parser_for
 from pipeline.data.store.output_config import EXPORT_FORMATS
 from pipeline.errors import UsageError
-
-_RUN_CONTENTS = ("data", "stats", "attempts", "manifest.json", "summary.json")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,27 +17,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("format", metavar="FORMAT", choices=EXPORT_FORMATS, help=", ".join(EXPORT_FORMATS))
     parser.add_argument("file", metavar="FILE", help="a path or a URL, which is replaced; or - for stdout")
     parser.add_argument("--model", metavar="NAME", help="a hub id or folder with the run's tokenizer, if it has moved")
+    parser.add_argument("--partial", action="store_true", help="of an unfinished run, write the shards that it has")
     options = parser.parse_args(argv)
-    return guarded(lambda: _export(options.folder, options.format, options.file, options.model))
+    return guarded(lambda: _export(options.folder, options.format, options.file, options.model, options.partial))
 
 
-def _export(folder: str, format: str, address: str, model: str | None) -> int:
+def _export(folder: str, format: str, address: str, model: str | None, partial: bool) -> int:
+    from pipeline.data.exports.destination import check_destination, is_input_of
     from pipeline.data.exports.write import export_to_file, export_to_stream
     from pipeline.data.store.fixed_faults import warn_of_fixed_faults
     from pipeline.data.store.location import Location
     from pipeline.data.store.reader import open_run
 
-    run = open_run(folder, finished=True)
+    run = open_run(folder)
+    if run.summary is None and not partial:
+        raise UsageError(
+            f"The run in {run.folder} is not finished. Run its job again to resume it, or export what it has "
+            "with --partial."
+        )
     warn_of_fixed_faults(run)
     if address in ("-", "/dev/stdout"):
         print(f"Exported: {export_to_stream(run, format, sys.stdout.buffer, model)}", file=sys.stderr)
         return 0
     file = Location.of(address)
-    if file.is_folder() or (file.local and os.path.exists(file.path) and not os.path.isfile(file.path)):
-        raise UsageError(f"{file} is not a file. Name one, or - for stdout.")
-    if any(f"{file.path}/".startswith(f"{run.folder.root.path}/{name}/") for name in _RUN_CONTENTS):
-        raise UsageError(f"{file} is part of the run itself. Name another file, such as exports/{format}.jsonl in it.")
+    check_destination(run, file)
     print(f"Exported: {file} ({export_to_file(run, format, file, model)})")
+    if is_input_of(run, file):
+        print(f"Warning: {file} now lies among the run's input files. Move it, or the job changes.", file=sys.stderr)
     return 0
 
 

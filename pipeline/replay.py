@@ -85,7 +85,7 @@ def read(folder: str, model: str | None = None) -> Iterator[tuple[int, Recorded]
         if not warned and params.constraint:
             warned = True
             print("Warning: a run also drafts the tokens that a grammar forces, and replay does not.", file=sys.stderr)
-        prompt = renderer.encode(row["prompt"], chat=sample.text is None)
+        prompt = renderer.encode(row["prompt"], sample)
         if len(prompt) != row["prompt_tokens"]:
             raise UsageError(
                 f"The tokenizer in {model or manifest.model['name']} is not the run's: it makes {len(prompt)} tokens "

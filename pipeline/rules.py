@@ -20,10 +20,19 @@ from dataclasses import dataclass
 class Rules:
     version: int = 2
     refuse_other_encodings: bool = True  # False: a CSV or text file in Windows-1251, say, is read as Windows-1252
+    whole_chats: bool = True  # False: `pipeline.data.messages_v1` reads a chat, and the columns beside it are dropped
+    nan_is_null: bool = True  # False: a NaN is the text "NaN"
+    refuse_long_prompts_early: bool = True  # False: a huge prompt is encoded whole, and is stored beside its error
 
 
 CURRENT_RULES = Rules()
 RULES_BY_VERSION = {
-    1: Rules(version=1, refuse_other_encodings=False),
+    1: Rules(
+        version=1,
+        refuse_other_encodings=False,
+        whole_chats=False,
+        nan_is_null=False,
+        refuse_long_prompts_early=False,
+    ),
     CURRENT_RULES.version: CURRENT_RULES,
 }

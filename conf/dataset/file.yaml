@@ -6,3 +6,4 @@ prompt: null
 template: null
 chat: true
 regenerate: last
+chat_columns: true

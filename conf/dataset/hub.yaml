@@ -8,3 +8,4 @@ prompt: null
 template: null
 chat: true
 regenerate: last
+chat_columns: true

@@ -4,3 +4,4 @@ prompt: null
 template: null
 chat: true
 regenerate: last
+chat_columns: true

@@ -30,6 +30,7 @@ from pipeline.generation.conversation import numerics_key
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
+from pipeline.rules import RULES_BY_VERSION
 from pipeline.signals import raise_if_stopped
 from reprise_kernels.devices import resolve_device
 
@@ -113,7 +114,9 @@ def _load(run: Run, options: VerifyOptions) -> tuple[TeacherForcer, Renderer]:
     engine = load_engine(checkpoint, tokenizer, config, DrafterConfig())
     print(f"Verifying with {engine.description}", file=sys.stderr)
     forcer = TeacherForcer(engine, ParamsCompiler(checkpoint, tokenizer), tokenizer)
-    return forcer, Renderer(tokenizer, model.template_args)
+    return forcer, Renderer(
+        tokenizer, model.template_args, RULES_BY_VERSION[run.manifest.rules], checkpoint.max_context
+    )
 
 
 def _checkpoint(run: Run, model: ModelConfig, moved: str | None) -> Checkpoint:

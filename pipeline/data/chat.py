@@ -8,21 +8,31 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox
 
-from pipeline.data.sample import Message
+from pipeline.data.messages import REASONING_FIELDS, for_template
+from pipeline.data.sample import Message, Sample
+from pipeline.data.special_tokens import MARKER, SpecialTokenSplitter
 from pipeline.errors import RowError, UsageError
 from pipeline.model.tokenizer import Tokenizer
+from pipeline.rules import CURRENT_RULES, Rules
 
 log = logging.getLogger(__name__)
 
 FIXED_DATE = "2024-07-26"  # the one that Llama 3's templates fall back on
+_SHOWN_TO_THE_MODEL = (("tool_calls",), REASONING_FIELDS)  # fields of a message, each with all its names
+_PLAIN = Sample("")
+_PIECE_CHARS = 1 << 15  # a long prompt's tokens are first counted in pieces of this size
+_TOKENS_PER_CUT = 64  # far more than a cut between two pieces adds to that count
+_USUAL_CHARS_PER_TOKEN = 4
 
 
 class Prompt(NamedTuple):
@@ -30,11 +40,29 @@ class Prompt(NamedTuple):
     tokens: list[int]
 
 
-class Renderer:
-    """`template_args` are the template's variables; `now`, an ISO date, is also what its `strftime_now` formats."""
+class _Template(NamedTuple):
+    source: str
+    compiled: jinja2.Template
 
-    def __init__(self, tokenizer: Tokenizer, template_args: Mapping[str, Any]) -> None:
+
+class Renderer:
+    """`template_args` are the template's variables; `now`, an ISO date, is also what its `strftime_now` formats.
+
+    With the model's `context`, a prompt that is far too long is refused before all of it is encoded.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template_args: Mapping[str, Any],
+        rules: Rules = CURRENT_RULES,
+        context: int | None = None,
+    ) -> None:
+        self.splitter = SpecialTokenSplitter(tokenizer)
         self._tokenizer = tokenizer
+        self._rules = rules
+        self._context = context if rules.refuse_long_prompts_early else None
+        self._templates: dict[bool, _Template] = {}  # by whether the chat has tools
         self._arguments = template_args
         try:
             now = datetime.fromisoformat(str(template_args.get("now", FIXED_DATE)))
@@ -53,56 +81,96 @@ class Renderer:
             **template_args,
         }
 
-    def check_template(self) -> None:
-        """Raise UsageError if the model has no template that compiles, and warn of arguments that it never reads."""
-        _ = self._template
-        read = meta.find_undeclared_variables(_environment().parse(self._source))
+    def check_template(self, row_args: Collection[str] = (), message_fields: Collection[str] = ()) -> None:
+        """Raise UsageError if the model has no template that compiles, and warn of what it is given but never reads."""
+        source = self._template([*self._arguments, *row_args]).source
+        read = meta.find_undeclared_variables(_environment().parse(source))
         for name in self._arguments:
             if name not in read and not (name == "now" and "strftime_now" in read):
                 log.warning("model.template_args.%s has no effect: this model's chat template never reads it.", name)
+        unread = sorted(set(row_args) - read)
+        for names in _SHOWN_TO_THE_MODEL:
+            if not re.search(rf"""[.'"]({"|".join(names)})\b""", source):  # as an attribute or a key
+                unread += [name for name in names if name in message_fields]
+        if unread:
+            listed = ", ".join(f"{name!r:.60}" for name in unread)
+            log.warning("The prompts leave out the rows' %s, which this model's chat template never reads.", listed)
 
-    def chat(self, messages: Sequence[Message]) -> Prompt:
-        text = self.chat_text(messages)
-        return Prompt(text, self.encode(text, chat=True))
+    def first_prompt(self, sample: Sample) -> Prompt:
+        text = self.first_text(sample)
+        return Prompt(text, self.encode(text, sample))
 
-    def chat_text(self, messages: Sequence[Message]) -> str:
-        template = self._template
+    def first_text(self, sample: Sample) -> str:
+        if sample.text is None:
+            return self.chat_text(sample.turns[0], sample)
+        return str(self.splitter.marked(sample.text)) if sample.split_special_tokens else sample.text
+
+    def chat(self, messages: Sequence[Message], sample: Sample = _PLAIN) -> Prompt:
+        """`sample` is the row that the messages belong to."""
+        text = self.chat_text(messages, sample)
+        return Prompt(text, self.encode(text, sample))
+
+    def chat_text(self, messages: Sequence[Message], sample: Sample = _PLAIN) -> str:
+        row_args = sample.template_args
+        template = self._template([*self._arguments, *row_args]).compiled
+        if self._rules.whole_chats:
+            messages = for_template(messages)
+        if sample.split_special_tokens:
+            messages, row_args = self.splitter.marked([list(messages), row_args])
         try:
-            return template.render(self._variables, messages=messages)
+            return template.render(self._variables | row_args, messages=messages)
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way on a row's values
             raise RowError("bad_chat", f"the model's chat template refused the messages: {error}") from None
 
-    def raw(self, text: str) -> Prompt:
-        return Prompt(text, self.encode(text, chat=False))
-
-    def encode(self, text: str, *, chat: bool) -> list[int]:
+    def encode(self, text: str, sample: Sample) -> list[int]:
         """The tokens of a stored prompt. A template writes its own start token, and so may a raw prompt."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RowError("bad_prompt", "the prompt holds half of a surrogate pair, which is not text.") from None
+        encode: Callable[..., list[int]] = partial(self._tokenizer.encode, verbose=False)
+        if sample.split_special_tokens and MARKER in text:
+            encode = self.splitter.encode
+        if self._context is not None and _is_far_too_long(text, self._context, encode):
+            raise RowError(
+                "prompt_too_long",
+                f"the prompt has {len(text):,} characters, and more tokens than fit a context of {self._context}. "
+                "Shorten it, or raise model.max_context if the model allows.",
+            )
         start = self._tokenizer.bos_token
-        bare = chat or bool(start and text.startswith(start))
-        return list(self._tokenizer.encode(text, add_special_tokens=not bare, verbose=False))
+        bare = sample.text is None or bool(start and text.startswith(start))
+        return list(encode(text, add_special_tokens=not bare))
 
-    @cached_property
-    def _source(self) -> str:
+    def _template(self, arguments: Collection[str]) -> _Template:
+        """Some models have a template of its own for chats with tools."""
+        with_tools = self._rules.whole_chats and "tools" in arguments
+        if with_tools not in self._templates:
+            self._templates[with_tools] = self._load_template(with_tools)
+        return self._templates[with_tools]
+
+    def _load_template(self, with_tools: bool) -> _Template:
         try:
-            return str(self._tokenizer.get_chat_template())
+            source = str(self._tokenizer.get_chat_template(tools=[] if with_tools else None))
         except ValueError:
             raise UsageError(
                 "The model has no chat template. Choose an instruct model, or set dataset.chat=false to continue "
                 "the prompts as they are."
             ) from None
-
-    @cached_property
-    def _template(self) -> jinja2.Template:
         try:
-            return _environment().from_string(self._source)
+            return _Template(source, _environment().from_string(source))
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"The model's chat template is broken at line {error.lineno}: {error.message}") from None
+
+
+def _is_far_too_long(text: str, context: int, encode: Callable[..., list[int]]) -> bool:
+    """Encoding takes a second and 200 MB for each megabyte, so this stops as soon as the context is full."""
+    if len(text) <= _PIECE_CHARS + context * _USUAL_CHARS_PER_TOKEN:
+        return False
+    pieces = (text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS))
+    counts = (len(encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT for piece in pieces)
+    return any(total > context for total in accumulate(counts))
 
 
 class _GenerationTag(ext.Extension):

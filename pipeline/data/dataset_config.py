@@ -16,6 +16,7 @@ class DatasetConfig:
     turns: int | None = None  # the most turns of a row to run
     id: str | None = None  # the id column, or none to number the rows; unset: found by its name
     system: str | None = None  # a system message for the chats that have none
+    split_special_tokens: bool = False  # true: the name of a special token in a row's text is only text
 
     def __post_init__(self) -> None:
         for key in ("limit", "turns"):
@@ -31,6 +32,7 @@ class ColumnsConfig(DatasetConfig):
     template: str | None = None  # Jinja over the row's columns, which makes the prompt
     chat: bool = True  # false: continue each prompt as it is, with no chat template
     regenerate: str = "last"  # which of a chat's old answers to generate anew: last or all
+    chat_columns: bool = True  # false: a row's system, history, tools and chat_template_kwargs are only data
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.data import messages_v1
+from pipeline.data.messages import REASONING_FIELDS, read_messages
 from pipeline.data.row import parse_if_json
 from pipeline.data.sample import Message
-from pipeline.data.turns import read_messages
 from pipeline.errors import RowError
+from pipeline.rules import Rules
 
 CHAT_URL, TEXT_URL = "/v1/chat/completions", "/v1/completions"
 TEXT_PROTOCOL = {"max_tokens": 16}  # that endpoint's own default
@@ -32,6 +34,18 @@ _WITHOUT_EFFECT: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "service_tier": ["auto", "default"],
 }
+_ROLES, _MESSAGE_FIELDS = ("system", "user", "assistant"), ("role", "content")
+
+# What `Rules.whole_chats` adds to each of these.
+_MORE_LABELS = ("store", "service_tier", "prompt_cache_retention", "prompt_cache_options", "prediction")
+_MORE_WITHOUT_EFFECT: dict[str, list[Any]] = {
+    "function_call": ["none", "auto"],
+    "skip_special_tokens": [True],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+}
+_MORE_MESSAGE_FIELDS = ("name", "tool_calls", "tool_call_id", "annotations", *REASONING_FIELDS)
+_FOR_THE_TEMPLATE = ("tools", "functions", "chat_template_kwargs")
 
 
 def body_of(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,14 +65,20 @@ def is_chat(request: Mapping[str, Any]) -> bool:
     return url.endswith("/chat/completions")
 
 
-def sampling_keys_of(body: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
+def sampling_keys_of(body: Mapping[str, Any], rules: Rules, *, chat: bool) -> dict[str, Any]:
     """The row's `sampling`. Its values are checked with those of any other row."""
     read = {"max_completion_tokens", "logprobs", "response_format"}
     read |= {"messages", "top_logprobs"} if chat else {"prompt"}
+    without_effect = _WITHOUT_EFFECT
+    if rules.whole_chats:
+        read.update(_MORE_LABELS, _FOR_THE_TEMPLATE if chat else ())
+        without_effect = _WITHOUT_EFFECT | _MORE_WITHOUT_EFFECT
     for key, value in body.items():
-        if key not in (*read, *_SETTINGS, *_LABELS) and value not in _WITHOUT_EFFECT.get(key, ()):
+        if key not in (*read, *_SETTINGS, *_LABELS) and value not in without_effect.get(key, ()):
             raise RowError("unsupported", f"body.{key:.60} cannot be honoured. Remove it from the request.")
     settings = {key: body[key] for key in _SETTINGS if key in body}
+    if rules.whole_chats and settings.get("top_p") == 0:  # the smallest nucleus is the likeliest token
+        settings |= {"top_p": 1, "top_k": 1}
     if "max_completion_tokens" in body:
         most = body["max_completion_tokens"]
         if settings.setdefault("max_tokens", most) != most:
@@ -75,14 +95,23 @@ def sampling_keys_of(body: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
     return settings
 
 
-def messages_of(body: Mapping[str, Any]) -> list[Message]:
+def forbids_calls(body: Mapping[str, Any]) -> bool:
+    return "none" in (body.get("tool_choice"), body.get("function_call"))
+
+
+def messages_of(body: Mapping[str, Any], rules: Rules) -> list[Message]:
     """As the API does, this keeps an assistant's message at the end, and asks for another."""
     if not isinstance(body.get("messages"), list):
         raise RowError("bad_request", f"a request to {CHAT_URL} needs `messages`, as a list.")
-    messages = read_messages(body["messages"])
+    roles: tuple[str, ...] = _ROLES
+    fields: tuple[str, ...] = _MESSAGE_FIELDS
+    if rules.whole_chats:
+        messages, roles, fields = read_messages(body["messages"]), (*roles, "tool"), fields + _MORE_MESSAGE_FIELDS
+    else:
+        messages = messages_v1.read_messages(body["messages"])
     for index, message in enumerate(messages):
-        unknown = [key for key, value in message.items() if key not in ("role", "content") and value]
-        if message["role"] not in ("system", "user", "assistant") or unknown:
+        unknown = [key for key, value in message.items() if key not in fields and value]
+        if message["role"] not in roles or unknown:
             named = f"`{unknown[0]:.40}`" if unknown else f"role, {message['role']:.40},"
             raise RowError("unsupported", f"the {named} of message {index} cannot be honoured.")
     if not any(message["content"].strip() for message in messages if message["role"] != "system"):

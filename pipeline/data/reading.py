@@ -5,21 +5,25 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
-from pipeline.data import openai_request
-from pipeline.data.row import JSON, as_json, cell, normalize_name, parse_if_json
+from pipeline.data import messages_v1, openai_request
+from pipeline.data.chat_columns import given_chat_columns, history_of, system_of, template_args_of
+from pipeline.data.messages import for_template, read_messages
+from pipeline.data.row import JSON, as_json, cell, nan_as_null, normalize_name, parse_if_json
 from pipeline.data.sample import Message, Sample
 from pipeline.data.seeds import own_seed
 from pipeline.data.template import compile_template
-from pipeline.data.turns import read_messages, turns_of
+from pipeline.data.turns import turns_of
 from pipeline.errors import RowError, UsageError
+from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION, Rules
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "turns")  # rows of one file may each use another
 OTHER_PROMPT_COLUMNS = ("instruction", "question", "text")  # in this order, if there is none of those
 _LIST_COLUMNS = PROMPT_COLUMNS[1:]
+_TOKEN_COLUMNS = ("input_ids", "prompt_token_ids", "token_ids")
 _TEXT_SETTINGS = ("stop", "bad_words", "regex", "choices", "json_schema", "seed")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,20})(\.[0-9]+)?([eE][+-]?[0-9]+)?")  # for a setting that was saved as text
 _Turns = list[list[Message]]
@@ -39,6 +43,13 @@ class Reading:
     template: str | None = None  # instead of those columns
     regenerate: str = "last"
     rows: str = "json"  # or `typed`, from Arrow; `cells`, from CSV or plain text; `openai`, which are requests
+    chat_columns: bool = True
+    split_special_tokens: bool = False
+    rules_version: int = 1  # manifests of version 1 lack the key
+
+    @property
+    def rules(self) -> Rules:
+        return RULES_BY_VERSION[self.rules_version]
 
     def sample(self, number: int, row: Mapping[str, Any] | str) -> Sample:
         """The sample of a row, or of its stored `input`.
@@ -49,6 +60,8 @@ class Reading:
         values: Mapping[str, Any] = JSON.decode(row) if isinstance(row, str) else row
         if self.rows == "cells":  # a null is a cell that only other rows or files have
             values = {column: self._trimmed(text) for column, text in values.items() if text is not None}
+        elif self.rules.nan_is_null and self.rows != "openai":
+            values = _without_nan(values)
         category = cell(values, "category") if self.protocols else None
         if not isinstance(category, str) or category not in self.protocols:
             category = ""
@@ -60,7 +73,17 @@ class Reading:
             read(values, fields)
         except RowError as error:
             fields["error"] = str(error)
-        return Sample(sample_id, **fields)
+        return Sample(sample_id, split_special_tokens=self.split_special_tokens, **fields)
+
+    def is_outdated_for(self, row: Mapping[str, Any] | str) -> bool:
+        """Whether today's rules make another prompt of this row, or run it where these refuse it."""
+        if self.rules is CURRENT_RULES:
+            return False
+        old = replace(self, id_column=None).sample(0, row)
+        new = replace(self, id_column=None, rules_version=CURRENT_RULES.version).sample(0, row)
+        if old.error or new.error:
+            return not (old.error and new.error)
+        return (old.turns, old.text, {}) != (list(map(for_template, new.turns)), new.text, new.template_args)
 
     def _trimmed(self, text: str) -> str:
         """Drop stray spaces around a cell. They may be meant in a cell of several lines, and in a raw prompt."""
@@ -79,9 +102,10 @@ class Reading:
 
     def _read_request(self, row: Mapping[str, Any], fields: dict[str, Any]) -> None:
         chat, body = openai_request.is_chat(row), openai_request.body_of(row)
-        self._read_settings(openai_request.sampling_keys_of(body, chat=chat), fields)
+        self._read_settings(openai_request.sampling_keys_of(body, self.rules, chat=chat), fields)
         if chat:
-            fields["turns"] = self._with_system([openai_request.messages_of(body)])
+            fields["turns"] = _with_system([openai_request.messages_of(body, self.rules)], self.system)
+            fields["template_args"] = template_args_of(given_chat_columns(body, typed=False))
         else:
             fields |= {"text": openai_request.text_of(body), "protocol": openai_request.TEXT_PROTOCOL}
 
@@ -89,9 +113,9 @@ class Reading:
         settings = parse_if_json(cell(row, "sampling"))
         if settings not in (None, "", []):
             self._read_settings(settings, fields)
-        turns = self._conversation(row)[: self.turns]
+        turns = self._conversation(row, fields)[: self.turns]
         if self.chat:
-            fields["turns"] = self._with_system(turns)
+            fields["turns"] = _with_system(turns, self.system)
         elif len(turns) > 1:
             raise RowError("bad_prompt", "the row is a conversation, but dataset.chat is false.")
         else:
@@ -109,43 +133,75 @@ class Reading:
         fields["sampling"] = settings
         fields["seed"] = own_seed(settings.pop("seed", None))
 
-    def _with_system(self, turns: _Turns) -> _Turns:
-        if self.system is not None and turns[0][0]["role"] != "system":
-            turns[0].insert(0, {"role": "system", "content": self.system})
-        return turns
-
-    def _conversation(self, row: Mapping[str, Any]) -> _Turns:
+    def _conversation(self, row: Mapping[str, Any], fields: dict[str, Any]) -> _Turns:
         if self.template is not None:
             return [self._user_turn(compile_template(self.template).render(row))]
         given = {column: value for column in self.prompt_columns if (value := cell(row, column)) not in (None, "")}
         if not given:
             raise RowError("empty_prompt", f"the row has no {' or '.join(self.prompt_columns)}.")
-        if len(given) > 1 and _repeats_the_chat(given):
+        if len(given) > 1 and self._repeats_the_chat(given):
             del given["prompt"]
         (column, value), *others = given.items()
         if others:
             raise RowError("bad_prompt", f"the row has both {column} and {others[0][0]}. Keep one.")
         name = normalize_name(column)
+        if self.rules.whole_chats and _are_token_ids(name, value):
+            raise RowError("unsupported", f"{column} holds token ids, but a prompt must be text. Decode them first.")
+        typed = self.rows == "typed" and not (self.rules.whole_chats and isinstance(value, str))
         value = parse_if_json(value) if name in _LIST_COLUMNS else value
         if isinstance(value, list) or name in _LIST_COLUMNS:
-            return self._turns_of_list(column, value)
+            turns = self._turns_of_list(column, value, typed)
+            return self._with_chat_columns(turns, row, fields, sharegpt=name == "conversations")
         turn = self._user_turn(value)
         if self.input_column and (more := cell(row, self.input_column)) is not None and str(more).strip():
             turn[0]["content"] += "\n\n" + self._user_turn(more)[0]["content"]
-        return [turn]
+        is_alpaca = self.input_column is not None
+        return self._with_chat_columns([turn], row, fields, alpaca=True) if is_alpaca else [turn]
 
-    def _turns_of_list(self, column: str, items: Any) -> _Turns:
+    def _with_chat_columns(
+        self,
+        turns: _Turns,
+        row: Mapping[str, Any],
+        fields: dict[str, Any],
+        *,
+        sharegpt: bool = False,
+        alpaca: bool = False,
+    ) -> _Turns:
+        """The turns with the row's history and system message. Its template's arguments go into `fields`."""
+        if not (self.chat and self.chat_columns and self.rules.whole_chats):
+            return turns
+        given = given_chat_columns(row, typed=self.rows == "typed")
+        if not alpaca:  # a chat holds its own history
+            given.pop("history", None)
+        if history := history_of(given):
+            turns = turns_of(history + turns[0], self.regenerate, self.rules)
+        system, first = system_of(given), turns[0][0]
+        if system is not None and first["role"] == "system" and first["content"] != system:
+            del given["system"]  # the chat's own holds
+        fields |= {"template_args": template_args_of(given, sharegpt=sharegpt), "chat_columns": list(given)}
+        return _with_system(turns, system)
+
+    def _turns_of_list(self, column: str, items: Any, typed: bool) -> _Turns:
         """A list is a chat if it holds messages, and else the user's turns, where its column's name allows that."""
         if not isinstance(items, list):
             raise RowError("bad_prompt", f"{column} must be a list, not {items!r:.60}.")
         if not items:
             raise RowError("empty_prompt", f"{column} is empty.")
         name = normalize_name(column)
-        if not isinstance(items[0], dict) and (name == "turns" or name not in PROMPT_COLUMNS + OTHER_PROMPT_COLUMNS):
+        nested = self.rules.whole_chats and all(isinstance(item, list) for item in items)
+        may_hold_texts = name == "turns" or name not in PROMPT_COLUMNS + OTHER_PROMPT_COLUMNS
+        if may_hold_texts and not nested and not isinstance(items[0], dict):
             return [self._user_turn(text) for text in items[: self.turns]]
         if not self.chat:
             raise RowError("bad_prompt", "the row is a conversation, but dataset.chat is false.")
-        return turns_of(as_json(read_messages(items), typed=self.rows == "typed"), self.regenerate)
+        if nested:  # a list of messages for each turn, as in the Berkeley function-calling data
+            return [turns_of(self._messages(turn, typed), "last", self.rules)[0] for turn in items[: self.turns]]
+        return turns_of(self._messages(items, typed), self.regenerate, self.rules)
+
+    def _messages(self, items: list[Any], typed: bool) -> list[Message]:
+        if self.rules.whole_chats:
+            return read_messages(items, typed=typed)
+        return list(as_json(messages_v1.read_messages(items), typed=typed))
 
     def _user_turn(self, value: Any) -> list[Message]:
         if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | None):
@@ -155,10 +211,30 @@ class Reading:
             raise RowError("empty_prompt", "the prompt is empty.")
         return [{"role": "user", "content": text}]
 
+    def _repeats_the_chat(self, given: Mapping[str, Any]) -> bool:
+        """Many chat datasets also keep the first question in a `prompt` column."""
+        chat, prompt = parse_if_json(given.get("messages", given.get("conversations"))), given.get("prompt")
+        if not isinstance(chat, list) or not isinstance(prompt, str):
+            return False
+        messages = self._messages(chat, self.rows == "typed")
+        return any(message["content"].strip() == prompt.strip() for message in messages)
 
-def _repeats_the_chat(given: Mapping[str, Any]) -> bool:
-    """Many chat datasets also keep the first question in a `prompt` column."""
-    chat, prompt = parse_if_json(given.get("messages", given.get("conversations"))), given.get("prompt")
-    if not isinstance(chat, list) or not isinstance(prompt, str):
-        return False
-    return any(message["content"].strip() == prompt.strip() for message in read_messages(chat))
+
+def _with_system(turns: _Turns, system: str | None) -> _Turns:
+    if system is not None and turns[0][0]["role"] != "system":
+        turns[0].insert(0, {"role": "system", "content": system})
+    return turns
+
+
+def _without_nan(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A NaN among the row's settings stays, and is refused as a bad setting."""
+    return {
+        column: value if isinstance(value, dict) and normalize_name(column) == "sampling" else nan_as_null(value)
+        for column, value in row.items()
+    }
+
+
+def _are_token_ids(column: str, value: Any) -> bool:
+    """Under `turns`, numbers are what the user says."""
+    items = parse_if_json(value) if column in _TOKEN_COLUMNS else value
+    return column != "turns" and isinstance(items, list) and bool(items) and all(type(item) is int for item in items)

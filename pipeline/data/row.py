@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -68,6 +69,18 @@ def as_json(value: Any, *, typed: bool) -> Any:
     if isinstance(value, float | Decimal):
         return float(value)
     return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def json_value(value: Any, *, typed: bool = False) -> Any:
+    """`as_json` of a value that may be saved as JSON text. The nulls of such a text are its own."""
+    return as_json(parse_if_json(value), typed=typed and not isinstance(value, str))
+
+
+def nan_as_null(value: Any) -> Any:
+    """pandas writes a missing value as NaN. This reaches the fields of objects, but not the items of lists."""
+    if isinstance(value, dict):
+        return {key: nan_as_null(item) for key, item in value.items()}
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 @lru_cache(maxsize=4096)

@@ -21,6 +21,9 @@ class Sample:
     category: str = ""  # figures are also kept for each category, so a dataset has few
     error: str | None = None  # `code: message`, if the row cannot be run
     reusable: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # earlier runs' records, by numerics
+    template_args: dict[str, Any] = field(default_factory=dict)  # the row's `tools` and `chat_template_kwargs`
+    chat_columns: list[str] = field(default_factory=list)  # those beside the messages that the chat includes
+    split_special_tokens: bool = False  # the name of a special token in the row is only text
 
     @property
     def answers(self) -> int:

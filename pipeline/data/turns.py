@@ -1,34 +1,20 @@
-"""A stored chat, in OpenAI's form or ShareGPT's, as the turns to answer."""
+"""A stored chat as the turns to answer."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
 
-from pipeline.data.row import cell, normalize_name, parse_if_json
 from pipeline.data.sample import Message
 from pipeline.errors import RowError
-
-_ROLES = {
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "observation"), "tool"),
-}
-_OWN_FIELDS = ("role", "from", "content", "value")
+from pipeline.rules import Rules
 
 
-def read_messages(items: list[Any]) -> list[Message]:
-    return [_message(index, parse_if_json(item)) for index, item in enumerate(items)]
-
-
-def turns_of(messages: list[Message], regenerate: str) -> list[list[Message]]:
+def turns_of(messages: list[Message], regenerate: str, rules: Rules) -> list[list[Message]]:
     """The messages that come before each answer to generate. The old answers in those places are dropped."""
     runs = [list(run) for _, run in groupby(messages, key=lambda message: message["role"] == "assistant")]
     if runs and runs[-1][0]["role"] == "assistant":
         runs.pop()
-    if not runs or runs[-1][-1]["role"] == "system" or not runs[-1][-1]["content"].strip():
+    if not runs or not _can_be_answered(runs[-1][-1], rules):
         raise RowError("empty_prompt", "the chat has no message to answer.")
     turns: list[list[Message]] = [[]]
     for run in runs:
@@ -42,32 +28,7 @@ def turns_of(messages: list[Message], regenerate: str) -> list[list[Message]]:
     return turns
 
 
-def _message(index: int, item: Any) -> Message:
-    if not isinstance(item, dict):
-        raise RowError("bad_prompt", f"message {index} must be an object with a role and content.")
-    role, content = _first(item, "role", "from"), _first(item, "content", "value")
-    if not isinstance(role, str):
-        raise RowError("bad_prompt", f"message {index} has no `role` or `from`.")
-    known = _ROLES.get(normalize_name(role))
-    if known is None and cell(item, "role") is None:
-        raise RowError("bad_prompt", f"message {index} is from {role!r:.40}, not from human, gpt or system.")
-    if content is None and item.get("tool_calls"):
-        content = ""
-    if isinstance(content, list):
-        content = "".join(_text_of(index, part) for part in content)
-    if isinstance(content, bool) or not isinstance(content, str | int | float):
-        raise RowError("bad_prompt", f"the content of message {index} must be text, not {content!r:.60}.")
-    others = {key: value for key, value in item.items() if key.lower() not in _OWN_FIELDS and value is not None}
-    return {"role": known or role, "content": str(content), **others}
-
-
-def _first(item: Mapping[str, Any], name: str, other_name: str) -> Any:
-    value = cell(item, name)
-    return cell(item, other_name) if value is None else value
-
-
-def _text_of(index: int, part: Any) -> str:
-    if isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str):
-        return str(part["text"])
-    kind = part.get("type") if isinstance(part, dict) else part
-    raise RowError("unsupported", f"message {index} has a part {kind!r:.40}, but the model reads only text.")
+def _can_be_answered(message: Message, rules: Rules) -> bool:
+    if rules.whole_chats and message["role"] == "tool":  # a tool may return nothing
+        return True
+    return message["role"] != "system" and bool(message["content"].strip())

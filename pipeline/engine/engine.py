@@ -44,6 +44,11 @@ class Engine:
         return self._spec_decoder.drafter
 
     @property
+    def context(self) -> int:
+        """The most tokens of a prompt and its output together."""
+        return self._sequences.context
+
+    @property
     def idle(self) -> bool:
         return not (self._scheduler.started or self._scheduler.waiting or self._refused)
 

@@ -112,7 +112,7 @@ class Conversation:
         messages = sample.turns[0] if sample.turns else []
         try:
             self._params = sampling_params_of(sample, self._job_sampling)
-            prompt = self._renderer.chat(messages) if sample.text is None else self._renderer.raw(sample.text)
+            prompt = self._renderer.first_prompt(sample)
         except SamplingParamsError as error:
             return self._fail_all(f"bad_setting: {error}")
         except RowError as error:
@@ -151,7 +151,7 @@ class Conversation:
             return None
         messages = next_turn_messages(messages, completion.text, self.sample.turns[next_turn])
         try:
-            return self._open_turn(key.child, next_turn, self._renderer.chat(messages), messages)
+            return self._open_turn(key.child, next_turn, self._renderer.chat(messages, self.sample), messages)
         except RowError as error:
             self._fail(key.child, [next_turn], str(error))
             self._fail(key.child, range(next_turn + 1, self.sample.answers), _EARLIER_TURN)

@@ -30,7 +30,7 @@ class ShardRoutine:
 
     def __init__(self, spec: JobSpec, engine: Engine, tokenizer: Tokenizer, worker: str) -> None:
         self._spec, self._engine, self._worker = spec, engine, worker
-        self._renderer = Renderer(tokenizer, spec.model.template_args)
+        self._renderer = Renderer(tokenizer, spec.model.template_args, spec.rules, engine.context)
         self._numerics = numerics_key(engine.numerics, engine.probe)
         self._lookahead = max(engine.room // 2, 1)  # completions kept ready beyond the batch, to cover a read
         self._storage = ThreadPoolExecutor(_STORAGE_THREADS, thread_name_prefix="storage")

@@ -9,6 +9,7 @@ from pipeline.data.store.folder import RunFolder
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.speculation.drafter_config import DrafterConfig
 from pipeline.model.model_config import ModelConfig
+from pipeline.rules import CURRENT_RULES, Rules
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class JobSpec:
     engine: EngineConfig = field(default_factory=EngineConfig)
     drafter: DrafterConfig = field(default_factory=DrafterConfig)
     attempt: int = 0
+    rules: Rules = CURRENT_RULES
 
 
 @dataclass(frozen=True)

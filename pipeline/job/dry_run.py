@@ -66,7 +66,7 @@ class _PromptStats:
         checkpoint, renderer = model.checkpoint, model.renderer
         params = sampling_params_of(sample, self._sampling)
         model.params_compiler.check(params)
-        text, tokens = renderer.chat(sample.turns[0]) if sample.text is None else renderer.raw(sample.text)
+        text, tokens = renderer.first_prompt(sample)
         checked_prompt(tokens, checkpoint.max_context, checkpoint.architecture.vocabulary)
         room = checkpoint.max_context - len(tokens)
         self.prompt_tokens += len(tokens)

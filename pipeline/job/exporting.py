@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.data.exports.write import export_to_file
+from pipeline.data.sources.listing import is_among_files
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import Location
 from pipeline.data.store.output_config import EXPORT_FORMATS
 from pipeline.data.store.reader import open_run
+from pipeline.errors import UsageError
 from pipeline.tracking.observer import Observer
 from pipeline.tracking.report import REPORT_FILE
 
@@ -26,7 +28,7 @@ class Exports(Observer):
 
     def start(self, run_id: str, job: Mapping[str, Any], folder: str) -> None:
         for format in EXPORT_FORMATS:
-            self._file(format).delete()
+            _export_file(self._folder, format).delete()
         (self._folder.root / REPORT_FILE).delete()  # it would be stale too
 
     def finish(self, fingerprint: str, summary: Mapping[str, Any]) -> None:
@@ -34,12 +36,19 @@ class Exports(Observer):
 
     def write_missing(self) -> None:
         for format in self._formats:
-            file = self._file(format)
+            file = _export_file(self._folder, format)
             if file.exists():
                 self.written.setdefault(str(file), "as before")
             else:
                 run = open_run(self._folder.root.address, finished=True)
                 self.written[str(file)] = export_to_file(run, format, file, self._model)
 
-    def _file(self, format: str) -> Location:
-        return self._folder.root / f"exports/{format}.jsonl"
+
+def refuse_input_among_exports(folder: RunFolder, input_path: str | None) -> None:
+    for file in (_export_file(folder, format) for format in EXPORT_FORMATS):
+        if input_path and is_among_files(file, input_path):
+            raise UsageError(f"{file} is the job's input, and the job would replace it. Choose another output.dir.")
+
+
+def _export_file(folder: RunFolder, format: str) -> Location:
+    return folder.root / f"exports/{format}.jsonl"

@@ -10,10 +10,12 @@ from functools import cached_property
 from typing import Any
 
 from pipeline.data.chat import Renderer
+from pipeline.data.sample import Sample
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import Tokenizer, load_tokenizer
+from pipeline.rules import Rules
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +23,9 @@ log = logging.getLogger(__name__)
 class JobModel:
     """Each part is loaded on first use, so that a fault in the input is reported before a long download."""
 
-    def __init__(self, config: ModelConfig, *, fetch_weights: bool) -> None:
+    def __init__(self, config: ModelConfig, rules: Rules, *, fetch_weights: bool) -> None:
         self._config = config
+        self._rules = rules
         self._fetch_weights = fetch_weights
 
     @cached_property
@@ -35,7 +38,7 @@ class JobModel:
 
     @cached_property
     def renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, self._config.template_args)
+        return Renderer(self.tokenizer, self._config.template_args, self._rules, self.checkpoint.max_context)
 
     @cached_property
     def params_compiler(self) -> ParamsCompiler:
@@ -50,6 +53,21 @@ class JobModel:
         checkpoint = self.checkpoint
         name = checkpoint.name if checkpoint.revision else os.path.abspath(checkpoint.folder)
         return replace(self._config, name=name, revision=checkpoint.revision)
+
+    def warn_of_special_tokens(self, samples: Iterable[Sample]) -> None:
+        """In a message they can end its turn and begin another. A raw prompt is meant to hold them."""
+        rows, example = 0, ""
+        for sample in samples:
+            if token := self.renderer.splitter.first_in([sample.turns, sample.template_args]):
+                rows += 1
+                example = example or f"{token!r} in id {sample.id!r:.80}"
+        if rows:
+            log.warning(
+                "Some chats hold special tokens (rows: %s), such as %s. The model takes them for the chat's own "
+                "structure. dataset.split_special_tokens=true keeps them as text.",
+                f"{rows:,}",
+                example,
+            )
 
     def warn_of_other_models(self, requested: Iterable[str]) -> None:
         """The requests of an OpenAI batch file each name a model, which does not choose the job's."""

@@ -21,6 +21,7 @@ from pipeline.data.sample import Sample
 from pipeline.data.seeds import draw_seed
 from pipeline.data.sources.source import open_source
 from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.location import Location
 from pipeline.data.store.manifest import Manifest
 from pipeline.data.store.output_config import default_shard_rows
 from pipeline.data.store.reader import Run, open_run
@@ -30,9 +31,11 @@ from pipeline.engine.speculation.drafter_config import CheckpointDrafterConfig, 
 from pipeline.engine.speculation.drafter_factory import check_drafter
 from pipeline.errors import UsageError
 from pipeline.generation.task import JobSpec
+from pipeline.job.exporting import refuse_input_among_exports
 from pipeline.job.identity import identity_of, refuse_another_job, stored_manifest
 from pipeline.job.job_config import JobConfig
 from pipeline.job.job_model import JobModel
+from pipeline.job.literal_values import warn_of_literal_values
 from pipeline.job.reuse import reusing
 from pipeline.job.scan import Scan, scan
 from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
@@ -47,6 +50,7 @@ def prepare(
     config: JobConfig, folder: RunFolder, on_sample: Callable[[Sample, JobModel], None] | None = None
 ) -> Iterator[Job]:
     """The job, with its input spooled for the length of the block. The quickest checks come first."""
+    warn_of_literal_values(config)
     stored = stored_manifest(folder)
     finished = stored is not None and folder.read_summary() is not None  # the runs that it drew on may be gone
     warming = list(config.drafter.cache_sharing().warm_from)
@@ -54,11 +58,12 @@ def prepare(
     reuse = _open_runs("output.reuse", [] if finished else config.output.reuse)
     rules = RULES_BY_VERSION[stored.rules] if stored else CURRENT_RULES
     source = open_source(config.dataset, rules)
+    refuse_input_among_exports(folder, config.dataset.path)
     sampling, seed = config.sampling.given(), config.seed
     if seed is None:
         seed = stored.seed if stored and stored.seed_drawn else draw_seed()
     # A dry run needs the weights only to compare them with another run's.
-    model = JobModel(config.model, fetch_weights=not config.dry_run or bool(stored or reuse))
+    model = JobModel(config.model, rules, fetch_weights=not config.dry_run or bool(stored or reuse))
 
     with Spool(source.input_type) as spool:
         with reusing(reuse, model, seed, sampling) as attach_reusable:
@@ -71,6 +76,8 @@ def prepare(
 
             scanned = scan(source, sampling, spool, visit)
         _check_model(model, scanned, config.sampling.params())
+        if scanned.chats and not config.dataset.split_special_tokens:  # the scan ran before the tokenizer was fetched
+            model.warn_of_special_tokens(spool.samples())
         _check_device(config.engine.device, config.executor)
         check_drafter(model.checkpoint, config.drafter)
 
@@ -89,10 +96,12 @@ def prepare(
             reading=asdict(source.reading),
             versions=_versions(),
             rules=rules.version,
+            input_path=str(Location.of(config.dataset.path)) if config.dataset.path else "",
         )
         if stored:
             refuse_another_job(folder, stored, manifest)
-        spec = JobSpec(folder, seed, sampling, model.pinned(), config.engine, _with_absolute_path(config.drafter))
+        drafter = _with_absolute_path(config.drafter)
+        spec = JobSpec(folder, seed, sampling, model.pinned(), config.engine, drafter, rules=rules)
         yield Job(spec, stored or manifest, spool, model.fingerprint, model.tokenizer, warm_from)
 
 
@@ -107,7 +116,7 @@ def _check_model(model: JobModel, scanned: Scan, params: SamplingParams) -> None
     renderer = model.renderer  # making it checks model.template_args, which a job without chats may have too
     model.warn_of_other_models(scanned.models)
     if scanned.chats:
-        renderer.check_template()
+        renderer.check_template(scanned.template_args, scanned.message_fields)
     try:
         model.params_compiler.check(params)
     except SamplingParamsError as error:

@@ -83,7 +83,7 @@ class ReuseIndex:
             params = sampling_params_of(sample, self._sampling)
             if sample.error is not None:
                 return sample
-            first = self._renderer.chat_text(sample.turns[0]) if sample.text is None else sample.text
+            first = self._renderer.first_text(sample)
         except (SamplingParamsError, RowError):
             return sample
         reusable = {}
@@ -111,7 +111,7 @@ class ReuseIndex:
             if turn + 1 < sample.answers:
                 messages = next_turn_messages(messages, content["text"], sample.turns[turn + 1])
                 try:
-                    prompt = self._renderer.chat_text(messages)
+                    prompt = self._renderer.chat_text(messages, sample)
                 except RowError:
                     return
 

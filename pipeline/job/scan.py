@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.data.column_use import ColumnUse
 from pipeline.data.input_hash import InputHash
 from pipeline.data.row import cell
 from pipeline.data.sample import Sample
 from pipeline.data.sources.batch import Row
 from pipeline.data.sources.source import Source
+from pipeline.data.store.fixed_faults import warn_of_outdated_prompts
 from pipeline.data.store.spool import Spool
 from pipeline.engine.sampling.params import CONSTRAINTS
 from pipeline.errors import UsageError
@@ -30,6 +32,8 @@ class Scan:
     constrained: bool = False  # some row has a constraint of its own
     chats: bool = False  # some row needs the chat template
     models: dict[str, None] = field(default_factory=dict)  # the first few that the requests of a batch file name
+    template_args: set[str] = field(default_factory=set)  # that some row gives the chat template
+    message_fields: set[str] = field(default_factory=set)  # that some message fills
 
     def count(self, sample: Sample, sampling: Mapping[str, Any]) -> None:
         self.rows += 1
@@ -37,23 +41,33 @@ class Scan:
         self.protocol_keys.update(sample.protocol)
         self.constrained |= any(sample.sampling.get(key) is not None for key in CONSTRAINTS)
         self.chats |= bool(sample.turns)
+        self.template_args.update(sample.template_args)
+        for turn in sample.turns:
+            self.message_fields.update(name for message in turn for name, value in message.items() if value)
 
 
 def scan(source: Source, sampling: Mapping[str, Any], spool: Spool, visit: Callable[[Sample], Sample]) -> Scan:
     """`visit` is called with each sample, and returns the one to spool. What it adds is not hashed."""
     scanned, hasher = Scan(), InputHash(source.input_type)
     seen: dict[str, int] = {}  # each id's row
+    columns, outdated = ColumnUse(source.reading), False
     for rows, inputs in source.batches:
         samples = []
         for number, row in enumerate(rows, spool.rows):
             sample = _sample(source, number, row, seen)
             hasher.add(sample, row.stored)
             scanned.count(sample, sampling)
+            columns.add(row.values, sample)
+            outdated = outdated or source.reading.is_outdated_for(row.values)
             model = source.reading.rows == "openai" and cell(row.values, "body.model")
             if model and len(scanned.models) < _MODELS_NAMED:
                 scanned.models[str(model)[:80]] = None
             samples.append(visit(sample))
         spool.append(samples, inputs)
+    if outdated:
+        warn_of_outdated_prompts("The input")
+    else:
+        columns.report()
     scanned.sha256 = hasher.hexdigest()
     return scanned
 

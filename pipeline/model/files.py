@@ -13,6 +13,7 @@ from typing import Any
 from pipeline.errors import UsageError
 
 _INDEX = "model.safetensors.index.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # takes the place of the default one for chats with tools
 _SMALL_FILES = (
     "*config.json",
     "*token*.json",
@@ -20,6 +21,7 @@ _SMALL_FILES = (
     "merges.txt",
     "tokenizer.model",
     "chat_template.*",
+    TOOL_TEMPLATE,
     _INDEX,
 )
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -70,7 +72,8 @@ def _download(name: str, revision: str | None, patterns: Sequence[str], key: str
 
     try:
         with nullcontext() if progress else disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"))
+            folder = snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*.json")
+            return Path(folder)
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
         raise UsageError(

@@ -38,6 +38,7 @@ class Tokenizer:
         self.bos_token: str | None = self.special_tokens_map.get("bos_token")
         self.eos_token_id: int | None = saved["eos_token_id"]
         self._chat_template: str | None = saved["chat_template"]
+        self._tool_template: str | None = saved["tool_template"]
 
     def __len__(self) -> int:
         return int(self.backend_tokenizer.get_vocab_size())
@@ -45,10 +46,11 @@ class Tokenizer:
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend_tokenizer.get_vocab())
 
-    def get_chat_template(self) -> str:
-        if self._chat_template is None:
+    def get_chat_template(self, *, tools: list[Any] | None = None) -> str:
+        template = self._chat_template if tools is None else self._tool_template
+        if template is None:
             raise ValueError("The tokenizer has no default chat template.")
-        return self._chat_template
+        return template
 
     def encode(self, text: str, *, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
         return list(self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
@@ -103,14 +105,18 @@ def _to_json(original: Any) -> dict[str, Any] | None:
     if any(getattr(kind, name) is not getattr(PreTrainedTokenizerFast, name) for name in _ENCODERS):
         return None
     original.encode("")  # some of its settings reach the back end only with the first call
-    try:
-        template = original.get_chat_template()
-    except ValueError:
-        template = None
     return {
         "backend": original.backend_tokenizer.to_str(),
         "split_special_tokens": original.split_special_tokens,
         "special_tokens_map": original.special_tokens_map,
         "eos_token_id": original.eos_token_id,
-        "chat_template": template,
+        "chat_template": _template_of(original, tools=None),
+        "tool_template": _template_of(original, tools=[]),
     }
+
+
+def _template_of(original: Any, tools: list[Any] | None) -> str | None:
+    try:
+        return str(original.get_chat_template(tools=tools))
+    except ValueError:
+        return None

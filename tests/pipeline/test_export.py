@@ -11,9 +11,9 @@ from tests.support.jobs import questions
 from tests.support.sources import assistant, user
 
 
-def exported(run, format):
+def exported(run, format, *options):
     file = run.folder.with_suffix(f".{format}")
-    assert main([str(run.folder), format, str(file)]) == 0
+    assert main([str(run.folder), format, str(file), *options]) == 0
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
@@ -58,7 +58,7 @@ def test_the_openai_packages_own_types_take_every_response_body(jobs, capsys):
         request("own score", messages=[user("Hi")], logprobs=True, logit_bias={"1": 100}),
         request("text", "/v1/completions", prompt="Hi"),
         request("scored text", "/v1/completions", prompt="Hi", logprobs=2, max_tokens=3, ignore_eos=True),
-        request("tools", messages=[user("Hi")], tools=[{"type": "function"}]),
+        request("tools", messages=[user("Hi")], tools=[{"type": "function"}], tool_choice="required"),
         request("hot", messages=[user("Hi")], temperature=-1),
     ]
     run = jobs.run(rows, "dataset=openai-batch", expect=3)
@@ -133,6 +133,46 @@ def test_a_refused_export_leaves_the_file_and_the_run_as_they_were(jobs, capsys,
     (run.folder / "summary.json").unlink()
     assert "not finished" in refusal()
     assert file.read_text() == "kept"
+
+
+@pytest.mark.parametrize("path", ["in/rows.jsonl", "in", "in/*.jsonl"])
+def test_an_export_over_the_runs_own_input_is_refused(jobs, capsys, tmp_path, monkeypatch, path):
+    project = tmp_path / "project"
+    (project / "in").mkdir(parents=True)
+    jobs.write(questions(1)).rename(project / "in/rows.jsonl")
+    monkeypatch.chdir(project)
+    jobs.run(path, folder="out/run")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").symlink_to(project / "in")
+    for file in ("project/in/rows.jsonl", "link/rows.jsonl"):
+        assert main(["project/out/run", "messages", file]) == 2
+    assert [main(["project/out/run", "messages", "rows.jsonl"]) for _ in range(2)] == [0, 0]
+    assert main(["project/out/run", "messages", "project/in/new.jsonl"]) == 0
+    assert ("now lies among the run's input files" in capsys.readouterr().err) == (path != "in/rows.jsonl")
+    monkeypatch.chdir(project.rename(tmp_path / "moved"))
+    assert main(["out/run", "messages", "in/rows.jsonl"]) == 2
+    assert "the run's own input" in capsys.readouterr().err
+    assert json.loads((tmp_path / "moved/in/rows.jsonl").read_text()) == questions(1)[0]
+
+
+def test_so_is_a_job_whose_exports_would_replace_its_input(jobs, capsys, tmp_path):
+    (tmp_path / "exports").mkdir()
+    file = jobs.write(questions(1)).rename(tmp_path / "exports/messages.jsonl")
+    jobs.run(file, folder=tmp_path, expect=2)
+    assert "is the job's input" in capsys.readouterr().err
+    assert file.exists()
+
+
+def test_a_partial_export_has_the_lines_of_the_committed_shards(jobs, capsys):
+    run = jobs.run([{"prompt": text} for text in "abcdefg"], "output.shard_rows=2")
+    whole = {format: exported(run, format) for format in ("fastchat", "openai-batch", "messages")}
+    for name in ("summary.json", "data/part-00000000.parquet", "stats/part-00000002.json"):
+        (run.folder / name).unlink()
+    assert main([str(run.folder), "messages", "-"]) == 2
+    assert "--partial" in capsys.readouterr().err
+    for format, lines in whole.items():
+        assert exported(run, format, "--partial") == [lines[2], lines[3], lines[6]]
+        assert "(lines: 3; rows that are not finished: 4)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -32,8 +33,14 @@ class Answers(NamedTuple):
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
 
 
-def answers_of(run: Run) -> Iterator[Answers]:
-    for shard in run.shards:
+def answers_of(run: Run, left_out: Counter[str]) -> Iterator[Answers]:
+    """Of an unfinished run, those of its committed shards. The other rows are counted in `left_out`."""
+    shards = run.shards
+    if run.summary is None:
+        shards = [stats.shard for stats in run.stats()]  # a part is committed once it has its figures
+        committed = sum(len(run.manifest.rows_of(shard)) for shard in shards)
+        left_out["rows that are not finished"] = run.manifest.rows - committed
+    for shard in shards:
         run.require_intact(shard)
         for row, group in groupby(run.completions(shards=[shard]), key=lambda stored: stored["row"]):
             stored = list(group)

@@ -28,7 +28,7 @@ def check(sample_id: str) -> None:
 def lines(run: Run, failed: Counter[str]) -> Iterator[dict[str, Any]]:
     with closing(sqlite3.connect("")) as sorter:  # a nameless database spills to disk, and goes when it is closed
         sorter.execute("CREATE TABLE answers (id INTEGER PRIMARY KEY, line TEXT)")
-        for answers in answers_of(run):
+        for answers in answers_of(run, failed):
             check(answers.id)
             if answers.error:
                 failed[f"questions with a turn that reads {_FAILED}"] += 1

@@ -12,6 +12,7 @@ from pipeline.data.reading import OTHER_PROMPT_COLUMNS, PROMPT_COLUMNS, Reading
 from pipeline.data.row import cell, find_column
 from pipeline.data.template import compile_template
 from pipeline.errors import UsageError
+from pipeline.rules import Rules
 
 log = logging.getLogger(__name__)
 
@@ -27,20 +28,25 @@ def has_prompt(config: ColumnsConfig, columns: Sequence[str]) -> bool:
     return any(find_column(name, columns) for name in names or (*PROMPT_COLUMNS, *OTHER_PROMPT_COLUMNS))
 
 
-def choose_columns(config: DatasetConfig, kind: str, rows: Sequence[Mapping[str, Any]], name: str) -> Reading:
+def choose_columns(
+    config: DatasetConfig, kind: str, rows: Sequence[Mapping[str, Any]], name: str, rules: Rules
+) -> Reading:
     """The reading for a source that begins with these rows."""
     found = _Columns(rows, name)
+    reading = Reading(
+        None, config.turns, config.system, split_special_tokens=config.split_special_tokens, rules_version=rules.version
+    )
     if not isinstance(config, ColumnsConfig):
         if "body" not in found.names:
             raise found.error("has no requests, which have a custom_id, a url and a body", "Use dataset=file")
-        return Reading(found.id(config.id, ("custom_id",)), config.turns, config.system, rows="openai")
-    reading = Reading(
-        found.id(config.id, _ID_COLUMNS),
-        config.turns,
-        config.system,
-        config.chat,
+        return replace(reading, id_column=found.id(config.id, ("custom_id",)), rows="openai")
+    reading = replace(
+        reading,
+        id_column=found.id(config.id, _ID_COLUMNS),
+        chat=config.chat,
         regenerate=config.regenerate,
         rows=kind,
+        chat_columns=config.chat_columns,
     )
     if config.template is not None:
         for column in compile_template(config.template).columns:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -33,15 +34,15 @@ class InputFile(NamedTuple):
 
 
 def list_files(address: str, format: str | None) -> list[InputFile]:
-    """A name that exists is taken as it is, even if it looks like a glob."""
-    root = Location.of(address)
+    root, pattern = _root_and_pattern(address)
     forced = _FORMATS[format] if format else None
-    if root.is_folder():
-        pattern = _ALL_FILES
-    elif (glob := _as_glob(root)) and not root.exists():
-        root, pattern = glob
-    else:
+    if not pattern:
         return [InputFile(root, forced or _format_of(root.name), {})]
+    if pattern is _ALL_FILES and not forced and _is_run_folder(root.entries()):
+        raise UsageError(
+            f"dataset.path names {root}, which is another job's run folder. Read an export of it, or its completions "
+            f"with dataset.path={root / 'data'}, dataset.prompt=text and dataset.id=none."
+        )
     found = sorted(set(_matches(root, pattern, ())))
     known = [parts for parts in found if _format_of(parts[-1])]
     if forced:
@@ -60,6 +61,35 @@ def list_files(address: str, format: str | None) -> list[InputFile]:
             "dataset.format or a glob such as 'DIR/**/*.parquet'; for a save_to_disk folder, use dataset=hub."
         )
     return files
+
+
+def is_among_files(file: Location, address: str) -> bool:
+    """Whether this file exists, under any name, among those that `dataset.path=address` reaches."""
+    if file.local != Location.of(address).local or not file.exists():
+        return False
+    root, pattern = _root_and_pattern(address)
+    found = (root / "/".join(parts) for parts in _matches(root, pattern, ())) if pattern else [root]
+    if file.local:
+        return any(os.path.exists(other.path) and os.path.samefile(file.path, other.path) for other in found)
+    return any(bare_url(other) == bare_url(file) for other in found)
+
+
+def bare_url(location: Location) -> str:
+    """Without the login and the options, in which two URLs of one file may differ."""
+    return str(location).partition("?")[0].replace("***@", "")
+
+
+def _root_and_pattern(address: str) -> tuple[Location, list[str]]:
+    """One file has no pattern. A name that exists is taken as it is, even if it looks like a glob."""
+    root = Location.of(address)
+    if root.is_folder():
+        return root, _ALL_FILES
+    glob = _as_glob(root)
+    return glob if glob and not root.exists() else (root, [])
+
+
+def _is_run_folder(entries: Container[str]) -> bool:
+    return "manifest.json" in entries and ("stats" in entries or ".spool" in entries)
 
 
 def _format_of(name: str) -> str | None:
@@ -83,8 +113,8 @@ def _as_glob(location: Location) -> tuple[Location, list[str]] | None:
 def _matches(folder: Location, pattern: list[str], above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     """The files that match the pattern, each as the parts of its path. `above` is the path to `folder`."""
     entries = folder.entries()
-    if above and "manifest.json" in entries and ("stats" in entries or ".spool" in entries):
-        return  # a run folder
+    if above and _is_run_folder(entries):
+        return
     first, *rest = pattern
     if first == "**":
         yield from _matches(folder, rest, above)

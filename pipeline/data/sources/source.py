@@ -51,7 +51,7 @@ def open_source(config: DatasetConfig, rules: Rules = CURRENT_RULES) -> Source:
     first = next(batches, None)
     if first is None:
         raise UsageError(f"{name} has no rows.")
-    reading = choose_columns(config, kind, [row.values for row in first.rows], name)
+    reading = choose_columns(config, kind, [row.values for row in first.rows], name, rules)
     if isinstance(config, MtBenchConfig):
         reading = replace(reading, protocols=mt_bench.PROTOCOLS)
     return Source(chain([first], batches), reading, input_type)

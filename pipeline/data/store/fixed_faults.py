@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import logging
 from contextlib import suppress
 
+from pipeline.data.reading import Reading
 from pipeline.data.sources.encoding import OTHER_ENCODINGS, detect_encoding, warn_of_misread_input
 from pipeline.data.sources.streams import HEAD_BYTES
 from pipeline.data.store.reader import Run
 from pipeline.errors import UsageError
-from pipeline.rules import RULES_BY_VERSION
+from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
+
+log = logging.getLogger(__name__)
 
 
 def warn_of_fixed_faults(run: Run) -> None:
@@ -19,6 +23,25 @@ def warn_of_fixed_faults(run: Run) -> None:
         encoding = detect_encoding(_input_as_cp1252(run))
         if encoding in OTHER_ENCODINGS:
             warn_of_misread_input(f"The input of {run.folder}", encoding)
+    if manifest.rules != CURRENT_RULES.version and _has_outdated_prompts(run):
+        warn_of_outdated_prompts(f"The input of {run.folder}")
+
+
+def warn_of_outdated_prompts(name: str) -> None:
+    log.warning(
+        "%s has rows that are now read differently, such as chats with tools, but this run keeps the rules that it "
+        "began under. For today's prompts, run the job into a new output.dir, with output.reuse naming this one.",
+        name,
+    )
+
+
+def _has_outdated_prompts(run: Run) -> bool:
+    reading = Reading(**run.manifest.reading)
+    with suppress(UsageError):  # a damaged part is for the command itself to report
+        for stored in run.completions(["child", "turn", "input"]):
+            if stored["child"] == stored["turn"] == 0 and reading.is_outdated_for(stored["input"]):
+                return True
+    return False
 
 
 def _input_as_cp1252(run: Run) -> bytes:

@@ -35,6 +35,7 @@ class Manifest:
     numerics: str = ""
     probe: str = ""
     rules: int = 1  # the version in `pipeline.rules`; manifests of version 1 lack the key
+    input_path: str = ""  # the first attempt's `dataset.path`, made absolute; they lack this key too
 
     @property
     def shards(self) -> int:

@@ -17,6 +17,7 @@ from pipeline.data.store.parallel import bounded_map
 from pipeline.errors import JobError
 
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+_ROWS_READ_AT_ONCE = 256
 
 
 class SpooledShard(NamedTuple):
@@ -60,6 +61,11 @@ class Spool:
         )
         for _ in bounded_map(write, wanted):
             pass
+
+    def samples(self) -> Iterator[Sample]:
+        """All that were appended, once more."""
+        for table in self._cut(_ROWS_READ_AT_ONCE):
+            yield from (Sample(**json.loads(encoded)) for encoded in table["sample"].to_pylist())
 
     def close(self) -> None:
         with contextlib.suppress(OSError, ValueError):

@@ -74,7 +74,10 @@ def read_job_file(address: str, date: str) -> list[FileEntry]:
     file = Location.of(address)
     try:
         with file.open() as stream:
-            root = yaml.compose(stream.read(_MAX_BYTES), yaml.SafeLoader)
+            content = stream.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise UsageError(f"job names {file}, which has over {_MAX_BYTES:,} bytes. An input goes in dataset.path.")
+        root = yaml.compose(content, yaml.SafeLoader)
     except FileNotFoundError:
         raise UsageError(f"job names {file}, which does not exist.") from None
     except StorageError as error:
@@ -82,7 +85,9 @@ def read_job_file(address: str, date: str) -> list[FileEntry]:
     except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a credential
         where = f"line {error.problem_mark.line + 1} of " if error.problem_mark else ""
         raise UsageError(f"Cannot read {where}{file} as YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError):
+    except RecursionError:
+        raise UsageError(f"Cannot read {file}: it nests too deeply. Flatten it.") from None
+    except yaml.YAMLError:
         raise UsageError(f"Cannot read {file} as YAML. Save it as UTF-8 text.") from None
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{file} must hold keys and their values, such as `sampling.n: 4`.")

@@ -1,7 +1,11 @@
 import pytest
 
 from pipeline.data.chat import Renderer
+from pipeline.data.sample import Sample
 from pipeline.errors import RowError, UsageError
+from pipeline.model.tokenizer import load_tokenizer
+from pipeline.rules import RULES_BY_VERSION
+from tests.support.sources import user
 from tests.support.tiny import START, tiny_tokenizer
 
 CHAT = [{"role": "system", "content": "Grüße <b>"}, {"role": "user", "content": "{{ 7*7 }}"}]
@@ -32,7 +36,7 @@ def test_a_template_renders_as_it_does_in_transformers():
 
 def test_there_is_one_start_token_whoever_writes_it():
     render = Renderer(tiny_tokenizer(), {})
-    for prompt in (render.chat(CHAT), render.raw("Hello"), render.raw("<|start|>Hello")):
+    for prompt in (render.chat(CHAT), *(render.first_prompt(Sample("", text=t)) for t in ("Hello", "<|start|>Hello"))):
         assert (prompt.tokens[0], prompt.tokens.count(START)) == (START, 1)
 
 
@@ -66,3 +70,30 @@ def test_a_missing_or_broken_template_is_refused(template, message):
 def test_an_argument_that_the_template_never_reads_gets_a_warning(caplog):
     renderer("{{ used }}", used=1, unused=2).check_template()
     assert [record.args for record in caplog.records] == [("unused",)]
+
+
+def test_a_chat_with_tools_gets_the_template_that_the_model_has_for_them(tmp_path):
+    theirs, tools = tiny_tokenizer(), [{"name": "f"}]
+    theirs.chat_template = {"default": "plain", "tool_use": "{{ tools | tojson }}"}
+    theirs.save_pretrained(tmp_path)
+    ours = Renderer(load_tokenizer(tmp_path), {})
+    for arguments in ({}, {"tools": tools}):
+        expected = theirs.apply_chat_template(CHAT, tokenize=False, **arguments)
+        assert ours.first_prompt(Sample("", [CHAT], template_args=arguments)).text == expected
+    assert Renderer(load_tokenizer(tmp_path), {"tools": tools}, RULES_BY_VERSION[1]).chat(CHAT).text == "plain"
+
+
+@pytest.mark.parametrize("sample", [Sample("", [[user("word " * 3_000_000)]]), Sample("", text="漢" * 5_000_000)])
+def test_a_huge_prompt_is_refused_once_a_contexts_worth_is_encoded(sample, monkeypatch):
+    tokenizer, encoded = tiny_tokenizer(), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **options: encoded.append(text) or encode(text, **options))
+    with pytest.raises(RowError, match=r"^prompt_too_long: the prompt has [\d,]+ characters"):
+        Renderer(tokenizer, {}, context=8192).first_prompt(sample)
+    assert sum(map(len, encoded)) < 100_000
+
+
+def test_a_long_text_of_few_tokens_still_fits():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["-" * 50])
+    assert len(Renderer(tokenizer, {}, context=4002).first_prompt(Sample("", text="-" * 200_000)).tokens) == 4001

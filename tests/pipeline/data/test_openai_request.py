@@ -1,9 +1,10 @@
 import pytest
 
 from pipeline.data.reading import Reading
+from pipeline.rules import CURRENT_RULES
 from tests.support.sources import assistant, user
 
-READING = Reading("custom_id", rows="openai")
+READING = Reading("custom_id", rows="openai", rules_version=CURRENT_RULES.version)
 
 
 def chat(**body):
@@ -19,6 +20,10 @@ def text(url="/v1/completions", **body):
     ("body", "sampling"),
     [
         ({"max_completion_tokens": 5, "stop": "x", "top_k": 3}, {"max_tokens": 5, "stop": "x", "top_k": 3}),
+        ({"store": True, "service_tier": "flex", "prompt_cache_retention": "24h"}, {}),
+        ({"function_call": "none", "skip_special_tokens": True}, {}),
+        ({"top_p": 0}, {"top_p": 1, "top_k": 1}),
+        ({"top_p": 0.0, "top_k": 40}, {"top_p": 1, "top_k": 1}),
         ({"logprobs": True}, {"logprobs": 0}),
         ({"logprobs": True, "top_logprobs": 2}, {"logprobs": 2}),
         ({"logprobs": False, "stream": False, "tools": [], "user": "me", "temperature": None}, {}),
@@ -47,7 +52,10 @@ def test_a_chat_is_answered_as_it_stands():
 @pytest.mark.parametrize(
     ("sample", "named"),
     [
-        (chat(tools=[{"type": "function"}]), "body.tools"),
+        (chat(tools=[{"type": "function"}], tool_choice="required"), "body.tool_choice"),
+        (chat(function_call={"name": "f"}), "body.function_call"),
+        (chat(skip_special_tokens=False), "body.skip_special_tokens"),
+        (text(chat_template_kwargs={"a": 1}), "body.chat_template_kwargs"),
         (chat(stream=True), "body.stream"),
         (chat(reasoning_effort="low"), "body.reasoning_effort"),
         (chat(temprature=0), "body.temprature"),
@@ -55,7 +63,7 @@ def test_a_chat_is_answered_as_it_stands():
         (chat(top_logprobs=2), "needs logprobs"),
         (chat(max_tokens=1, max_completion_tokens=2), "differ"),
         (chat(response_format={"type": "grammar"}), "grammar"),
-        (chat(messages=[user("a") | {"name": "me"}]), "`name` of message 0"),
+        (chat(messages=[user("a") | {"audio": {"id": "x"}}]), "`audio` of message 0"),
         (chat(messages=[user([{"type": "image_url"}])]), "image_url"),
         (chat(messages=[]), "no message"),
         (text(echo=True), "body.echo"),

@@ -50,7 +50,7 @@ def test_without_chat_a_prompt_is_raw_and_a_conversation_is_an_error(read):
 @pytest.mark.parametrize(
     ("row", "outcome"),
     [
-        ({"messages": [user([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}])]}, "ab"),
+        ({"messages": [user([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}])]}, "a\nb"),
         ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "unsupported"),
         ({"messages": [user(None)]}, "bad_prompt"),
         ({"messages": ["a"]}, "bad_prompt"),

@@ -8,7 +8,10 @@ from pipeline.generation.conversation import Conversation
 
 
 class Joiner:
-    def chat(self, messages):
+    def first_prompt(self, sample):
+        return self.chat(sample.turns[0], sample)
+
+    def chat(self, messages, sample):
         text = "|".join(message["content"] for message in messages)
         if "bad" in text:
             raise RowError("template", "refused")

@@ -1,0 +1,72 @@
+"""Tell the user once which columns join the prompts, and which look as if they should but do not."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.data.chat_columns import CHAT_COLUMNS, is_empty
+from pipeline.data.openai_request import body_of, forbids_calls
+from pipeline.data.reading import Reading
+from pipeline.data.row import nan_as_null, normalize_name
+from pipeline.data.sample import Sample
+from pipeline.data.template import compile_template
+
+log = logging.getLogger(__name__)
+
+# In well-known datasets, each of these holds a part of what the model is asked.
+_PROMPT_PARTS = (
+    *CHAT_COLUMNS,
+    *("system_prompt", "system_message", "function", "tool_choice", "documents"),
+    *("instruction", "input", "instances", "context", "choices", "options"),
+    *("image", "images", "audio", "audios", "video", "videos"),
+)
+
+
+class ColumnUse:
+    def __init__(self, reading: Reading) -> None:
+        named = [*reading.prompt_columns, reading.input_column, reading.id_column]
+        if reading.template is not None:
+            named += compile_template(reading.template).columns
+        if not reading.chat_columns:
+            named += CHAT_COLUMNS
+        self._watched = set(_PROMPT_PARTS) - {normalize_name(name.partition(".")[0]) for name in named if name}
+        self._used: Counter[str] = Counter()  # rows, by column
+        self._unused: Counter[str] = Counter()
+        self._are_requests = reading.rows == "openai"
+        self._forbidding = 0  # requests that list tools, and ask that none is called
+
+    def add(self, row: Mapping[str, Any], sample: Sample) -> None:
+        if sample.error is not None:
+            return
+        if self._are_requests:
+            self._forbidding += "tools" in sample.template_args and forbids_calls(body_of(row))
+            return
+        for column, value in row.items():
+            name = normalize_name(column)
+            if name == "tool_choice" and value == "auto":  # what a model does anyway
+                continue
+            if name in self._watched and not is_empty(nan_as_null(value)):
+                (self._used if name in sample.chat_columns else self._unused)[column] += 1
+
+    def report(self) -> None:
+        if self._used:
+            log.info("The chats include %s. dataset.chat_columns=false leaves that out.", _listed(self._used))
+        if self._unused:
+            log.warning(
+                "The prompts leave out %s. If the model should see that, put it into the row's messages, or make the "
+                "prompt with dataset.template.",
+                _listed(self._unused),
+            )
+        if self._forbidding:
+            log.warning(
+                "`tool_choice` or `function_call` is none beside a list of tools (rows: %s), but the model sees the "
+                "tools and may call one. To prevent that, remove them from those requests.",
+                f"{self._forbidding:,}",
+            )
+
+
+def _listed(rows: Counter[str]) -> str:
+    return ", ".join(f"`{column}` (rows: {count:,})" for column, count in rows.items())
