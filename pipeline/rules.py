@@ -8,7 +8,8 @@ To make such a fix:
 1. Add a field to `Rules`, whose default is the fixed behaviour, and raise the default of `version`.
 2. Give every earlier version the old value in `RULES_BY_VERSION`.
 3. Teach `pipeline.data.store.fixed_faults` to tell whether the fault touches a stored run.
-4. `output.reuse` matches completions by their prompt. If the fix changes what one prompt gives, add it to that key.
+4. `output.reuse` matches completions by their prompt. If the fix changes what one prompt gives, teach
+   `pipeline.job.reuse` to leave those out.
 """
 
 from __future__ import annotations
@@ -24,6 +25,18 @@ class Rules:
     nan_is_null: bool = True  # False: a NaN is the text "NaN"
     refuse_long_prompts_early: bool = True  # False: a huge prompt is encoded whole, and is stored beside its error
 
+    # The checkpoint
+    refuse_adapters: bool = True  # False: a PEFT adapter beside the weights is ignored
+    use_stored_head: bool = True  # False: under `tie_word_embeddings`, also an `lm_head` that differs is ignored
+    stop_at_tokenizer_end: bool = True  # False: only the end tokens of the two config files count
+
+    # The output
+    exact_byte_fallback: bool = True  # False: a leading space can be lost, and a cut character spoils those before it
+    grammars_spell_added_tokens: bool = True  # False: a constraint that holds `<think>`, say, fails
+    grammar_work_limits: bool = False  # True: a grammar fails at llguidance's limits, and with its message
+    min_tokens_yields_to_grammar: bool = True  # False: a complete answer below `min_tokens` is an error
+    rewrite_schemas: bool = True  # False: a JSON schema goes to llguidance as it is
+
 
 CURRENT_RULES = Rules()
 RULES_BY_VERSION = {
@@ -33,6 +46,14 @@ RULES_BY_VERSION = {
         whole_chats=False,
         nan_is_null=False,
         refuse_long_prompts_early=False,
+        refuse_adapters=False,
+        use_stored_head=False,
+        stop_at_tokenizer_end=False,
+        exact_byte_fallback=False,
+        grammars_spell_added_tokens=False,
+        grammar_work_limits=True,
+        min_tokens_yields_to_grammar=False,
+        rewrite_schemas=False,
     ),
     CURRENT_RULES.version: CURRENT_RULES,
 }

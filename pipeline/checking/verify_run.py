@@ -123,7 +123,7 @@ def _checkpoint(run: Run, model: ModelConfig, moved: str | None) -> Checkpoint:
     try:
         if moved and moved != model.name:
             model = replace(model, name=moved, revision=None)
-        checkpoint = resolve(model, "--model" if moved else "model.name")
+        checkpoint = resolve(model, "--model" if moved else "model.name", rules=RULES_BY_VERSION[run.manifest.rules])
     except UsageError as error:
         raise UsageError(f"{error} The run's model is needed: --model names another place for it.") from None
     identity = run.manifest.identity
@@ -132,6 +132,7 @@ def _checkpoint(run: Run, model: ModelConfig, moved: str | None) -> Checkpoint:
         raise UsageError(
             f"{model.name} is not the run's model: it differs in {', '.join(changed)}. Name the run's own with --model."
         )
+    checkpoint.warn_of_old_rules()
     return checkpoint
 
 

@@ -98,7 +98,7 @@ class Worker:
 
         spec = self._spec
         spec.folder.root.expect_reachable()
-        checkpoint = resolve(spec.model)
+        checkpoint = resolve(spec.model, rules=spec.rules)
         tokenizer = load_tokenizer(checkpoint.folder)
         engine = load_engine(checkpoint, tokenizer, spec.engine, spec.drafter, share=self._placement.share)
         replica = self._prepare_drafter(engine)

@@ -3,24 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.model.tokenizer import Tokenizer
+from pipeline.rules import CURRENT_RULES, Rules
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
-class Detokenizer:
-    """Decodes one output. Special tokens are left out."""
+def has_byte_fallback(tokenizer: Tokenizer) -> bool:
+    """Whether it spells rare characters with tokens such as `<0xE6>`, as SentencePiece does."""
+    return tokenizer.backend_tokenizer.token_to_id("<0xEF>") is not None
 
-    def __init__(self, tokenizer: Tokenizer, last_prompt_token: int, params: SamplingParams) -> None:
-        self._decode = tokenizer.backend_tokenizer.decode
+
+class TextDecoder:
+    """Turns tokens into text. Special tokens are left out."""
+
+    def __init__(self, tokenizer: Tokenizer, rules: Rules = CURRENT_RULES) -> None:
+        backend = tokenizer.backend_tokenizer
+        self._decode = backend.decode
+        self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._token_of_byte: dict[int, int] = {}
+        self._letter: list[int] = []
+        if rules.exact_byte_fallback and has_byte_fallback(tokenizer):
+            self._token_of_byte = {byte: backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+            self._letter = backend.encode("a", add_special_tokens=False).ids
+        self._byte_of_token = {token: byte for byte, token in self._token_of_byte.items()}
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._decode(tokens)
+        if self._byte_of_token and _UNFINISHED in text:
+            return str(self._decode(self._with_valid_bytes(tokens)))
+        return text
+
+    def prefix(self, last_prompt_token: int, params: SamplingParams) -> list[int]:
+        """The tokens to decode an output after, since SentencePiece drops a space at the start of a text.
+
+        After a special token, as in a chat, that is right, unless a constraint has asked for the space.
+        """
+        if _UNFINISHED in self.decode([last_prompt_token]) or (params.constraint and self._letter):
+            return self._letter
+        return [last_prompt_token]
+
+    def _with_valid_bytes(self, tokens: Sequence[int]) -> list[int]:
+        """For one bad byte, the tokenizer would replace every character in that run of byte tokens."""
+        valid: list[int] = []
+        kept = (token for token in tokens if token not in self._special)
+        for are_bytes, run in groupby(kept, self._byte_of_token.__contains__):
+            if are_bytes:
+                text = bytes(self._byte_of_token[token] for token in run).decode(errors="replace")
+                valid += [self._token_of_byte[byte] for byte in text.encode()]
+            else:
+                valid += run
+        return valid
+
+
+class Detokenizer:
+    """Decodes one output."""
+
+    def __init__(self, decoder: TextDecoder, last_prompt_token: int, params: SamplingParams) -> None:
+        self._decode = decoder.decode
         self._stops, self._min_tokens = params.stop, params.min_tokens
         self._longest_stop = max(map(len, params.stop), default=0)
-        # SentencePiece drops a space at the start of a text, so an output is decoded after its prompt's last token.
-        self._prefix, self._prefix_text = [last_prompt_token], self._decode([last_prompt_token])
-        if _UNFINISHED in self._prefix_text:
-            self._prefix, self._prefix_text = [], ""
+        self._prefix = decoder.prefix(last_prompt_token, params)
+        self._prefix_text = self._decode(self._prefix)
         self._tokens = list(self._prefix)
         self._window_start = 0  # the tokens from here on are decoded together
         self._read_offset = len(self._tokens)  # the tokens before here end on a whole character

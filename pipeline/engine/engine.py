@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable
 from time import perf_counter
 
 from drafters.protocol import Drafter
+from pipeline.engine.detokenizer import TextDecoder
 from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput
 from pipeline.engine.output_processor import OutputProcessor
 from pipeline.engine.request import Completion, EngineStats, Request, checked_prompt
@@ -36,7 +37,9 @@ class Engine:
         self.decoder, self.block_manager, self._sequences = runner.decoder, runner.block_manager, runner.sequences
         self._runner, self._spec_decoder, self._compiler = runner, spec_decoder, compiler
         self._scheduler = Scheduler(runner.block_manager, kernels.limits.tokens, self._start, self.counters)
-        self._output_processor = OutputProcessor(runner.sequences, tokenizer, self.counters)
+        self._output_processor = OutputProcessor(
+            runner.sequences, TextDecoder(tokenizer, compiler.rules), self.counters
+        )
         self._refused: list[Completion] = []
 
     @property

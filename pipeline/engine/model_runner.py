@@ -125,7 +125,7 @@ class ModelRunner:
             draft, parents = drafts.tokens[i, : drafts.counts[i]], drafts.parents[i]
             try:
                 node_masks, forbidden = sequences.grammars[seq_id].draft_masks(
-                    sequences.output_tokens(seq_id), draft, parents, sequences.end_tokens[seq_id]
+                    sequences.output_tokens(seq_id), draft, parents
                 )
             except RowError as error:
                 errors[seq_id] = error

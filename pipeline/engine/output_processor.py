@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.engine.detokenizer import Detokenizer
+from pipeline.engine.detokenizer import Detokenizer, TextDecoder
 from pipeline.engine.engine_config import MAX_DRAFT
 from pipeline.engine.model_runner import ModelRunnerOutput
 from pipeline.engine.request import Completion, EngineStats, Request, SpecDecodeStats
@@ -14,7 +14,6 @@ from pipeline.engine.scheduler import SchedulerOutput
 from pipeline.engine.sequences import Sequences
 from pipeline.engine.speculation.verification import END_TOKEN, MAX_LENGTH, STOP_STRING, AcceptedTokens
 from pipeline.errors import RowError
-from pipeline.model.tokenizer import Tokenizer
 from reprise_kernels.compiling import compiled
 from reprise_kernels.interface import NOT_FINITE
 
@@ -62,8 +61,8 @@ def _count(
 
 
 class OutputProcessor:
-    def __init__(self, sequences: Sequences, tokenizer: Tokenizer, counters: EngineStats) -> None:
-        self._sequences, self._tokenizer, self._counters = sequences, tokenizer, counters
+    def __init__(self, sequences: Sequences, decoder: TextDecoder, counters: EngineStats) -> None:
+        self._sequences, self._decoder, self._counters = sequences, decoder, counters
         self._spec_stats = np.zeros(sequences.capacity, _SPEC_STATS)
         self._from_draft = np.zeros(sequences.tokens.shape, np.bool_)
         self._detokenizers: dict[int, Detokenizer] = {}
@@ -72,7 +71,7 @@ class OutputProcessor:
 
     def open(self, seq_id: int, request: Request) -> None:
         self._spec_stats[seq_id] = 0
-        self._detokenizers[seq_id] = Detokenizer(self._tokenizer, int(request.prompt[-1]), request.params)
+        self._detokenizers[seq_id] = Detokenizer(self._decoder, int(request.prompt[-1]), request.params)
         if request.params.stop:
             self._with_stop_strings.add(seq_id)
         if request.params.logprobs is not None:

@@ -51,7 +51,7 @@ class Sequences:
         if compiled.edits is not None:
             self.edits[seq_id] = compiled.edits
         if compiled.grammar is not None:
-            self.grammars[seq_id] = GrammarCursor(compiled.grammar)
+            self.grammars[seq_id] = GrammarCursor(compiled.grammar, compiled.grammar_min_tokens, compiled.end_tokens)
 
     def close(self, seq_id: int) -> None:
         self.edits.pop(seq_id, None)

@@ -30,7 +30,7 @@ class JobModel:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return resolve(self._config, weights=self._fetch_weights)
+        return resolve(self._config, weights=self._fetch_weights, rules=self._rules)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -114,6 +114,7 @@ def _open_runs(key: str, addresses: list[str]) -> list[Run]:
 
 def _check_model(model: JobModel, scanned: Scan, params: SamplingParams) -> None:
     renderer = model.renderer  # making it checks model.template_args, which a job without chats may have too
+    model.checkpoint.warn_of_old_rules()
     model.warn_of_other_models(scanned.models)
     if scanned.chats:
         renderer.check_template(scanned.template_args, scanned.message_fields)

@@ -2,6 +2,8 @@
 
 By the contract they are those with the same model, prompt, settings, seed and numerics. The last is known only to a
 worker, so a sample carries its matches for each numerics, and `Conversation` takes those of its own engine.
+
+`max_tokens` only decides where an output is cut, so a completion is indexed with the values of it that give it.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import math
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,16 +26,21 @@ from pipeline.data.sample import Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.manifest import differences
 from pipeline.data.store.reader import Run
+from pipeline.engine.detokenizer import has_byte_fallback
 from pipeline.engine.sampling.grammar import library_version
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import JobError, RowError
 from pipeline.generation.conversation import children_of, next_turn_messages, numerics_key, sampling_params_of
 from pipeline.job.job_model import JobModel
+from pipeline.rules import RULES_BY_VERSION
 
 log = logging.getLogger(__name__)
 
 _COPIED = ("text", "token_ids", "logprobs", "top_logprobs", "finish_reason")
 _COVERED_BY_THE_PROMPT = ("model.chat_template", "model.template_args")  # the rendered prompts are compared
+_FIND = "SELECT content FROM completions WHERE key = ? AND ? BETWEEN least AND most"
+
+_Outdated = Callable[[SamplingParams, Mapping[str, Any]], bool]
 
 
 @contextmanager
@@ -45,7 +53,7 @@ def reusing(
         return
     with closing(ReuseIndex(model.renderer, seed, sampling)) as index:
         for run in runs:
-            index.add(run, model.fingerprint)
+            index.add(run, model)
         yield index.attach
     log.info("Earlier runs have %s of the %s completions.", f"{index.found:,}", f"{index.wanted:,}")
 
@@ -60,11 +68,11 @@ class ReuseIndex:
         self._grammar = library_version()
         self._numerics: dict[str, None] = {}
         self._index = sqlite3.connect("")  # a temporary file, which SQLite deletes itself
-        self._index.execute("CREATE TABLE completions (key BLOB PRIMARY KEY, content TEXT)")
+        self._index.execute("CREATE TABLE completions (key BLOB, least, most, content TEXT, UNIQUE (key, least, most))")
 
-    def add(self, run: Run, fingerprint: Mapping[str, Any]) -> None:
-        """Index a run's completions, if its model has this fingerprint. It need not be finished."""
-        ours = {f"model.{key}": value for key, value in fingerprint.items()}
+    def add(self, run: Run, model: JobModel) -> None:
+        """Index a run's completions, if it has this model. It need not be finished."""
+        ours = {f"model.{key}": value for key, value in model.fingerprint.items()}
         changed = [
             key for key in differences(run.manifest.identity, ours) if key in ours and key not in _COVERED_BY_THE_PROMPT
         ]
@@ -74,7 +82,8 @@ class ReuseIndex:
         numerics = numerics_key(run.manifest.numerics, run.manifest.probe)
         self._numerics[numerics] = None
         with _scratch_space():
-            self._index.executemany("INSERT OR IGNORE INTO completions VALUES (?, ?)", _entries(run, numerics))
+            entries = _entries(run, numerics, _outdated_by_rules(run, model))
+            self._index.executemany("INSERT OR IGNORE INTO completions VALUES (?, ?, ?, ?)", entries)
 
     def attach(self, sample: Sample) -> Sample:
         """The sample, with the earlier completions that it can use."""
@@ -89,7 +98,9 @@ class ReuseIndex:
         reusable = {}
         for numerics in self._numerics:
             context = _context(numerics, sample, params, self._grammar)
-            matches = [turn for child in range(params.n) for turn in self._matches(context, sample, child, first)]
+            matches = [
+                turn for child in range(params.n) for turn in self._matches(context, params, sample, child, first)
+            ]
             if matches:
                 reusable[numerics] = matches
         self.found += max(map(len, reusable.values()), default=0)
@@ -98,12 +109,14 @@ class ReuseIndex:
     def close(self) -> None:
         self._index.close()
 
-    def _matches(self, context: str, sample: Sample, child: int, prompt: str) -> Iterator[dict[str, Any]]:
+    def _matches(
+        self, context: str, params: SamplingParams, sample: Sample, child: int, prompt: str
+    ) -> Iterator[dict[str, Any]]:
         """A child's turns, up to the first that is new: the prompts after that are not known yet."""
         messages = sample.turns[0] if sample.turns else []
         for turn in range(sample.answers):
             key = _key(context, completion_seed(self._seed, sample.id, sample.seed, child, turn), prompt)
-            stored = self._index.execute("SELECT content FROM completions WHERE key = ?", (key,)).fetchone()
+            stored = self._index.execute(_FIND, (key, params.max_tokens)).fetchone()
             if stored is None:
                 return
             content = json.loads(stored[0])
@@ -116,17 +129,38 @@ class ReuseIndex:
                     return
 
 
-def _entries(run: Run, numerics: str) -> Iterator[tuple[bytes, str]]:
+def _outdated_by_rules(run: Run, model: JobModel) -> _Outdated:
+    """Tells whether a stored completion may differ under the job's rules. The fingerprint covers the checkpoint's."""
+    theirs, ours, tokenizer = RULES_BY_VERSION[run.manifest.rules], model.checkpoint.rules, model.tokenizer
+    other_text = theirs.exact_byte_fallback != ours.exact_byte_fallback and has_byte_fallback(tokenizer)
+    other_masks = theirs.grammars_spell_added_tokens != ours.grammars_spell_added_tokens and any(
+        not token.special and token.content.startswith("<") for token in tokenizer.added_tokens_decoder.values()
+    )
+
+    def outdated(params: SamplingParams, stored: Mapping[str, Any]) -> bool:
+        if params.constraint:
+            return other_text or other_masks or theirs.version > ours.version
+        return other_text and ("\ufffd" in stored["text"] or not stored["prompt"][-1:].isascii())
+
+    return outdated
+
+
+def _entries(run: Run, numerics: str, outdated: _Outdated) -> Iterator[tuple[bytes, int, float, str]]:
     """Errors are left out: they cost nothing to find again, and one of them, `crashed`, is meant to be retried."""
     manifest = run.manifest
     reading, grammar = Reading(**manifest.reading), manifest.identity.get("grammar_library")
     for _, group in groupby(run.completions(shards=_sound_shards(run)), key=lambda stored: stored["row"]):
         if completions := [stored for stored in group if stored["error"] is None]:
             sample = reading.sample(completions[0]["row"], completions[0]["input"])
-            context = _context(numerics, sample, sampling_params_of(sample, manifest.sampling), grammar)
+            params = sampling_params_of(sample, manifest.sampling)
+            context = _context(numerics, sample, params, grammar)
             for stored in completions:
-                content = json.dumps({name: stored[name] for name in _COPIED})
-                yield _key(context, stored["seed"], stored["prompt"]), content
+                if not outdated(params, stored):
+                    length = len(stored["token_ids"])
+                    was_cut = stored["finish_reason"] == "length" and length == params.max_tokens
+                    key = _key(context, stored["seed"], stored["prompt"])
+                    content = json.dumps({name: stored[name] for name in _COPIED})
+                    yield key, length, length if was_cut else math.inf, content
 
 
 def _sound_shards(run: Run) -> Iterator[int]:
@@ -141,7 +175,7 @@ def _context(numerics: str, sample: Sample, params: SamplingParams, grammar: str
     """The part of the key that all completions of a row share."""
     raw = sample.text is not None  # a raw prompt may get a start token that the same text from a chat lacks
     constrained = params.constraint is not None
-    return json.dumps([numerics, raw, replace(params, n=1).as_json(), constrained and grammar])
+    return json.dumps([numerics, raw, replace(params, n=1, max_tokens=1).as_json(), constrained and grammar])
 
 
 def _key(context: str, seed: int, prompt: str) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +13,9 @@ from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture, read_architecture
 from pipeline.model.files import fetch_weights, locate, read_json, sha256, weight_files
 from pipeline.model.model_config import ModelConfig
-from pipeline.model.weights import check_tensors, list_tensors
+from pipeline.model.tokenizer import end_token_of
+from pipeline.model.weights import check_tensors, has_own_head, list_tensors
+from pipeline.rules import CURRENT_RULES, Rules
 from reprise_kernels.interface import Dtype
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Checkpoint:
     architecture: Architecture
     dtype: Dtype
     end_tokens: tuple[int, ...]
+    rules: Rules = CURRENT_RULES  # that it was read under, and that its engine follows
+    untied: bool = False  # its stored head is used, though config.json ties the head to the embedding
+    ignored: tuple[str, ...] = ()  # in words, what today's rules would not ignore
 
     @property
     def max_context(self) -> int:
@@ -52,7 +58,16 @@ class Checkpoint:
             "dtype": self.dtype,
             "end_tokens": list(self.end_tokens),
             "max_context": self.max_context,
+            **({"untied": True} if self.untied else {}),
         }
+
+    def warn_of_old_rules(self) -> None:
+        if self.ignored:
+            log.warning(
+                "This run keeps the rules that it began under, which ignore %s of %s. A new output.dir does not.",
+                " and ".join(self.ignored),
+                self.name,
+            )
 
 
 def _hash_of(files: list[Path]) -> str:
@@ -60,12 +75,22 @@ def _hash_of(files: list[Path]) -> str:
         return hashlib.sha256(" ".join(pool.map(sha256, filter(Path.is_file, files))).encode()).hexdigest()
 
 
-def resolve(config: ModelConfig, key: str = "model.name", *, weights: bool = True) -> Checkpoint:
+def resolve(
+    config: ModelConfig, key: str = "model.name", *, weights: bool = True, rules: Rules = CURRENT_RULES
+) -> Checkpoint:
     """Find or download the model. What we cannot run is refused before its weights are fetched.
 
     Without `weights` they are not fetched or checked at all, and the result is good for the tokenizer and limits only.
     """
     folder, commit = locate(config.name, config.revision, key)
+    ignored = []
+    if adapter := next((name for name in _ADAPTER_FILES if (folder / name).is_file()), None):
+        if rules.refuse_adapters:
+            raise UsageError(
+                f"{key}={config.name} has {adapter}, and adapters are not applied. Merge it into the weights with "
+                "PEFT's merge_and_unload(), or name a folder that has the base model alone."
+            )
+        ignored.append("the adapter")
     config_json = read_json(folder / "config.json")
     try:
         architecture = read_architecture(config_json, config.max_context)
@@ -73,16 +98,31 @@ def resolve(config: ModelConfig, key: str = "model.name", *, weights: bool = Tru
         raise UsageError(f"Cannot run {key}={config.name}: by its config.json, {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UsageError(f"{folder / 'config.json'} has a missing or malformed field: {error!r}.") from None
-    stored = "bfloat16"
+    stored, untied = "bfloat16", False
     if weights:
-        stored = check_tensors(list_tensors(fetch_weights(config.name, folder, commit, key)), architecture, folder)
+        tensors = list_tensors(fetch_weights(config.name, folder, commit, key))
+        stored = check_tensors(tensors, architecture, folder)
+        if architecture.tied and has_own_head(tensors, architecture):
+            if rules.use_stored_head:
+                architecture, untied = replace(architecture, tied=False), True
+                check_tensors(tensors, architecture, folder)
+            else:
+                ignored.append("the stored lm_head")
     dtype = config.dtype
     if dtype == "auto":
         dtype = "float16" if stored == "float16" else "bfloat16"
     if weights and dtype != stored:
         log.warning("%s has %s weights, which are rounded to %s.", config.name, stored, dtype)
     ends = _end_tokens(folder, config_json, architecture.vocabulary)
-    return Checkpoint(config.name, commit, folder, architecture, cast(Dtype, dtype), ends)
+    own_end = end_token_of(folder)
+    if own_end is not None and own_end not in ends and own_end < architecture.vocabulary:
+        if rules.stop_at_tokenizer_end:
+            ends = tuple(sorted([*ends, own_end]))
+        else:
+            ignored.append("the tokenizer's end token")
+    return Checkpoint(
+        config.name, commit, folder, architecture, cast(Dtype, dtype), ends, rules, untied, tuple(ignored)
+    )
 
 
 def _end_tokens(folder: Path, config_json: dict[str, Any], vocabulary: int) -> tuple[int, ...]:

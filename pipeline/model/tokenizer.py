@@ -75,6 +75,13 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(saved)
 
 
+def end_token_of(folder: Path) -> int | None:
+    """The tokenizer's `eos_token_id`. From the cache, that needs no tokenizer to be built."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return cast(int | None, json.loads(_cache_file(folder).read_bytes())["eos_token_id"])
+    return load_tokenizer(folder).eos_token_id
+
+
 def _cache_file(folder: Path) -> Path:
     digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode() + Path(__file__).read_bytes())
     for file in small_files(folder):

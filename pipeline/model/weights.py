@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 Weights = Callable[[str, Shape], "Tensor"]  # a tensor on the host, by its name and expected shape
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_CHUNK_BYTES = 2**20
 
 
 class StoredTensor(NamedTuple):
@@ -50,12 +52,33 @@ def check_tensors(tensors: Mapping[str, StoredTensor], model: Architecture, fold
         if tensors[name].shape != shape:
             raise UsageError(f"{name} in {folder} has the shape {tensors[name].shape}, but config.json gives {shape}.")
     for name in tensors:
-        # Some checkpoints store a tied head or the rotary frequencies, and transformers needs neither.
+        # Some checkpoints store a copy of the tied head or the rotary frequencies, and transformers needs neither.
         redundant = name in model.head.shapes() or name.endswith("rotary_emb.inv_freq")
         if name not in expected and not redundant:
             raise UsageError(f"The weights in {folder} include {name}, which this architecture does not implement.")
     (embedding,) = model.embedding.shapes()
     return _DTYPES[tensors[embedding].dtype]
+
+
+def has_own_head(tensors: Mapping[str, StoredTensor], model: Architecture) -> bool:
+    """Whether a head is stored that is no copy of the embedding."""
+    (head,), (embedding,) = model.head.shapes(), model.embedding.shapes()
+    if head not in tensors:
+        return False
+    if (tensors[head].shape, tensors[head].dtype) != (tensors[embedding].shape, tensors[embedding].dtype):
+        return True
+    pairs = zip(_chunks(tensors[head].file, head), _chunks(tensors[embedding].file, embedding), strict=True)
+    return any(ours != theirs for ours, theirs in pairs)
+
+
+def _chunks(file: Path, name: str) -> Iterator[bytes]:
+    """A tensor's bytes. The library gives bfloat16 only to torch, which the driver does not import."""
+    with file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start, end = header[name]["data_offsets"]
+        stream.seek(stream.tell() + start)
+        for offset in range(start, end, _CHUNK_BYTES):
+            yield stream.read(min(_CHUNK_BYTES, end - offset))
 
 
 def reader(files: Iterable[Path]) -> Weights:

@@ -41,6 +41,12 @@ def tiny_tokenizer():
     )
 
 
+def sentencepiece():
+    """Like Llama 2's: bytes for what it has no piece for, and a space before each text."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    return transformers.LlamaTokenizer({piece: i for i, piece in enumerate(pieces)}, [("▁", "a"), ("a", "b")])
+
+
 def save_tiny(folder, family="llama", *, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", **config):
     """Write a model and its tokenizer. The weights come from integers, so they are the same on every machine."""
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | config))

@@ -15,6 +15,8 @@ from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
 
 log = logging.getLogger(__name__)
 
+_FIXED_ERRORS = ("constraint_failed", "no_token_allowed", "bad_setting: sampling.json_schema cannot be compiled")
+
 
 def warn_of_fixed_faults(run: Run) -> None:
     manifest = run.manifest
@@ -25,6 +27,12 @@ def warn_of_fixed_faults(run: Run) -> None:
             warn_of_misread_input(f"The input of {run.folder}", encoding)
     if manifest.rules != CURRENT_RULES.version and _has_outdated_prompts(run):
         warn_of_outdated_prompts(f"The input of {run.folder}")
+    if manifest.rules != CURRENT_RULES.version and _has_spoiled_outputs(run):
+        log.warning(
+            "%s has failed constraints or broken characters, and keeps the rules that it began under. "
+            "Today's rules may give those outputs: run the job into a new output.dir, with output.reuse.",
+            run.folder,
+        )
 
 
 def warn_of_outdated_prompts(name: str) -> None:
@@ -40,6 +48,15 @@ def _has_outdated_prompts(run: Run) -> bool:
     with suppress(UsageError):  # a damaged part is for the command itself to report
         for stored in run.completions(["child", "turn", "input"]):
             if stored["child"] == stored["turn"] == 0 and reading.is_outdated_for(stored["input"]):
+                return True
+    return False
+
+
+def _has_spoiled_outputs(run: Run) -> bool:
+    with suppress(UsageError):  # a damaged part is for the command itself to report
+        for stored in run.completions(["text", "finish_reason", "error"]):
+            cut_in_a_run_of_bytes = stored["finish_reason"] == "length" and stored["text"].endswith("\ufffd" * 4)
+            if cut_in_a_run_of_bytes or (stored["error"] or "").startswith(_FIXED_ERRORS):
                 return True
     return False
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.engine.sampling.grammar import GrammarCompiler
+from pipeline.engine.sampling.grammar import Grammar, GrammarCompiler
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.tokenizer import Tokenizer
@@ -33,14 +33,15 @@ class CompiledParams:
     params: SamplingParams
     end_tokens: np.ndarray
     edits: EditParams | None  # None if no logit is ever changed
-    grammar: Any  # a matcher at its start, or None
+    grammar: Grammar | None
+    grammar_min_tokens: int  # `min_tokens`, if the grammar's masks apply it in place of the edits
 
 
 class ParamsCompiler:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.rules, self._tokenizer = checkpoint.rules, tokenizer
         self._vocabulary, self._end_tokens = checkpoint.architecture.vocabulary, checkpoint.end_tokens
-        self._grammars = GrammarCompiler(tokenizer, self._vocabulary, self._end_tokens)
+        self._grammars = GrammarCompiler(checkpoint, tokenizer)
         added = tokenizer.added_tokens_decoder.items()
         self._special = {token.content: index for index, token in added if token.special and index < self._vocabulary}
         self.compile = lru_cache(maxsize=256)(self._compile)
@@ -59,20 +60,22 @@ class ParamsCompiler:
         if not params.ignore_eos:
             end_tokens += self._end_tokens
         words = self._spellings(params.bad_words)
+        grammar = self._grammars.compile(params)
+        grammar_min_tokens = params.min_tokens if grammar and self.rules.min_tokens_yields_to_grammar else 0
         edits = EditParams(
             bias_tokens=np.array(list(biases), np.int32),
             bias_values=np.array(list(biases.values()), np.float32),
             bad_word_tokens=np.array([token for word in words for token in word], np.int32),
             bad_word_starts=np.cumsum([0, *map(len, words)], dtype=np.int32),
             end_tokens=np.array(end_tokens, np.int32),
-            min_tokens=params.min_tokens,
+            min_tokens=params.min_tokens - grammar_min_tokens,
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
         )
         penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-        edited = biases or words or params.min_tokens or penalised
-        return CompiledParams(params, edits.end_tokens, edits if edited else None, self._grammars.compile(params))
+        edited = biases or words or edits.min_tokens or penalised
+        return CompiledParams(params, edits.end_tokens, edits if edited else None, grammar, grammar_min_tokens)
 
     def _spellings(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
         """A word has other tokens at the start of a text than after a space."""

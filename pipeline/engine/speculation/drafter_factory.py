@@ -31,7 +31,7 @@ def check_drafter(target: Checkpoint, config: DrafterConfig) -> None:
 
 
 def draft_checkpoint(target: Checkpoint, config: DraftModelConfig) -> Checkpoint:
-    draft = resolve(ModelConfig(config.name), _KEY)
+    draft = resolve(ModelConfig(config.name), _KEY, rules=target.rules)
     context = min(draft.max_context, target.max_context)
     return replace(draft, architecture=replace(draft.architecture, max_context=context), end_tokens=target.end_tokens)
 

@@ -51,7 +51,7 @@ def test_nothing_is_copied_when_anything_that_decides_a_completion_differs(jobs,
     rows = [{"prompt": "Hi"}]
     old = jobs.run(rows)
     other = save_tiny(tmp_path / "other", seed=1)
-    for word in ["seed=1", "sampling.max_tokens=23", "dataset.system=s", "model.max_context=99", f"model.name={other}"]:
+    for word in ["seed=1", "sampling.top_k=23", "dataset.system=s", "model.max_context=99", f"model.name={other}"]:
         assert jobs.run(rows, word, f"output.reuse={old.folder}").summary["reused"] == 0
     assert "which differs in model.weights" in capsys.readouterr().err
     manifest = old.folder / "manifest.json"
@@ -65,3 +65,14 @@ def test_nothing_is_copied_when_anything_that_decides_a_completion_differs(jobs,
 def test_a_folder_that_is_no_run_is_refused(jobs, capsys):
     jobs.run(questions(1), f"output.reuse={jobs.scratch}", expect=2)
     assert "output.reuse: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("max_tokens", [3, 6, 12])
+def test_another_max_tokens_copies_the_answers_that_it_would_not_change(jobs, max_tokens):
+    job = ([{"prompt": "Hi"}], "sampling.n=40", "sampling.temperature=50", "sampling.regex=[a-f]+")
+    old = jobs.run(*job, "sampling.max_tokens=6")
+    fresh = jobs.run(*job, f"sampling.max_tokens={max_tokens}")
+    again = jobs.run(*job, f"sampling.max_tokens={max_tokens}", f"output.reuse={old.folder}")
+    assert again.parts == fresh.parts
+    assert {row["finish_reason"] for row in old.rows} == {"stop", "length"}
+    assert again.summary["reused"] == sum(before == now for before, now in zip(old.rows, fresh.rows, strict=True)) > 0

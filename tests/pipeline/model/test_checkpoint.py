@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from pipeline.errors import UsageError
@@ -10,7 +11,8 @@ from pipeline.model.checkpoint import resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 from tests.support.engines import generate, make_engine, request
-from tests.support.tiny import save_tiny
+from tests.support.families import logits_of
+from tests.support.tiny import END, save_tiny
 
 
 @pytest.fixture
@@ -120,3 +122,33 @@ def test_the_fingerprint_follows_content_and_not_place(model, tiny_model, name, 
     (model / name).write_bytes((model / name).read_bytes()[:-1] + b" " + b"}" * (name == "tokenizer.json"))
     after = resolve(ModelConfig(str(model))).fingerprint()
     assert [changed for changed in before if before[changed] != after[changed]] == [key]
+
+
+@pytest.mark.parametrize(("file", "alone"), [("adapter_model.safetensors", False), ("adapter_config.json", True)])
+def test_an_adapter_is_refused_by_name(model, file, alone):
+    (model / file).write_text("{}")
+    if alone:
+        (model / "config.json").unlink()
+    with pytest.raises(UsageError, match=f"has {file}, and adapters are not applied. Merge"):
+        resolve(ModelConfig(str(model)))
+
+
+@pytest.mark.parametrize("changed_rows", [slice(0), slice(-1, None), slice(None)], ids=["none", "the last", "all"])
+def test_a_stored_head_is_used_as_in_transformers_though_the_config_ties_it(model, changed_rows):
+    edit(model / "config.json", tie_word_embeddings=True)
+    weights = load_file(model / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["lm_head.weight"][changed_rows] *= -1
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    expected = reference(torch.tensor([[5, 6, 7]])).logits[0].detach()
+    torch.testing.assert_close(logits_of(model, [5, 6, 7])[-1], expected[-1], atol=0.05, rtol=0)
+    assert resolve(ModelConfig(str(model))).architecture.tied == (changed_rows == slice(0))
+
+
+@pytest.mark.parametrize("listed", [0, None])
+def test_the_tokenizers_end_token_stops_an_output_too(model, listed):
+    for name in ("config.json", "generation_config.json"):
+        edit(model / name, eos_token_id=listed)
+    [found] = generate(make_engine(model), [request([5], logit_bias={END: 100})])
+    assert (found.token_ids, found.finish_reason) == ([END], "stop")
