@@ -12,9 +12,11 @@ from pipeline.rules import CURRENT_RULES, Rules
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
-def has_byte_fallback(tokenizer: Tokenizer) -> bool:
-    """Whether it spells rare characters with tokens such as `<0xE6>`, as SentencePiece does."""
-    return tokenizer.backend_tokenizer.token_to_id("<0xEF>") is not None
+def byte_fallback(tokenizer: Tokenizer) -> dict[int, int]:
+    """The token of each byte, if it spells rare characters with tokens such as `<0xE6>`, as SentencePiece does."""
+    tokens = {byte: tokenizer.backend_tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+    found = {byte: token for byte, token in tokens.items() if token is not None}
+    return found if found.keys() >= set(_UNFINISHED.encode()) else {}
 
 
 class TextDecoder:
@@ -26,8 +28,8 @@ class TextDecoder:
         self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._token_of_byte: dict[int, int] = {}
         self._letter: list[int] = []
-        if rules.exact_byte_fallback and has_byte_fallback(tokenizer):
-            self._token_of_byte = {byte: backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+        if rules.exact_byte_fallback and (byte_tokens := byte_fallback(tokenizer)):
+            self._token_of_byte = byte_tokens
             self._letter = backend.encode("a", add_special_tokens=False).ids
         self._byte_of_token = {token: byte for byte, token in self._token_of_byte.items()}
 

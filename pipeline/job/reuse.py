@@ -26,7 +26,7 @@ from pipeline.data.sample import Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.manifest import differences
 from pipeline.data.store.reader import Run
-from pipeline.engine.detokenizer import has_byte_fallback
+from pipeline.engine.detokenizer import byte_fallback
 from pipeline.engine.sampling.grammar import library_version
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import JobError, RowError
@@ -132,14 +132,11 @@ class ReuseIndex:
 def _outdated_by_rules(run: Run, model: JobModel) -> _Outdated:
     """Tells whether a stored completion may differ under the job's rules. The fingerprint covers the checkpoint's."""
     theirs, ours, tokenizer = RULES_BY_VERSION[run.manifest.rules], model.checkpoint.rules, model.tokenizer
-    other_text = theirs.exact_byte_fallback != ours.exact_byte_fallback and has_byte_fallback(tokenizer)
-    other_masks = theirs.grammars_spell_added_tokens != ours.grammars_spell_added_tokens and any(
-        not token.special and token.content.startswith("<") for token in tokenizer.added_tokens_decoder.values()
-    )
+    other_text = theirs.exact_byte_fallback != ours.exact_byte_fallback and bool(byte_fallback(tokenizer))
 
     def outdated(params: SamplingParams, stored: Mapping[str, Any]) -> bool:
         if params.constraint:
-            return other_text or other_masks or theirs.version > ours.version
+            return theirs.version != ours.version  # in version 1, added tokens and even drafts could change a mask
         return other_text and ("\ufffd" in stored["text"] or not stored["prompt"][-1:].isascii())
 
     return outdated

@@ -35,7 +35,7 @@ class _Vocabulary:
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokenizer's own tokens, as far as they decode to this text."""
-        tokens = []
+        tokens: list[int] = []
         for token in self._original.tokenize_bytes(text):
             tokens += self._spell(self.tokens[token]) if token in self._special else [token]
         was_normalised = b"".join(self.tokens[token] for token in tokens) != text
