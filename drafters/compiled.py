@@ -24,7 +24,7 @@ as_intp = cast(Callable[[Any], int], np.intp)
 
 def entry(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls, and keep it on disk."""
-    return cached(njit(cache=True, **_OPTIONS), function, _FOLDERS)
+    return cached(njit(**_OPTIONS)(function), _FOLDERS)
 
 
 def inner(function: Callable[..., Any]) -> Any:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import logging
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 
 from reprise_kernels.system import user_cache
+
+log = logging.getLogger(__name__)
 
 _HERE = Path(__file__).parent
 
@@ -34,16 +39,44 @@ def _folder_of(definition: Any) -> Path:
     return Path(inspect.getfile(definition)).parent
 
 
-def cached(decorator: Callable[[Any], Any], function: Callable[..., Any], uses: Iterable[Path] = (_HERE,)) -> Any:
-    """Apply a numba decorator that has `cache=True`, pointing it at our folder.
+@cache
+def _announce_compiling() -> None:
+    log.info("Compiling for this machine. That takes a first job a minute or two, and is cached for later ones.")
+
+
+class _DiskCache(FunctionCache):
+    """A file that is damaged, as by a power cut, or that cannot be written costs only the time to compile."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            found = super().load_overload(signature, context)
+        except Exception:  # unpickling can raise anything
+            found = None
+            try:
+                self.flush()
+            except OSError:
+                self.disable()
+        if found is None:
+            _announce_compiling()
+        return found
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, compiled)
+
+
+def cached(dispatcher: Any, uses: Iterable[Path] = (_HERE,)) -> Any:
+    """Give a numba function that is not compiled yet a cache in our folder.
 
     `uses` are the folders, beside the function's own, whose code or constants it is compiled from.
     """
+    function = dispatcher.__wrapped__
     before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder(_folder_of(function), *uses)
     try:
-        return decorator(function)
+        dispatcher._cache = _DiskCache(function)
     finally:
         numba.config.CACHE_DIR = before
+    return dispatcher
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -51,7 +84,7 @@ def compiled(function: Callable[..., Any]) -> Any:
     # The order of a named tuple's fields is compiled in, so the folders of those that its module has count too.
     records = [kind for kind in function.__globals__.values() if isinstance(kind, type) and issubclass(kind, tuple)]
     uses = [_HERE, *map(_folder_of, records)]
-    return cached(numba.njit(cache=True, nogil=True, error_model="numpy"), function, uses)
+    return cached(numba.njit(nogil=True, error_model="numpy")(function), uses)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import logging
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reprise_kernels.interface import DeviceError, Dtype, Kernels, Limits
@@ -11,6 +15,9 @@ from reprise_kernels.interface import DeviceError, Dtype, Kernels, Limits
 if TYPE_CHECKING:
     from reprise_kernels.gpu.device import Gpu
 
+log = logging.getLogger(__name__)
+
+_DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _stand_ins: list[Gpu] = []
 
 
@@ -33,8 +40,24 @@ def resolve_device(device: str) -> str:
     if _stand_ins or torch.cuda.is_available():
         return "cuda"
     if device == "cuda":
-        raise DeviceError(f"engine.device=cuda, but torch {torch.__version__} sees no GPU. Use engine.device=cpu.")
+        raise DeviceError(f"The job is to run on a GPU, but {_why_no_gpu()}")
+    if _DRIVER_VERSION.is_file() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        log.warning("The job runs on the CPU, as %s", _why_no_gpu())
     return "cpu"
+
+
+def _why_no_gpu() -> str:
+    import torch
+
+    version = re.search(r"\d+\.[\d.]+", _DRIVER_VERSION.read_text()) if _DRIVER_VERSION.is_file() else None
+    driver = f"the NVIDIA driver is {version[0]}" if version else "no NVIDIA driver's version was found"
+    build, remedy = "without CUDA", "Install a CUDA build of torch"
+    if torch.version.cuda:
+        build = f"for CUDA {torch.version.cuda}"
+        remedy = "Check that `nvidia-smi` shows a GPU and that CUDA version or a later one, update the driver"
+    return (
+        f"torch {torch.__version__} sees no GPU. It is built {build}, and {driver}. {remedy}, or set engine.device=cpu."
+    )
 
 
 def open_kernels(device: str, dtype: Dtype, limits: Limits, threads: int) -> Kernels:

@@ -2,6 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from reprise_kernels import compiling
+
 SOURCES = {
     "outer.py": "from reprise_kernels.compiling import compiled\nfrom inner import value\n"
     "@compiled\ndef read():\n    return value()\n",
@@ -26,6 +30,26 @@ def test_code_is_cached_outside_its_folder_until_any_of_its_files_changes(tmp_pa
     (package / "inner.py").write_text(SOURCES["inner.py"].replace("1", "2"))
     assert run() == ["2", "0"]
     assert list((tmp_path / "cache" / "reprise").rglob("*.nbc"))
+
+
+@pytest.mark.parametrize(("suffix", "kept"), [("nbi", 0), ("nbi", 40), ("nbc", 0)])
+def test_a_damaged_cache_file_is_compiled_again_and_the_log_says_so(tmp_path, monkeypatch, caplog, suffix, kept):
+    def seven():
+        return 7
+
+    def run():
+        """Its result, its cache hits, and whether it was announced."""
+        compiling._announce_compiling.cache_clear()
+        caplog.clear()
+        function = compiling.compiled(seven)
+        return function(), len(function.stats.cache_hits), "Compiling" in caplog.text
+
+    caplog.set_level("INFO")
+    monkeypatch.setattr(compiling, "_cache_folder", lambda *_: str(tmp_path))
+    run()
+    [file] = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[:kept])
+    assert [run(), run()] == [(7, 0, True), (7, 1, False)]
 
 
 def test_code_is_compiled_again_when_a_named_tuple_in_another_folder_reorders_its_fields(tmp_path):

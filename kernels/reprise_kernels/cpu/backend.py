@@ -19,6 +19,7 @@ from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack, round_up, zeros
 from reprise_kernels.cpu.tile import HEIGHT
 from reprise_kernels.interface import MAX_ALTERNATIVES, Activation, Heads, Limits, Rows, SamplerOutput, Step
+from reprise_kernels.system import usable_memory
 
 _GRAIN = 3  # rows in a task of the light kernels
 _ROW_BLOCK_BYTES = 320 << 10  # of activations, to stay in the second-level cache while weights stream past
@@ -91,7 +92,7 @@ class CpuKernels:
 
     def cache_budget(self, weight_bytes: int) -> int:
         """Half of what is free, but no more than a laptop can spare for a model of this size."""
-        free = int(psutil.virtual_memory().available)
+        free = usable_memory(psutil.virtual_memory().available)
         return min(free // 2, max(_SMALL_CACHE_BYTES, 2 * weight_bytes)) if weight_bytes else free
 
     def cache(self, layers: int, blocks: int, heads: Heads) -> Pages:

@@ -16,10 +16,10 @@ from enum import IntEnum
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import literal_unroll, types
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from reprise_kernels.compiling import cached, compiled
@@ -92,7 +92,14 @@ def kernel(arguments: type) -> Callable[[Callable[..., None]], Any]:
     writes to it during the call, so a task can leave work there for the next.
     """
     signature = types.void(_struct_type(arguments), _struct_type(View), types.int64, types.CPointer(types.float32))
-    return lambda function: cached(numba.cfunc(signature, cache=True, error_model="numpy"), function)
+
+    def compile_kernel(function: Callable[..., None]) -> Any:
+        # `numba.cfunc` would compile at once, before it could be given our cache.
+        callback = cached(CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"}))
+        callback.compile()
+        return callback
+
+    return compile_kernel
 
 
 @intrinsic
