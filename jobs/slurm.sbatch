@@ -2,6 +2,7 @@
 # usage: sbatch slurm.sbatch JOB.yaml DATE [key=value ...]
 #
 # The date is an argument, so a requeued job keeps it and resumes the same folder.
+# The job must run on the GPU that it is given. For a CPU partition, add the word engine.device=cpu.
 #   REPRISE_PYTHON  the interpreter (python3)
 #   REPRISE_TRIES   how often the job may start (10)
 #SBATCH --job-name=reprise
@@ -19,7 +20,7 @@ job=${1:?usage: sbatch slurm.sbatch JOB.yaml DATE [key=value ...]}
 date=${2:?give the scheduled date, such as 2026-12-25}
 shift 2
 
-"${REPRISE_PYTHON:-python3}" -m pipeline.run "job=$job" "date=$date" "$@" &
+"${REPRISE_PYTHON:-python3}" -m pipeline.run "job=$job" "date=$date" engine.device=cuda "$@" &
 child=$!
 # USR1 says that the time limit is near. TERM is scancel or a preemption, after which Slurm itself decides.
 cancelled=''

@@ -70,6 +70,7 @@ def test_slurm_is_asked_to_requeue_after_a_failure_or_near_the_time_limit(tmp_pa
         wait_for(stage.notes)
         script.send_signal(sent)
     assert (script.wait(60), stage.notes("requeued")) == (code, ["requeue 7"] * requeued)
+    assert stage.notes() == ["-m pipeline.run job=a.yaml date=2026-01-02 engine.device=cuda"]
 
 
 def test_cron_systemd_and_kuberay_name_files_that_exist(tmp_path):

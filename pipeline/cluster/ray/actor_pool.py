@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -58,6 +59,11 @@ class RayPool:
         self._last_warning = ""
 
     def __enter__(self) -> RayPool:
+        if self._config.address and self._spec.engine.device == "auto" and not any(n.gpus for n in _live_nodes()):
+            log.warning(
+                "The cluster has no GPU now, so the job asks for CPU workers. Set engine.device=cuda to make an "
+                "autoscaler add GPUs, or engine.device=cpu if CPUs are meant."
+            )
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -232,8 +238,9 @@ def _actor(kind: type, **options: Any) -> Any:
 
 
 def _live_nodes() -> list[Node]:
+    has_cuda = sys.platform != "darwin"  # Ray counts Apple silicon's GPU too
     return [
-        Node(node["NodeID"], node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0))
+        Node(node["NodeID"], node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0) if has_cuda else 0)
         for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
         if node["Alive"]
     ]

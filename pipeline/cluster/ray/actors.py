@@ -29,6 +29,8 @@ class WorkerActor:
         # A node may declare fewer CPUs than it has, and then a share of its real cores would be too many.
         if not embedded and not resources.gpus and spec.engine.threads is None:
             spec = replace(spec, engine=replace(spec.engine, threads=max(int(resources.cpus), 1)))
+        if resources.gpus and spec.engine.device == "auto":  # so that a GPU which torch cannot use is an error
+            spec = replace(spec, engine=replace(spec.engine, device="cuda"))
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
         def sync(request: SyncRequest) -> SyncReply:

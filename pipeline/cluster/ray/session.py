@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,6 +48,7 @@ _IDLE_AGENT = (
     "--dashboard_agent_listen_port=-1",
 )
 _PIPE_TO_AGENTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
+_MAX_FOLDER_BYTES = 39  # Ray adds up to 64 for a socket, whose path may have 103 on macOS and 107 on Linux
 
 
 @contextlib.contextmanager
@@ -66,11 +68,11 @@ def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
             log.warning("RAY_ADDRESS is set, but the job starts a Ray of its own. To join, set executor.address=auto.")
     import ray
 
-    earlier = set(psutil.Process().children())
+    earlier, links = set(psutil.Process().children()), contextlib.ExitStack()
     try:
         with handlers_kept():
             if config.address is None:
-                _start_embedded(ray, resources)
+                _start_embedded(ray, resources, links.enter_context(_short_path_to_rays_folder()))
             else:
                 _join(ray, config.address)
         agents = [process for process in _started_since(earlier) if _command_has(process, "agent")]
@@ -82,9 +84,29 @@ def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        links.close()
 
 
-def _start_embedded(ray: Any, resources: dict[str, Any]) -> None:
+@contextlib.contextmanager
+def _short_path_to_rays_folder() -> Iterator[str]:
+    """Ray's files stay in the temporary folder. If that path is too long for a socket, it gets a link in /tmp."""
+    folder = os.path.abspath(os.path.join(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray"))
+    with contextlib.ExitStack() as cleanup:
+        if len(os.fsencode(folder)) > _MAX_FOLDER_BYTES:
+            try:
+                os.makedirs(folder, exist_ok=True)
+                link = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory(None, "reprise-", "/tmp")), "ray")
+                os.symlink(folder, link)
+            except OSError as error:
+                raise UsageError(
+                    f"{folder} is too long a path for Ray's sockets, and no link to it can be made: {error}. "
+                    "Set RAY_TMPDIR to a short path that can be written, or use executor=local."
+                ) from None
+            folder = link
+        yield folder
+
+
+def _start_embedded(ray: Any, resources: dict[str, Any], folder: str) -> None:
     try:
         from ray._private import services
         from ray._private.node import Node
@@ -101,7 +123,7 @@ def _start_embedded(ray: Any, resources: dict[str, Any]) -> None:
             for method in _NOT_STARTED:
                 patches.enter_context(_patched(Node, method, lambda *_, **__: None))
             patches.enter_context(_patched(services, "start_ray_process", start_with_an_idle_agent))
-            ray.init("local", job_config=_job_config(), **_EMBEDDED, **resources, **_NO_LOGS)
+            ray.init("local", job_config=_job_config(), _temp_dir=folder, **_EMBEDDED, **resources, **_NO_LOGS)
     except Exception as error:
         raise JobError(
             f"Ray {ray.__version__} did not start: {str(error).rstrip('.')}. Install the version in constraints.txt, "
@@ -131,7 +153,12 @@ def _join(ray: Any, address: str) -> None:
         if port.isdigit():  # Ray itself would try for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         ray.init(address, job_config=_job_config(), **_NO_LOGS)
-    except (OSError, OverflowError, ValueError, ray.exceptions.RayError) as error:
+    except (OSError, OverflowError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        if str(error).startswith("Version mismatch"):  # Ray's message has both sides' versions
+            raise UsageError(
+                f"Cannot join the Ray cluster at executor.address={address}. {' '.join(str(error).split())}. "
+                "Run the job with the cluster's versions of Ray and Python."
+            ) from None
         raise JobError(
             f"Cannot join the Ray cluster at executor.address={address}: {str(error).rstrip('.')}. "
             "Check that it is running, or leave the key out for an embedded Ray."

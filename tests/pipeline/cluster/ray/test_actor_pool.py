@@ -1,21 +1,80 @@
 """Jobs on one real Ray cluster, which declares two GPUs that are not there."""
 
+import os
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
 import psutil
 import pytest
 
 from pipeline.cluster.executor_config import RayConfig
 from pipeline.cluster.ray.session import ray_session
-from tests.support.jobs import questions
+from pipeline.engine.engine_config import EngineConfig
+from tests.support.jobs import ROOT, questions
 
 JOB = ("sampling.n=2", "sampling.logprobs=1", "sampling.max_tokens=48", "output.shard_rows=4", "engine.max_sequences=2")
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def long_tmpdir(tmp_path_factory):
+    return tmp_path_factory.mktemp("x" * 100)
+
+
+@pytest.fixture(scope="module")
+def cluster(long_tmpdir):
     """Gives the processes that it is made of."""
     earlier = set(psutil.Process().children(recursive=True))
-    with ray_session(RayConfig(), num_cpus=2, num_gpus=2):
-        yield set(psutil.Process().children(recursive=True)) - earlier
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", str(long_tmpdir))
+        patch.setattr(tempfile, "tempdir", None)
+        with ray_session(RayConfig(), num_cpus=2, num_gpus=2):
+            patch.undo()
+            yield set(psutil.Process().children(recursive=True)) - earlier
+
+
+def test_an_embedded_ray_keeps_its_files_in_a_tmpdir_that_is_too_long_for_a_socket(cluster, long_tmpdir):
+    assert list(long_tmpdir.glob("ray/session_2*/logs/raylet.out"))
+
+
+def test_a_cluster_of_other_versions_is_refused_with_both(cluster):
+    import ray
+
+    script = f"""
+import ray._private.utils, pipeline.cluster.ray.session as session, pipeline.command as command
+ray._private.utils.compute_version_info = lambda: ("2.1.0", "3.9.1")
+config = session.RayConfig(address={ray.get_runtime_context().gcs_address!r})
+command.leave(command.guarded(session.ray_session(config).__enter__))
+"""
+    env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/kernels"}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=False)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+    assert f"Ray: {ray.__version__} Python: {sys.version.split()[0]}" in done.stderr
+    assert "Ray: 2.1.0 Python: 3.9.1" in done.stderr
+
+
+def test_a_gpu_that_ray_offers_and_torch_cannot_use_is_an_error(jobs, cluster, capsys):
+    import torch
+
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a GPU")
+    jobs.run(questions(1), "executor=ray", "engine.device=auto", "drafter=none", expect=2)
+    assert "sees no GPU" in capsys.readouterr().err
+
+
+def test_apple_silicons_gpu_is_not_counted_and_a_cluster_without_gpus_names_the_key(cluster, monkeypatch, caplog):
+    from pipeline.cluster.ray import actor_pool
+
+    def warns(device):
+        caplog.clear()
+        with actor_pool.RayPool(RayConfig(address="auto"), SimpleNamespace(engine=EngineConfig(device=device))):
+            return "asks for CPU workers. Set engine.device=cuda" in caplog.text
+
+    assert not warns("auto")
+    monkeypatch.setattr(actor_pool, "sys", SimpleNamespace(platform="darwin"))
+    assert [(node.cpus, node.gpus) for node in actor_pool._live_nodes()] == [(2, 0)]
+    assert (warns("auto"), warns("cpu")) == (True, False)
 
 
 def test_an_embedded_ray_listens_on_loopback_only_and_lacks_the_process_that_asks_for_cloud_metadata(cluster):
