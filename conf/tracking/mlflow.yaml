@@ -1,5 +1,7 @@
 # One MLflow run for each job.
 kind: mlflow
 uri: null
-experiment: reprise
+experiment: null
+run_name: null
+tags: {}
 report: true

@@ -27,7 +27,7 @@ def run_job(config: JobConfig, folder: RunFolder) -> tuple[AttemptResult, dict[s
         observers: list[Observer] = [ProgressDisplay(), exports]
         if isinstance(config.tracking, MlflowConfig):
             report = partial(render_sampled, folder, job.tokenizer)
-            observers.append(MlflowRun(config.tracking, job.manifest.identity, report))
+            observers.append(MlflowRun(config.tracking, job.manifest, report))
         result = execute(job, config.executor, Observers(*observers))
     exports.write_missing()
     return result, exports.written
@@ -46,7 +46,7 @@ def run_and_report(config: JobConfig, folder: RunFolder) -> tuple[str, int]:
         lines.append(f"Reused: {summary['reused']:,} of the completions, whose tokens are not counted above")
     if summary["errors"]:
         lines.append(f"Errors: {summary['errors']:,} of the completions, in the `error` column. The first rows:")
-        lines += [f"  id {entry['id']!r}: {entry['error']:.200}" for entry in summary["first_errors"]]
+        lines += [f"  id {entry['id']!r}: {' '.join(entry['error'].split()):.200}" for entry in summary["first_errors"]]
     if shared := summary["replication"]:
         lines.append(
             f"Shared suffix cache: {shared['sent_tokens']:,} tokens sent, {shared['received_tokens']:,} received, "

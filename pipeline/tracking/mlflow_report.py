@@ -9,8 +9,9 @@ from pathlib import Path
 from pipeline.data.store.credentials import redact, redact_from
 from pipeline.data.store.manifest import Manifest
 from pipeline.errors import JobError
-from pipeline.tracking.mlflow_run import RUN_TAG, set_mlflow_environment, tracking_uri
+from pipeline.tracking.mlflow_store import open_client, set_mlflow_environment, sqlite_file, tracking_uri
 from pipeline.tracking.report import REPORT_FILE
+from pipeline.tracking.tracking_config import DEFAULT_EXPERIMENT, RUN_TAG
 
 _LOGINS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_AUTH", "MLFLOW_TRACKING_AWS_SIGV4")
 
@@ -19,16 +20,14 @@ def log_report(manifest: Manifest, page: str, uri: str | None) -> str:
     """Returns where it went, in words. Raises JobError. No store, experiment or run is ever created."""
     uri = uri or _uri_of(manifest)
     try:
-        if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///").partition("?")[0]).is_file():
+        if (file := sqlite_file(uri)) and not (file.is_file() and file.stat().st_size):
             raise LookupError("there is no such file")
         set_mlflow_environment()
-        from mlflow import MlflowClient
-
-        client = MlflowClient(uri)
-        own = client.get_experiment_by_name(manifest.job.get("tracking.experiment") or "reprise")
+        client = open_client(uri)
+        own = client.get_experiment_by_name(manifest.job.get("tracking.experiment") or DEFAULT_EXPERIMENT)
         mark = f"tags.`{RUN_TAG}` = '{re.sub('[^0-9a-f]', '', manifest.id)}'"
         found = list(client.search_runs([own.experiment_id], mark)) if own else []
-        if not found:  # a later attempt may have named another experiment
+        if not found:  # the environment or a later attempt may have named another experiment
             found = client.search_runs([each.experiment_id for each in client.search_experiments()], mark)
         if not found:
             raise LookupError("it has no run of this job")

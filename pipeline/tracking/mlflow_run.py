@@ -9,18 +9,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from pipeline.data.store.credentials import redact
+from pipeline.data.store.manifest import Manifest
 from pipeline.tracking.metrics import Point, RateMeter, final_points
+from pipeline.tracking.mlflow_store import StoreError, open_client, set_mlflow_environment, tracking_uri
 from pipeline.tracking.observer import Observer, Progress
 from pipeline.tracking.report import REPORT_FILE
-from pipeline.tracking.tracking_config import MlflowConfig
+from pipeline.tracking.settings import settings_in_force
+from pipeline.tracking.tracking_config import DEFAULT_EXPERIMENT, RUN_TAG, MlflowConfig
 
 log = logging.getLogger(__name__)
 
-RUN_TAG = "reprise.run"  # holds the id in the run folder's manifest
 _SEND_S = 5.0
 _MAX_BACKOFF_S = 120.0
 _CLOSE_TIMEOUT_S = 60.0  # for the first use of a SQLite file, which has to be built
@@ -29,33 +30,15 @@ _SLOW_CALL_S = 5.0
 _MAX_QUEUED = 100_000  # points, while the server is away; the oldest go first
 _BATCH = 1000
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # its page opens on runs, not on traces
-_ENVIRONMENT = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_DISABLE_AGENT_HINT": "true",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-}
-
-
-def tracking_uri(given: str | None) -> str:
-    return given or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').resolve()}"
-
-
-def set_mlflow_environment() -> None:
-    """Call this before MLflow is imported. What the user has set stays."""
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
 
 
 class MlflowRun(Observer):
     """What cannot be sent is kept and tried again, so a server that comes back gets all of it."""
 
-    def __init__(self, config: MlflowConfig, identity: Mapping[str, Any], report: Callable[[], str]) -> None:
+    def __init__(self, config: MlflowConfig, manifest: Manifest, report: Callable[[], str]) -> None:
         """`report` makes the page of the finished run."""
-        self._experiment, self._identity, self._uri = config.experiment, identity, tracking_uri(config.uri)
+        self._config, self._uri = config, tracking_uri(config.uri)
+        self._identity, self._settings = manifest.identity, settings_in_force(manifest)
         self._report = report if config.report else None
         self._meter = RateMeter()
         # Each with its time in milliseconds, and whether its step is a second of the job.
@@ -132,21 +115,46 @@ class MlflowRun(Observer):
             self._call_began = None
 
     def _open(self, run_id: str, folder: str) -> None:
-        from mlflow import MlflowClient
-
-        self._client = self._client or MlflowClient(self._uri)
-        found = self._call("get_experiment_by_name", self._experiment)
-        experiment = (
-            found.experiment_id if found else self._call("create_experiment", self._experiment, tags=_EXPERIMENT_TAGS)
-        )
-        for earlier in self._call("search_runs", [experiment], f"tags.`{RUN_TAG}` = '{run_id}'", max_results=1):
-            self._call("update_run", earlier.info.run_id, status="RUNNING")
+        self._client = self._client or open_client(self._uri)
+        config, experiment = self._config, self._experiment()
+        if experiment.lifecycle_stage == "deleted":
+            raise StoreError(
+                f"the experiment {experiment.name!r} is deleted. Set another tracking.experiment, or run "
+                f"`mlflow experiments restore --experiment-id {experiment.experiment_id}` on this store."
+            )
+        mark = f"tags.`{RUN_TAG}` = '{run_id}'"
+        for earlier in self._call("search_runs", [experiment.experiment_id], mark, max_results=1):
+            self._call("update_run", earlier.info.run_id, status="RUNNING", name=config.run_name)
+            self._set_tags(earlier.info.run_id, config.tags)
             self._earlier_attempts_s = round(earlier.data.metrics.get("seconds", -1)) + 1
             self._run, self._described = earlier.info.run_id, bool(earlier.data.params)
             return
-        name = "/".join(folder.partition("?")[0].split("/")[-2:])
+        folders_name = "/".join(folder.partition("?")[0].split("/")[-2:])
+        name = config.run_name or config.tags.get("mlflow.runName") or folders_name
         tags = {RUN_TAG: run_id, "folder": folder, "mlflow.source.name": "pipeline.run", "mlflow.source.type": "JOB"}
-        self._run = self._call("create_run", experiment, self._began_ms, tags=tags, run_name=name).info.run_id
+        tags |= config.tags | {"mlflow.runName": name}
+        self._run = self._call("create_run", experiment.experiment_id, self._began_ms, tags, name).info.run_id
+
+    def _experiment(self) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        name = self._config.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if not name and (number := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            return self._call("get_experiment", number)
+        name = name or DEFAULT_EXPERIMENT
+        if found := self._call("get_experiment_by_name", name):
+            return found
+        try:
+            self._call("create_experiment", name, tags=_EXPERIMENT_TAGS)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another job was quicker
+                raise
+        return self._call("get_experiment_by_name", name)
+
+    def _set_tags(self, run: str, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        self._call("log_batch", run, tags=[RunTag(*tag) for tag in tags.items()])
 
     def _describe(self, job: Mapping[str, Any]) -> None:
         """The parameters go last, as they mark the run as described."""
@@ -162,11 +170,10 @@ class MlflowRun(Observer):
             profile=json.dumps({"num_rows": self._identity["input.rows"]}),
         )
         self._call("log_inputs", self._run, [DatasetInput(dataset, [InputTag("mlflow.data.context", "prompts")])])
-        given = {key: value for key, value in job.items() if value is not None}
-        keys = {key: value for key, value in given.items() if key not in ("job", "date")}
+        keys = {key: value for key, value in job.items() if value is not None and key not in ("job", "date")}
         keys["seed"] = self._identity["seed"]
         self._attach(yaml.safe_dump(keys, allow_unicode=True, sort_keys=False), "config.yaml")
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in (given | keys).items()}
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in self._settings.items()}
         self._call("log_batch", self._run, params=[Param(key, text[:6000]) for key, text in texts.items()])
         self._described = True
 
@@ -183,10 +190,8 @@ class MlflowRun(Observer):
             self._batch = []
 
     def _close(self) -> None:
-        from mlflow.entities import RunTag
-
         if self._summary:
-            self._call("log_batch", self._run, tags=[RunTag(*tag) for tag in self._tags.items()])
+            self._set_tags(self._run, self._tags)
             self._attach(json.dumps(self._summary, indent=2), "summary.json")
         self._call("set_terminated", self._run, self._status)
         if self._summary and self._report:  # last, so that no fault or delay of its can cost anything else

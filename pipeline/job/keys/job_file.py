@@ -46,6 +46,8 @@ class FileEntry(Setting):
         node = self.node
         if node.tag.endswith(":null"):
             return None if wanted is None or wanted.optional else DEFAULT
+        if wanted and wanted.type is dict and wanted.item is str and isinstance(node, yaml.MappingNode):
+            return {str(name.value): self._scalar(item, KeyType(str)) for name, item in node.value}
         if wanted is None or (wanted.type is dict and not isinstance(node, yaml.ScalarNode)):
             try:
                 value = _untyped(node)

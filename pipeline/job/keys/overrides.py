@@ -26,7 +26,7 @@ from pipeline.job.keys.composed import (
 from pipeline.job.keys.composer import Composer, has_hydra_folder
 from pipeline.job.keys.job_file import FileEntry, read_job_file
 from pipeline.job.keys.quoting import literal
-from pipeline.job.keys.schema import Schema, kinds_with_key
+from pipeline.job.keys.schema import KeyType, Schema, kinds_with_key
 from pipeline.job.keys.setting import PythonKey, Setting, Word, last_text
 from pipeline.job.keys.values import DEFAULT
 
@@ -122,13 +122,16 @@ def _read(settings: list[Setting], schema: Schema, variables: set[str]) -> tuple
     for setting in settings:
         key = setting.key
         parent, _, entry = key.rpartition(".")
+        if key.startswith("tracking.tags."):  # a tag's name may have dots
+            parent, entry = "tracking.tags", key.removeprefix("tracking.tags.")
         with setting.located():
             if key in schema.types:
                 value = setting.read(schema.types[key])
                 values[key] = schema.defaults[key] if value is DEFAULT else value
                 edits.pop(key, None)
             elif parent in schema.types and schema.types[parent].type is dict:
-                edits.setdefault(parent, {})[entry] = setting.read(None)
+                holds_texts = schema.types[parent].item is str and not isinstance(setting, PythonKey)
+                edits.setdefault(parent, {})[entry] = setting.read(KeyType(str) if holds_texts else None)
             elif key.partition(".")[0] in variables:
                 value = setting.read(None)
                 values[key] = None if value is DEFAULT else value

@@ -21,7 +21,8 @@ from pipeline.job.keys.schema import KeyType
 DEFAULT: Any = object()  # a value that resets its key to the default
 # Text keys for which `null` could only mean "unset". For the others, such as dataset.system, it is ordinary text.
 _UNSET_BY_NULL = (
-    *("job", "date", "output.dir", "executor.address", "tracking.uri", "model.revision"),
+    *("job", "date", "output.dir", "executor.address", "model.revision"),
+    *(f"tracking.{key}" for key in ("uri", "experiment", "run_name")),
     *(f"dataset.{key}" for key in ("path", "name", "config", "split", "revision", "prompt", "template", "format")),
 )
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
@@ -57,7 +58,7 @@ def parse_value(key: str, text: str, wanted: KeyType) -> Any:
         value = _parse_object(key, text) if wanted.type is dict else _parse_list(key, text, wanted.item)
     if wanted.item is str and isinstance(value, list):
         value = [json.dumps(item) if item is None or isinstance(item, bool) else item for item in value]
-    elif wanted.item is str and not from_file and not isinstance(value, str):
+    elif wanted.item is str and wanted.type is list and not from_file and not isinstance(value, str):
         value = text  # one item that happens to be JSON, such as `{}`
     return check_value(key, value, wanted)
 

@@ -20,6 +20,7 @@ from pipeline.model.tokenizer import Tokenizer
 from pipeline.tracking.report.finish_counts import FinishCounts
 from pipeline.tracking.report.samples import samples, spread
 from pipeline.tracking.report.worker_rates import WorkerRates
+from pipeline.tracking.settings import settings_in_force
 
 _MAX_WORKERS = 200
 _SAMPLED_COMPLETIONS = 20_000
@@ -55,6 +56,7 @@ def render(run: Run, tokenizer: Tokenizer | None, *, max_read: int | None = None
         name=run.folder.root.name,
         model=model_name(run),
         manifest=manifest,
+        settings=settings_in_force(manifest),
         finished=run.summary is not None,
         summary=summary,
         finishes=finishes,

@@ -1,5 +1,6 @@
 import json
 import os
+import secrets
 import signal
 import socket
 import threading
@@ -11,10 +12,13 @@ from pathlib import Path
 import pytest
 
 from pipeline import report
+from pipeline.command import terminal
+from pipeline.data.store.reader import open_run
 from pipeline.engine.engine import Engine
 from pipeline.run import main
 from pipeline.tracking import metrics, mlflow_run
 from pipeline.tracking.report import page
+from pipeline.tracking.tracking_config import MlflowConfig
 from tests.support.jobs import Result, questions
 
 LONG_JOB = (questions(4), "sampling.max_tokens=400", "sampling.ignore_eos=true", "engine.max_sequences=1")
@@ -33,12 +37,12 @@ class Experiment:
         from mlflow import MlflowClient
 
         self.client = MlflowClient(uri)
-        self._id = self.client.create_experiment(name)
+        self.id = self.client.create_experiment(name)
         self.words = "tracking=mlflow", f"tracking.uri={uri}", f"tracking.experiment={name}"
 
     @property
     def runs(self):
-        return self.client.search_runs([self._id], order_by=["start_time ASC"])
+        return self.client.search_runs([self.id], order_by=["start_time ASC"])
 
     def series(self, name):
         points = [point for run in self.runs for point in self.client.get_metric_history(run.info.run_id, name)]
@@ -78,6 +82,8 @@ def test_a_sweep_over_drafters_gives_runs_that_hold_each_jobs_figures(jobs, expe
     summary, figures = stored.summary, run.data.metrics
     assert (run.info.status, run.info.run_name) == ("FINISHED", f"{root.name}/1-drafter-suffix")
     assert {each.data.tags["digest"] for each in experiment.runs} == {summary["digest"]}
+    in_force = [run.data.params[key] for key in ("sampling.temperature", "sampling.top_p", "model.dtype")]
+    assert in_force == ["the dataset's", "1.0", "bfloat16"]
     assert run.data.tags["fingerprint"] == stored.manifest["fingerprint"]
     assert {"tokens_per_s", "tokens_per_step", "acceptance_rate", "kv_use"} <= figures.keys()
     assert (figures["progress"], figures["summary/tokens_per_step"]) == (1, summary["tokens_per_step"])
@@ -128,14 +134,41 @@ def test_one_run_follows_a_job_through_a_stop_a_failure_and_a_resume(jobs, exper
         os.kill(os.getpid(), signal.SIGTERM)
 
     with meanwhile(interrupt):
-        folder = jobs.run(*LONG_JOB, *experiment.words, expect=143).folder
-    assert [run.info.status for run in experiment.runs] == ["KILLED"]
+        named = "tracking.run_name=it's $x", "tracking.tags={team:evals,try:1}"
+        folder = jobs.run(*LONG_JOB, *experiment.words, *named, expect=143).folder
+    assert [(run.info.status, run.info.run_name) for run in experiment.runs] == [("KILLED", "it's $x")]
     jobs.run(*LONG_JOB, *experiment.words, "engine.kv_cache_gb=0.00004", folder=folder, expect=1)
     assert [run.info.status for run in experiment.runs] == ["FAILED"]
-    jobs.run(*LONG_JOB, *experiment.words, "drafter=none", folder=folder)
-    assert [run.info.status for run in experiment.runs] == ["FINISHED"]
+    jobs.run(*LONG_JOB, *experiment.words, "drafter=none", "tracking.tags.try=3", folder=folder)
+    [run] = experiment.runs
+    assert (run.info.status, run.info.run_name) == ("FINISHED", "it's $x")
+    assert run.data.tags.items() >= {"team": "evals", "try": "3"}.items()
+    assert run.data.params["sampling.temperature"] == "1.0"
     steps = [point.step for point in experiment.series("progress")]
     assert steps == sorted(steps)
+
+
+def test_the_environment_may_name_the_experiment_and_a_deleted_one_gets_its_remedy(
+    jobs, server, experiment, request, monkeypatch, capsys
+):
+    folder = jobs.run(questions(1), "tracking=none").folder
+
+    def track(**keys):
+        run = open_run(folder)
+        tracker = mlflow_run.MlflowRun(MlflowConfig(server.uri, **keys), run.manifest, str)
+        tracker.start(secrets.token_hex(), run.manifest.job, str(folder))
+        tracker.finish("", run.summary)
+        return len(experiment.runs)
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment.id)
+    assert track() == 1
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", request.node.name)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")
+    assert (track(), track(experiment="another")) == (2, 2)
+    experiment.client.delete_experiment(experiment.id)
+    with terminal():
+        track()
+    assert f"`mlflow experiments restore --experiment-id {experiment.id}`" in capsys.readouterr().err
 
 
 def test_a_server_that_hangs_and_comes_back_gets_everything(jobs, server, experiment, caplog, monkeypatch):

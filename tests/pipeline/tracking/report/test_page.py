@@ -151,3 +151,8 @@ def test_the_page_goes_where_it_is_asked_never_over_the_run_and_is_removed_when_
     (run.folder / "summary.json").unlink()
     jobs.run(file, folder=run.folder)
     assert not (run.folder / "report.html").exists()
+
+
+def test_the_settings_include_the_defaults_in_force(jobs):
+    shown = dict(re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", report(jobs.run(questions(1)).folder).read_text()))
+    assert [shown[f"sampling.{key}"] for key in ("temperature", "top_k", "max_tokens")] == ["1.0", "0", "24"]
