@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from pipeline.command import PROGRAM, leave
+from pipeline.command import PROGRAM, leave, print_help
 
 COMMANDS = {
     "run": "Run or resume a job.",
@@ -34,11 +34,9 @@ def main(argv: Sequence[str]) -> int:
     if command == "--version":
         from importlib.metadata import version
 
-        print(PROGRAM, version("reprise-gen"))
-        return 0
+        return print_help(f"{PROGRAM} {version('reprise-gen')}")
     if command in ("-h", "--help"):
-        print(_USAGE)
-        return 0
+        return print_help(_USAGE)
     problem = "Keys follow the command `run`." if "=" in command else f"{command!r:.40} is not a command."
     print(f"Error: {problem}\n\n{_USAGE}" if command else _USAGE, file=sys.stderr)
     return 2

@@ -8,6 +8,7 @@ import io
 import logging
 import multiprocessing
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -22,7 +23,13 @@ from pipeline.signals import Stopped, stop_on_signals
 PROGRAM = "reprise"
 # New objects between garbage collections. At Python's own threshold, the collector takes a fifth of the imports' time.
 RARE_COLLECTIONS = 100_000
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line break
 _in_terminal = False
+
+
+def printable(text: str) -> str:
+    """Control characters in a user's data would be commands to the terminal."""
+    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def command_line(command: str, *words: str) -> str:
@@ -51,19 +58,44 @@ def guarded(work: Callable[[], int], *, failure: int = 1, resume: Callable[[], s
     """The exit code of a command's work. `failure` is that of a JobError; `resume` gives the command that goes on."""
     try:
         with terminal():
-            return work()
+            code = work()
+            print(end="", flush=True)
+            return code
     except UsageError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         return 2
     except JobError as error:
-        print(f"Error: {error}" + (f"\nTo resume: {resume()}" if resume else ""), file=sys.stderr)
+        print(printable(f"Error: {error}") + (f"\nTo resume: {resume()}" if resume else ""), file=sys.stderr)
         return failure
     except Stopped as stop:
         print("\nStopped." + (f" To resume: {resume()}" if resume else ""), file=sys.stderr)
         return stop.exit_code
-    except BrokenPipeError:
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # that is a reader such as `head`, which has seen enough
+            if _stdout_works():
+                raise
+            print(f"Error: Cannot write to stdout: {error.strerror}. Make room, or redirect it.", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
         return failure
+
+
+def print_help(text: str) -> int:
+    """Returns the exit code."""
+
+    def write() -> int:
+        print(text)
+        return 0
+
+    return guarded(write)
+
+
+def _stdout_works() -> bool:
+    """The error of a failed write does not name its file."""
+    try:
+        print(flush=True)
+    except OSError:
+        return False
+    return True
 
 
 def leave(code: int) -> NoReturn:
@@ -102,4 +134,4 @@ def terminal() -> Iterator[None]:
 def _write_above_the_bar(level: int, text: str) -> None:
     from tqdm import tqdm
 
-    tqdm.write(("Warning: " if level >= logging.WARNING else "") + text, sys.stderr)
+    tqdm.write(("Warning: " if level >= logging.WARNING else "") + printable(text), sys.stderr)

@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pipeline.command import command_line, guarded, leave, parser_for
+from pipeline.command import command_line, guarded, leave, parser_for, print_help
 from pipeline.data.store.credentials import redact
 from pipeline.errors import UsageError
 from pipeline.job.job_config import PRIMARY_CONFIG
@@ -25,8 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = _parser()
     if {"-h", "--help"}.intersection(arguments):
-        print(f"{parser.format_help()}\n{describe_keys()}")
-        return 0
+        return print_help(f"{parser.format_help()}\n{describe_keys()}")
     return guarded(lambda: _run(parser, arguments), resume=lambda: command_line("run", *map(redact, arguments)))
 
 

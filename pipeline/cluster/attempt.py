@@ -58,7 +58,9 @@ def execute(job: Job, executor: ExecutorConfig, observer: Observer) -> AttemptRe
     """Run or resume a job. If this raises, every shard that was committed is kept for the next attempt."""
     folder, manifest = job.spec.folder, job.manifest
     summary = folder.read_summary() if manifest.numerics else None
-    if summary is not None:
+    if summary is not None and not _is_whole(summary):
+        log.warning("%s is damaged, and is made again.", folder.root / "summary.json")
+    elif summary is not None:
         _, pending = _scan_shards(folder, manifest, quietly=True)
         if not pending:
             return AttemptResult(manifest, summary, fresh=False)
@@ -188,6 +190,12 @@ class _Attempt:
     def _save_timeline(self) -> None:
         if self._timeline.begun:
             self._folder.write_attempt(self._number, self._timeline.as_json())
+
+
+def _is_whole(summary: dict[str, Any]) -> bool:
+    """Whether it has each figure, with its type."""
+    expected: dict[str, Any] = Totals().summary() | {"seconds": 0.0, "replication": {}}
+    return all(isinstance(summary.get(key), type(value)) for key, value in expected.items())
 
 
 def _scan_shards(folder: RunFolder, manifest: Manifest, *, quietly: bool = False) -> tuple[Totals, list[int]]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.command import printable
 from pipeline.data.sample import Sample
 from pipeline.data.store.folder import RunFolder
 from pipeline.engine.request import checked_prompt
@@ -60,7 +60,7 @@ class _PromptStats:
         if error:
             self.failed += 1
             if len(self.errors) < _ERRORS_SHOWN:
-                self.errors.append(f"  id {sample.id!r}: {_printable(error):.200}")
+                self.errors.append(f"  id {sample.id!r}: {' '.join(error.split()):.200}")
 
     def _count(self, sample: Sample, model: JobModel) -> None:
         checkpoint, renderer = model.checkpoint, model.renderer
@@ -75,10 +75,5 @@ class _PromptStats:
         if len(self.prompts) < _PROMPTS_SHOWN:
             if len(text) > _CHARS_SHOWN:
                 text = f"{text[: _CHARS_SHOWN // 2]} [...] {text[-_CHARS_SHOWN // 2 :]}"
-            shown = textwrap.indent(_printable(text), "  ")
+            shown = textwrap.indent(printable(text), "  ")
             self.prompts.append(f"Prompt of id {sample.id!r} ({len(tokens):,} tokens):\n{shown}")
-
-
-def _printable(text: str) -> str:
-    """Control characters would be commands to the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -16,7 +16,7 @@ from hydra.core.utils import JobReturn
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.command import terminal
+from pipeline.command import printable, terminal
 from pipeline.job.job_config import PRIMARY_CONFIG, JobConfig, dated_folder
 from pipeline.job.keys.composed import job_config_of
 from pipeline.job.keys.composer import Composer, has_hydra_folder, hydra_errors
@@ -132,5 +132,5 @@ class Application:
             print(f"Job {hydra.job.num}: {shlex.join(hydra.job.swept)}", flush=True)
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its events, and stdout is for results
             report, errors = dry_run(job, folder) if job.dry_run else run_and_report(job, folder)
-        print(report, flush=True)
+        print(printable(report), flush=True)
         return errors

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # takes the place of the default one for chats with tools
@@ -50,6 +53,7 @@ def fetch_weights(name: str, folder: Path, commit: str | None, key: str) -> list
     """The safetensors files of a located checkpoint, downloaded if they are not here yet."""
     files = weight_files(folder)
     if commit and not all(file.is_file() for file in files):
+        log.info("Downloading the weights of %s into %s.", name, folder.parents[1])
         _download(name, commit, [str(file.relative_to(folder)) for file in files], key, progress=True)
     for file in files:
         if not file.is_file():
@@ -94,8 +98,9 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def sha256(file: Path) -> str:
     """The hub's cache names a large file by this hash, which saves reading many gigabytes."""
-    target = file.resolve()
-    if target.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", target.name):
-        return target.name
+    if file.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", file.name):
+        return file.name
+    if file.is_symlink():  # one link at a time: a blob may be a link too, to a file named by its Xet hash
+        return sha256(file.parent / file.readlink())
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

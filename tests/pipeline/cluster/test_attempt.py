@@ -1,6 +1,7 @@
 """What a resumed job makes of a folder that has come to harm."""
 
 import errno
+import json
 import os
 
 import pytest
@@ -37,6 +38,15 @@ def test_a_driver_killed_after_its_last_part_needs_no_worker_to_finish(jobs, mon
     (run.folder / "summary.json").unlink()
     monkeypatch.setattr("pipeline.cluster.attempt.open_pool", None)
     assert jobs.run(*JOB, folder=run.folder).summary == summary
+
+
+def test_a_summary_that_lacks_a_figure_is_made_again(jobs, capsys):
+    run = jobs.run(*JOB)
+    summary = run.summary
+    for damaged in ({}, summary | {"seconds": None}):
+        (run.folder / "summary.json").write_text(json.dumps(damaged))
+        assert jobs.run(*JOB, folder=run.folder).summary == summary
+        assert "summary.json is damaged, and is made again" in capsys.readouterr().err
 
 
 def test_a_full_disk_leaves_no_partial_part_and_the_job_resumes(jobs, monkeypatch, capsys):
