@@ -88,11 +88,12 @@ class GrammarCompiler:
                 source = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(choices)}")
             grammar = Grammar(partial(LLMatcher, self._vocabulary, source, log_level=0, limits=limits), rules)
         except ValueError as error:
-            raise SamplingParamsError(key, f"cannot be compiled: {_one_line(str(error))}") from None
-        if grammar.start.is_error():
+            cause = _one_line(str(error))
+        else:
+            if not grammar.start.is_error():
+                return grammar
             cause = _one_line(grammar.start.get_error())
-            raise SamplingParamsError(key, f"cannot be compiled: {explain(cause) if rules.rewrite_schemas else cause}")
-        return grammar
+        raise SamplingParamsError(key, f"cannot be compiled: {explain(cause) if rules.rewrite_schemas else cause}")
 
 
 def _one_line(message: str) -> str:

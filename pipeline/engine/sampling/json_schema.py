@@ -8,15 +8,15 @@ import re
 from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
+from pipeline.engine.sampling.one_of import Schema, rewrite_one_of
 from pipeline.engine.sampling.params import SamplingParamsError
-
-Schema = dict[str, Any]
 
 # llguidance recurses through both of these, and a stack overflow would end the process.
 MAX_DEPTH = 200
 MAX_PROPERTIES = 1000
+MAX_MIN_ITEMS = 100_000  # it writes each of them into the grammar
 _MAX_UNIQUE_ARRAYS = 1000
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties")
@@ -39,14 +39,21 @@ def prepare_schema(text: str) -> str:
     walk = _Walk(root)
     options = root.get("x-guidance")
     if not (isinstance(options, dict) and options.get("lenient")):
+        refers_to_a_branch = "/oneOf/" in text  # such a `$ref` would lead nowhere after the rewrite
         for schema in walk.schemas:
             _rewrite_format(schema)
             _rewrite_unique_items(schema, walk)
+            if not refers_to_a_branch:
+                rewrite_one_of(schema, walk.resolve)
     return json.dumps(root)
 
 
 def explain(message: str) -> str:
-    """llguidance's message, with the way around a keyword that it does not implement."""
+    """llguidance's message, with the way around a limit or a keyword that it does not implement."""
+    if "recursion limit exceeded" in message:
+        return "its JSON nests over 127 levels. Flatten it."
+    if message.startswith("schema too large") or "u16::MAX" in message:
+        return "it is too large for a grammar. Leave parts of it out."
     if "oneOf constraints" in message:
         message = "the branches of a oneOf may overlap, so an output could match two. Write anyOf."
     elif not re.search("Unimplemented keys|min/maxProperties", message):
@@ -66,27 +73,41 @@ class _Walk:
 
     def __init__(self, root: Schema) -> None:
         self.schemas: list[Schema] = []
-        self._root = root
-        self._named: dict[str, Schema] = {}  # by the `$ref` that gives its anchor or id
+        self._named: dict[str, Schema] = {"#": root}  # by the URI of its id or anchor
+        self._documents: dict[int, str] = {}  # by id(): the URI that its references are relative to
         self._heights: dict[int, int] = {}  # by id()
-        unvisited = [root]
-        while unvisited:
-            schema = unvisited.pop()
-            for key, prefix in (("$anchor", "#"), ("$id", ""), ("id", "")):
-                if isinstance(schema.get(key), str):
-                    self._named[prefix + schema[key]] = schema
-            unvisited += _subschemas(schema, _MAPS_OF_SCHEMAS + _DEFINITIONS)
+        self._index(root, "")
         self._visit(root, 1)
 
-    def target(self, schema: Schema) -> Schema | None:
+    def resolve(self, schema: Any) -> Schema:
+        return (self._target(schema) or schema) if isinstance(schema, dict) else {}
+
+    def _index(self, top: Schema, document: str) -> None:
+        unvisited = [(top, document)]
+        while unvisited:
+            schema, document = unvisited.pop()
+            for key, prefix in (("$id", ""), ("id", ""), ("$anchor", "#"), ("$dynamicAnchor", "#")):
+                if isinstance(schema.get(key), str):
+                    document, anchor = _locate(document, prefix + schema[key])
+                    self._named[f"{document}#{anchor}"] = schema
+            self._documents[id(schema)] = document
+            unvisited += [(child, document) for child in _subschemas(schema, _MAPS_OF_SCHEMAS + _DEFINITIONS)]
+
+    def _target(self, schema: Schema) -> Schema | None:
         """Of its `$ref`. One that leads nowhere is for llguidance to report."""
-        reference = schema.get("$ref")
-        if not isinstance(reference, str):
+        if not isinstance(schema.get("$ref"), str):
             return None
-        if reference in self._named:
-            return self._named[reference]
-        document, _, pointer = reference.partition("#")
-        found: Any = self._named.get(document) if document else self._root
+        document, pointer = _locate(self._documents.get(id(schema), ""), schema["$ref"])
+        if not pointer.startswith("/"):
+            return self._named.get(f"{document}#{pointer}") or self._named.get(f"#{pointer}" if pointer else "")
+        # `id` is a keyword in draft 4 only, so it may not have begun a document of its own.
+        found = self._follow(self._named.get(f"{document}#"), pointer) or self._follow(self._named["#"], pointer)
+        if found and id(found) not in self._documents:  # under a key that is no keyword, as OpenAPI's `components`
+            self._index(found, document)
+        return found
+
+    @staticmethod
+    def _follow(found: Any, pointer: str) -> Schema | None:
         try:
             for step in unquote(pointer).split("/")[1:]:
                 found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
@@ -101,15 +122,30 @@ class _Walk:
             raise SamplingParamsError("json_schema", f"nests over {MAX_DEPTH} levels, with each $ref. Flatten it.")
         if id(schema) in self._heights:
             return height
-        for key in ("properties", "required"):
-            if isinstance(schema.get(key), dict | list) and len(schema[key]) > MAX_PROPERTIES:
-                raise SamplingParamsError("json_schema", f"has an object of over {MAX_PROPERTIES:,} properties.")
+        _check_size(schema)
         self._heights[id(schema)] = 1  # for a reference back to it, which is not followed again
         self.schemas.append(schema)
-        for child in filter(None, [*_subschemas(schema, _MAPS_OF_SCHEMAS), self.target(schema)]):
+        for child in filter(None, [*_subschemas(schema, _MAPS_OF_SCHEMAS), self._target(schema)]):
             height = max(height, 1 + self._visit(child, depth + 1))
         self._heights[id(schema)] = height
         return height
+
+
+def _locate(document: str, reference: str) -> tuple[str, str]:
+    """The document and the fragment that a reference in this document names."""
+    path, _, fragment = reference.partition("#")
+    try:
+        return urljoin(document, path), fragment
+    except ValueError:
+        raise SamplingParamsError("json_schema", f"has {reference!r:.80}, which is no URI.") from None
+
+
+def _check_size(schema: Schema) -> None:
+    for key, kind in (("properties", dict), ("required", list), ("const", dict)):
+        if isinstance(schema.get(key), kind) and len(schema[key]) > MAX_PROPERTIES:
+            raise SamplingParamsError("json_schema", f"has an object of over {MAX_PROPERTIES:,} properties. Split it.")
+    if isinstance(schema.get("minItems"), int | float) and schema["minItems"] > MAX_MIN_ITEMS:
+        raise SamplingParamsError("json_schema", f"has a minItems of over {MAX_MIN_ITEMS:,}. Lower it.")
 
 
 def _rewrite_format(schema: Schema) -> None:
@@ -136,7 +172,7 @@ def _rewrite_unique_items(schema: Schema, walk: _Walk) -> None:
     items = schema.get("items")
     if not isinstance(items, dict) or schema.keys() & {"enum", "prefixItems"} or not isinstance(most, int | float):
         return
-    items = walk.target(items) or items
+    items = walk.resolve(items)
     values = [False, True] if items.get("type") == "boolean" and "enum" not in items else items.get("enum")
     if not isinstance(values, list) or schema.get("type") != "array" or len(values) > _MAX_UNIQUE_ARRAYS:
         return
