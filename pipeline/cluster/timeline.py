@@ -43,6 +43,7 @@ class Timeline:
             workers={worker: reports[worker].counters for worker in active},
             kv_use=sum(reports[worker].kv_use for worker in active) / max(len(active), 1),
             replication=self.replication(),
+            lengths=[lengths for worker in active if (lengths := reports[worker].lengths)],
         )
         if not self._points or progress.seconds >= self._points[-1]["seconds"] + self._spacing_s or done == self._total:
             tokens = {worker: counters.get("output_tokens", 0) for worker, counters in progress.workers.items()}

@@ -148,6 +148,7 @@ class Worker:
                 completions=routine.completions,
                 counters=asdict(engine.counters),
                 kv_use=engine.kv_use,
+                lengths=engine.output_lengths,
                 replication=asdict(replica.stats) if replica else {},
             )
             self._publish(report, urgent=urgent)

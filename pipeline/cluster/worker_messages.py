@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pipeline.data.store.stats import ShardStats
+from pipeline.engine.output_lengths import OutputLengths
 from pipeline.generation.task import ShardTask
 
 
@@ -40,6 +41,7 @@ class WorkerReport:
     completions: dict[int, int] = field(default_factory=dict)  # finished so far, by task
     counters: dict[str, int] = field(default_factory=dict)  # its `EngineStats`
     kv_use: float = 0.0
+    lengths: OutputLengths | None = None
     replication: dict[str, float] = field(default_factory=dict)  # its `ReplicaStats`
     logs: list[tuple[int, str]] = field(default_factory=list)  # level and text, since the last report
     failure: Exception | None = None  # a UsageError or a JobError

@@ -8,6 +8,7 @@ from time import perf_counter
 from drafters.protocol import Drafter
 from pipeline.engine.detokenizer import TextDecoder
 from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput
+from pipeline.engine.output_lengths import LengthCounter, OutputLengths
 from pipeline.engine.output_processor import OutputProcessor
 from pipeline.engine.request import Completion, EngineStats, Request, checked_prompt
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
@@ -41,6 +42,7 @@ class Engine:
             runner.sequences, TextDecoder(tokenizer, compiler.rules), self.counters
         )
         self._refused: list[Completion] = []
+        self._lengths = LengthCounter()
 
     @property
     def drafter(self) -> Drafter | None:
@@ -63,6 +65,11 @@ class Engine:
     @property
     def kv_use(self) -> float:
         return 1 - self.block_manager.pool.free / self.block_manager.pool.size
+
+    @property
+    def output_lengths(self) -> OutputLengths:
+        so_far = self._sequences.length - self._sequences.prompt_length
+        return self._lengths.snapshot(so_far[list(self._scheduler.started)])
 
     def submit(self, request: Request, *, urgent: bool = False) -> None:
         """Queue a request, at the front if it is urgent. One that cannot run comes back as an error."""
@@ -100,6 +107,7 @@ class Engine:
     def _start(self, state: RequestState) -> None:
         self._output_processor.open(state.seq_id, state.request)
         self._spec_decoder.start(state)
+        self._lengths.start(int(self._sequences.max_length[state.seq_id]) - len(state.prompt))
 
     def _finish(
         self, scheduled: SchedulerOutput, output: ModelRunnerOutput, accepted: AcceptedTokens
@@ -110,6 +118,7 @@ class Engine:
             seq_id = int(scheduled.seq_ids[i])
             request, error = self._scheduler.started[seq_id].request, output.grammar_errors.get(seq_id)
             completions.append(self._output_processor.completion(seq_id, request, accepted.status[i], error))
+            self._lengths.end(len(completions[-1].token_ids))
             self._close(seq_id)
         return completions
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from pipeline.engine.output_lengths import OutputLengths
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Progress:
     workers: Mapping[str, Mapping[str, int]]  # those of each worker that is at work
     kv_use: float  # their mean share of the KV cache in use
     replication: Mapping[str, float]  # empty if the suffix cache is not shared
+    lengths: Sequence[OutputLengths] = ()  # of each worker that is at work
 
 
 class Observer:

@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from pipeline.tracking.observer import Observer, Progress
+from pipeline.tracking.time_left import TimeLeft
 
 log = logging.getLogger(__name__)
 
@@ -17,35 +18,15 @@ _FIRST_LINE_S = 5.0
 _LINE_S = 30.0
 
 
-class EtaEstimator:
-    """Estimates the time left, with each completion in flight counted as half done."""
-
-    def __init__(self) -> None:
-        self._steps = self._passes = 0
-        self._in_flight = 0.0
-
-    def left(self, progress: Progress) -> float | None:
-        """None until half a batch has finished: the first to finish are the shortest, and say little of the rest."""
-        steps, passes = progress.counters.get("steps", 0), progress.counters.get("passes", 0)
-        if steps > self._steps:
-            self._in_flight = (passes - self._passes) / (steps - self._steps) * len(progress.workers)
-            self._steps, self._passes = steps, passes
-        finished, waiting = progress.completions - progress.earlier, progress.total - progress.completions
-        begun = min(self._in_flight, waiting) / 2
-        if not finished or finished < begun:
-            return None
-        return progress.seconds * (waiting - begun) / (finished + begun)
-
-
 class ProgressDisplay(Observer):
     def __init__(self) -> None:
-        self._eta = EtaEstimator()
+        self._time_left = TimeLeft()
         self._bar: tqdm[Any] | None = None
         self._line_due = _FIRST_LINE_S
 
     def update(self, progress: Progress) -> None:
         state = f"{progress.counters.get('output_tokens', 0) / max(progress.seconds, 1e-3):,.0f} tokens/s"
-        if (left := self._eta.left(progress)) is not None:
+        if (left := self._time_left.estimate(progress)) is not None:
             state += f", {tqdm.format_interval(left)} left"
         if sys.stderr.isatty():
             if self._bar is None:

@@ -1,0 +1,48 @@
+"""How long an engine's outputs get, counted in ranges of length. The time left is estimated from this."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+# Range i has the lengths above EDGES[i], up to EDGES[i + 1]. Each is about a fifth longer than the one before.
+EDGES = np.unique(np.append(0, np.round(2 ** np.arange(0, 20.25, 0.25)))).astype(np.int64)
+
+
+class OutputLengths(NamedTuple):
+    ended: int  # outputs
+    limit: int  # the most tokens that any output was allowed
+    stops: list[int]  # by range: outputs that ended in it, short of that limit
+    tokens: list[int]  # by range: tokens generated at those places in an output, also in one that still runs
+    running: list[int]  # by range: outputs that are that long now
+
+
+class LengthCounter:
+    def __init__(self) -> None:
+        self._ended = self._limit = 0
+        self._stops = np.zeros(len(EDGES) - 1, np.int64)
+        self._tokens = np.zeros(len(EDGES) - 1, np.int64)
+
+    def start(self, limit: int) -> None:
+        self._limit = max(self._limit, limit)
+
+    def end(self, length: int) -> None:
+        lengths = np.array([length])
+        self._ended += 1
+        self._tokens += _tokens_by_range(lengths)
+        if length < self._limit:
+            self._stops += _count_by_range(lengths)
+
+    def snapshot(self, running: np.ndarray) -> OutputLengths:
+        """`running` has the lengths so far of the outputs that have not ended."""
+        tokens, counts = self._tokens + _tokens_by_range(running), _count_by_range(running)
+        return OutputLengths(self._ended, self._limit, self._stops.tolist(), tokens.tolist(), counts.tolist())
+
+
+def _tokens_by_range(lengths: np.ndarray) -> np.ndarray:
+    return np.diff(np.minimum(lengths[:, None], EDGES).sum(axis=0))
+
+
+def _count_by_range(lengths: np.ndarray) -> np.ndarray:
+    return np.bincount(np.searchsorted(EDGES[1:-1], lengths), minlength=len(EDGES) - 1)
