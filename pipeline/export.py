@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _export(folder: str, format: str, address: str, model: str | None, partial: bool) -> int:
     from pipeline.data.exports.destination import check_destination, is_input_of
     from pipeline.data.exports.write import export_to_file, export_to_stream
-    from pipeline.data.store.fixed_faults import warn_of_fixed_faults
+    from pipeline.data.store.fixed_faults import warn_of_fixed_faults, warn_of_ignored_model_files
     from pipeline.data.store.location import Location
     from pipeline.data.store.reader import open_run
 
@@ -36,6 +36,7 @@ def _export(folder: str, format: str, address: str, model: str | None, partial: 
             "with --partial."
         )
     warn_of_fixed_faults(run)
+    warn_of_ignored_model_files(run, model)
     if address in ("-", "/dev/stdout"):
         print(f"Exported: {export_to_stream(run, format, sys.stdout.buffer, model)}", file=sys.stderr)
         return 0

@@ -30,7 +30,7 @@ from pipeline.generation.conversation import numerics_key
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
-from pipeline.rules import RULES_BY_VERSION
+from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
 from pipeline.signals import raise_if_stopped
 from reprise_kernels.devices import resolve_device
 
@@ -137,6 +137,8 @@ def _checkpoint(run: Run, model: ModelConfig, moved: str | None) -> Checkpoint:
 
 
 def _is_this_release(run: Run) -> bool:
+    if run.manifest.rules != CURRENT_RULES.version:
+        return False
     try:
         return run.manifest.versions.get("reprise-gen") == metadata.version("reprise-gen")
     except metadata.PackageNotFoundError:

@@ -33,8 +33,10 @@ JSON = json.JSONDecoder(parse_float=_VerbatimFloat, parse_constant=_VerbatimFloa
 
 def nests_too_deep(text: str, value: Any) -> bool:
     """Whether the value, which was parsed from the text, nests past the limit."""
-    if text.count("{") + text.count("[") <= MAX_NESTING:
-        return False
+    return text.count("{") + text.count("[") > MAX_NESTING and is_too_deep(value)
+
+
+def is_too_deep(value: dict[str, Any] | list[Any]) -> bool:
     containers = [value]
     for _ in range(MAX_NESTING):  # go one level down
         items = (item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer))

@@ -29,6 +29,8 @@ class RowTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"dataset.template is broken at line {error.lineno}: {error.message}") from None
+        except (RecursionError, SyntaxError):  # the second is Python's, for the code that Jinja makes
+            raise UsageError("dataset.template nests too deeply. Flatten it.") from None
         self._names = {node.name for node in tree.find_all(nodes.Name)}  # a column may be named `range`, too
         if not self._names:
             raise UsageError("dataset.template names no column, so every prompt would be the same. Write {{ column }}.")

@@ -12,6 +12,8 @@ from typing import Any
 
 from pipeline.cluster.executor_config import EXECUTORS, ExecutorConfig, RayConfig
 from pipeline.data.dataset_config import DATASETS, DatasetConfig, MtBenchConfig
+from pipeline.data.limits import MAX_NESTING
+from pipeline.data.row import is_too_deep
 from pipeline.data.store.credentials import redact
 from pipeline.data.store.output_config import OutputConfig
 from pipeline.engine.engine_config import EngineConfig
@@ -101,6 +103,8 @@ class JobConfig:
     def __post_init__(self) -> None:
         if self.seed is not None and self.seed < 0:
             raise UsageError(f"seed must be 0 or more, not {self.seed}. To draw one at random, use seed=null.")
+        if is_too_deep(self.model.template_args):
+            raise UsageError(f"model.template_args may nest up to {MAX_NESTING} levels. Flatten it.")
 
     def flat(self) -> dict[str, Any]:
         """Every key by its dotted name, and each group's kind. Credentials are still in it."""

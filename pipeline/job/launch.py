@@ -5,7 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from pipeline.cluster.attempt import AttemptResult, execute
+from pipeline.data.store.fixed_faults import warn_of_spoiled_outputs
 from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.reader import Run
 from pipeline.job.exporting import Exports
 from pipeline.job.job_config import JobConfig
 from pipeline.job.prepare import prepare
@@ -30,6 +32,7 @@ def run_job(config: JobConfig, folder: RunFolder) -> tuple[AttemptResult, dict[s
             observers.append(MlflowRun(config.tracking, job.manifest, report))
         result = execute(job, config.executor, Observers(*observers))
     exports.write_missing()
+    warn_of_spoiled_outputs(Run(folder, result.manifest, result.summary))
     return result, exports.written
 
 

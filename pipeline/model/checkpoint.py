@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture, read_architecture
-from pipeline.model.files import fetch_weights, locate, read_json, sha256, weight_files
+from pipeline.model.files import TOOL_TEMPLATE, fetch_weights, locate, read_json, sha256, weight_files
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import end_token_of
 from pipeline.model.weights import check_tensors, has_own_head, list_tensors
@@ -50,11 +50,14 @@ class Checkpoint:
 
     def fingerprint(self) -> dict[str, Any]:
         """All of the model that can change a completion. Where it is kept, and under what name, cannot."""
+        templates = sorted(self.folder.glob("chat_template.*"))
+        if self.rules.whole_chats:
+            templates.append(self.folder / TOOL_TEMPLATE)
         return {
             "weights": _hash_of(weight_files(self.folder)),
             "config": _hash_of([self.folder / "config.json"]),
             "tokenizer": _hash_of([self.folder / name for name in _TOKENIZER_FILES]),
-            "chat_template": _hash_of(sorted(self.folder.glob("chat_template.*"))),
+            "chat_template": _hash_of(templates),
             "dtype": self.dtype,
             "end_tokens": list(self.end_tokens),
             "max_context": self.max_context,

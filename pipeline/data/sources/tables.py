@@ -44,8 +44,13 @@ def row_type(schema: pa.Schema, name: str) -> pa.DataType:
     try:
         if len(set(schema.names)) < len(fields):
             raise pa.ArrowInvalid("two have the same name")
-        pq.write_table(pa.schema([("input", pa.struct(fields))]).empty_table(), pa.BufferOutputStream())
-    except pa.ArrowException as error:
+        # The spool is an Arrow stream and the parts are Parquet. Each has its own limit of nesting.
+        stored = pa.schema([("input", pa.struct(fields))])
+        batch, part = pa.record_batch([pa.nulls(1, pa.struct(fields))], stored), pa.BufferOutputStream()
+        pa.ipc.read_record_batch(batch.serialize(), stored)
+        pq.write_table(stored.empty_table(), part)
+        pq.read_schema(pa.BufferReader(part.getvalue()))
+    except (pa.ArrowException, OSError) as error:
         raise UsageError(f"The columns of {name} cannot be kept in Parquet: {error}. Change or drop them.") from None
     return pa.struct(fields)
 

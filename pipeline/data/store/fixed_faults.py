@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import logging
 from contextlib import suppress
+from pathlib import Path
 
 from pipeline.data.reading import Reading
 from pipeline.data.sources.encoding import OTHER_ENCODINGS, detect_encoding, warn_of_misread_input
 from pipeline.data.sources.streams import HEAD_BYTES
 from pipeline.data.store.reader import Run
 from pipeline.errors import UsageError
+from pipeline.model.checkpoint import resolve
+from pipeline.model.model_config import ModelConfig
 from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
 
 log = logging.getLogger(__name__)
@@ -27,7 +30,25 @@ def warn_of_fixed_faults(run: Run) -> None:
             warn_of_misread_input(f"The input of {run.folder}", encoding)
     if manifest.rules != CURRENT_RULES.version and _has_outdated_prompts(run):
         warn_of_outdated_prompts(f"The input of {run.folder}")
-    if manifest.rules != CURRENT_RULES.version and _has_spoiled_outputs(run):
+    warn_of_spoiled_outputs(run)
+
+
+def warn_of_ignored_model_files(run: Run, moved: str | None) -> None:
+    """For a command that needs no model, so it looks only at one that is already on this machine."""
+    if run.manifest.rules == CURRENT_RULES.version:
+        return
+    from huggingface_hub import try_to_load_from_cache
+
+    name, revision = (moved, None) if moved else (run.manifest.model["name"], run.manifest.model["revision"])
+    cached = revision and try_to_load_from_cache(name, "config.json", revision=revision)
+    folder = Path(cached).parent if isinstance(cached, str) else Path(name)
+    if folder.is_dir():
+        with suppress(UsageError):
+            resolve(ModelConfig(str(folder)), rules=RULES_BY_VERSION[run.manifest.rules]).warn_of_old_rules()
+
+
+def warn_of_spoiled_outputs(run: Run) -> None:
+    if run.manifest.rules != CURRENT_RULES.version and _has_spoiled_outputs(run):
         log.warning(
             "%s has failed constraints or broken characters, and keeps the rules that it began under. "
             "Today's rules may give those outputs: run the job into a new output.dir, with output.reuse.",

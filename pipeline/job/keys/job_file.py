@@ -21,6 +21,7 @@ from pipeline.job.keys.values import DEFAULT, check_value, parse_untyped, parse_
 
 _DATE = "{date}"
 _MAX_BYTES = 16 << 20
+_MAX_NESTING = 400  # a schema takes two levels for each of its own
 _YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -69,6 +70,15 @@ class FileEntry(Setting):
         return text if wanted.type is str else parse_value(self.key, text, wanted)
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML's scanner takes seconds over a long run of brackets, before its parser runs out of stack."""
+
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        if self.flow_level >= _MAX_NESTING:
+            raise RecursionError
+        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+
+
 def read_job_file(address: str, date: str) -> list[FileEntry]:
     """A key is dotted or stands under its group. A group's own value, or its entry under `defaults`, is its choice."""
     from pipeline.data.store.location import Location, StorageError
@@ -79,7 +89,7 @@ def read_job_file(address: str, date: str) -> list[FileEntry]:
             content = stream.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
             raise UsageError(f"job names {file}, which has over {_MAX_BYTES:,} bytes. An input goes in dataset.path.")
-        root = yaml.compose(content, yaml.SafeLoader)
+        root = yaml.compose(content, _Loader)
     except FileNotFoundError:
         raise UsageError(f"job names {file}, which does not exist.") from None
     except StorageError as error:
@@ -88,7 +98,7 @@ def read_job_file(address: str, date: str) -> list[FileEntry]:
         where = f"line {error.problem_mark.line + 1} of " if error.problem_mark else ""
         raise UsageError(f"Cannot read {where}{file} as YAML: {error.problem}.") from None
     except RecursionError:
-        raise UsageError(f"Cannot read {file}: it nests too deeply. Flatten it.") from None
+        raise UsageError(f"Cannot read {file}: it nests over {_MAX_NESTING} levels. Flatten it.") from None
     except yaml.YAMLError:
         raise UsageError(f"Cannot read {file} as YAML. Save it as UTF-8 text.") from None
     if not isinstance(root, yaml.MappingNode):

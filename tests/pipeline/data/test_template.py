@@ -32,6 +32,8 @@ def test_a_template_makes_the_prompt_or_that_rows_error(read, template, prompt):
         ("{{ row['Price €'] }}", "names 'Price €'"),
         ("Describe {product_name}", "names no column"),
         ("{{ ok", "broken at line 1"),
+        pytest.param("{{ " + "(" * 500 + "ok" + ")" * 500 + " }}", "nests too deeply", id="brackets"),
+        pytest.param("{% for a in ok %}" * 21 + "{% endfor %}" * 21, "nests too deeply", id="loops"),
         ("{{ ok.__class__ }}", "sandbox"),
         ("{{ order.items.append(1) }}", "sandbox"),
         ("{{ product_name * 10**12 }}", "more than 16,777,216 characters"),

@@ -10,6 +10,7 @@ from pipeline.errors import UsageError
 from pipeline.model.checkpoint import resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
+from pipeline.rules import RULES_BY_VERSION
 from tests.support.engines import generate, make_engine, request
 from tests.support.families import logits_of
 from tests.support.tiny import END, save_tiny
@@ -152,3 +153,12 @@ def test_the_tokenizers_end_token_stops_an_output_too(model, listed):
         edit(model / name, eos_token_id=listed)
     [found] = generate(make_engine(model), [request([5], logit_bias={END: 100})])
     assert (found.token_ids, found.finish_reason) == ([END], "stop")
+
+
+def test_the_template_for_tools_is_part_of_the_fingerprint(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    before = resolve(ModelConfig(str(model))).fingerprint()
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    assert resolve(ModelConfig(str(model))).fingerprint()["chat_template"] != before["chat_template"]
+    assert resolve(ModelConfig(str(model)), rules=RULES_BY_VERSION[1]).fingerprint() == before

@@ -1,6 +1,7 @@
 import datetime
 import gzip
 import uuid
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -71,3 +72,15 @@ def test_a_job_keeps_every_type_of_column_whatever_the_sharding(jobs, tmp_path):
     run = jobs.run(save(table, tmp_path / "in/a.parquet"), "output.shard_rows=1")
     assert [row["input"] for row in run.rows] == table.to_pylist()
     assert len({pq.read_schema(part) for part in (run.folder / "data").iterdir()}) == 1
+
+
+@pytest.mark.parametrize(("wrap", "most"), [(lambda inner: [inner], 48), (lambda inner: {"a": inner}, 62)])
+def test_a_column_too_deep_for_the_spool_or_a_part_is_refused(tmp_path, wrap, most):
+    def nested(levels):
+        table = pa.table({"prompt": ["a"], "deep": [reduce(lambda inner, _: wrap(inner), range(levels), 1)]})
+        pq.write_table(table, tmp_path / "a.parquet", store_schema=False)
+        return tmp_path / "a.parquet"
+
+    assert read_path(nested(most)).prompts == ["a"]
+    with pytest.raises(UsageError, match="cannot be kept"):
+        read_path(nested(most + 1))
