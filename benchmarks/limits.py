@@ -7,6 +7,7 @@ config, reading the file, and where the refusal needs it, loading the default mo
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import json
 import tempfile
@@ -21,6 +22,7 @@ import pyarrow.parquet as pq
 
 from pipeline import run
 from pipeline.data.limits import MAX_NESTING, MAX_ROW_CHARS
+from pipeline.engine.sampling.grammar import MAX_CHOICES, MAX_CONSTRAINT_CHARS
 from pipeline.engine.sampling.params import MAX_CHILDREN
 
 _PLAIN = {"prompt": "Hi"}
@@ -55,6 +57,7 @@ def _cases(folder: Path) -> Iterator[tuple[str, list[str]]]:
     yield "Nesting in Parquet", [table(a=_nested(MAX_NESTING))]
     yield "Digits of an integer", ["dataset.path=" + str(file("row.jsonl", f'{{"prompt": {"1" * 5000}}}'))]
     yield "A template's output", [row(), "dataset.template={% for i in range(99999) %}{{ prompt * 999 }}{% endfor %}"]
+    yield "Nesting in a template", [row(), f"dataset.template={{{{ {'(' * 500}prompt{')' * 500} }}}}"]
     yield "A prompt of 15 MB", [row(prompt="Name a river. " * 1_100_000)]
     yield "A job file", [row(), f"job={file('job.yaml', large)}"]
     yield "Nesting in a job file", [row(), f"job={file('job.yaml', 'model.template_args: ' + '[' * 100_000)}"]
@@ -65,11 +68,15 @@ def _cases(folder: Path) -> Iterator[tuple[str, list[str]]]:
     yield "Nesting in a schema", [row(sampling={"json_schema": json.dumps(_nested(300, "items", type="array"))})]
     properties = {f"p{number}": {"type": "null"} for number in range(1001)}
     yield "An object in a schema", [row(sampling={"json_schema": {"type": "object", "properties": properties}})]
-    yield "Nesting in a regex", [row(sampling={"regex": "(" * 100_000 + "a" + ")" * 100_000})]
+    yield "Nesting in a regex", [row(sampling={"regex": "(" * 251 + "a" + ")" * 251})]
+    yield "A constraint's length", [row(sampling={"regex": "a|" * MAX_CONSTRAINT_CHARS})]
+    yield "Choices", [row(sampling={"choices": list(map(str, range(2 * MAX_CHOICES)))})]
+    yield "A compiled grammar", [row(sampling={"choices": list(map(str, range(MAX_CHOICES)))})]
 
 
 def _dry_run(words: list[str]) -> tuple[float, int, str]:
     """Its CPU seconds, its exit code, and the line that gives the cause."""
+    gc.collect()  # of the case before
     began = time.process_time()
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
         code = run.main(["dataset=file", "dry_run=true", *words])

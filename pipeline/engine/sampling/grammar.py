@@ -18,6 +18,9 @@ from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.rules import Rules
 
+# Near llguidance's own limit of a grammar's size, which it takes seconds to find in a larger one.
+MAX_CHOICES = 100_000
+MAX_CONSTRAINT_CHARS = 1 << 20
 # Free whitespace lets a model pad until max_tokens. A schema's own "x-guidance" can allow it.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance counts this work after its caches, which drafts and other sequences fill. No outcome may depend on it.
@@ -72,6 +75,8 @@ class GrammarCompiler:
             return None
         if params.ignore_eos or not self._checkpoint.end_tokens:
             raise SamplingParamsError(key, "ends its output with an end token, so needs one, and ignore_eos=false.")
+        if not rules.grammar_work_limits:
+            _check_size(key, getattr(params, key))
         from llguidance import LLMatcher, LLParserLimits
 
         schema = params.json_schema
@@ -94,6 +99,14 @@ class GrammarCompiler:
                 return grammar
             cause = _one_line(grammar.start.get_error())
         raise SamplingParamsError(key, f"cannot be compiled: {explain(cause) if rules.rewrite_schemas else cause}")
+
+
+def _check_size(key: str, constraint: str | tuple[str, ...]) -> None:
+    texts = [constraint] if isinstance(constraint, str) else constraint
+    if len(texts) > MAX_CHOICES:
+        raise SamplingParamsError(key, f"has over {MAX_CHOICES:,} items. Keep fewer, or use a regex.")
+    if sum(map(len, texts)) > MAX_CONSTRAINT_CHARS:
+        raise SamplingParamsError(key, f"has over {MAX_CONSTRAINT_CHARS:,} characters. Shorten it.")
 
 
 def _one_line(message: str) -> str:

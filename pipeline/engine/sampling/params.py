@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -12,6 +13,7 @@ from reprise_kernels.interface import MAX_ALTERNATIVES
 MAX_CHILDREN = 65_536
 CONSTRAINTS = ("json_schema", "regex", "choices")
 _MAX_INT = 2**31 - 1
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class SamplingParamsError(ValueError):
@@ -118,7 +120,7 @@ def _flag(value: Any) -> bool:
 
 
 def _text(value: Any) -> str:
-    if not isinstance(value, str) or not value or any("\ud800" <= character <= "\udfff" for character in value):
+    if not isinstance(value, str) or not value or _SURROGATE.search(value):
         raise ValueError("Unicode text that is not empty")
     return value
 

@@ -76,7 +76,7 @@ class _Loader(yaml.SafeLoader):
     def fetch_flow_collection_start(self, token_class: Any) -> None:
         if self.flow_level >= _MAX_NESTING:
             raise RecursionError
-        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(token_class)
 
 
 def read_job_file(address: str, date: str) -> list[FileEntry]:

@@ -110,3 +110,11 @@ def test_a_request_that_forbids_calls_to_its_tools_is_counted_in_a_warning(jobs,
     rows = [{"url": "/v1/chat/completions", "body": body | {"messages": [user("a")]}} for body in bodies]
     jobs.run(rows, "dataset=openai-batch", "dry_run=true")
     assert "is none beside a list of tools (rows: 2)" in capsys.readouterr().err
+
+
+def test_a_huge_prompt_of_any_turn_is_an_error_that_is_stored_without_it(jobs):
+    huge = "word " * 20_000
+    run = jobs.run([{"prompt": huge}, {"turns": ["a", huge]}], expect=3)
+    assert [(row["error"] or "").partition(":")[0] for row in run.rows] == ["prompt_too_long", "", "prompt_too_long"]
+    assert run.rows[0]["prompt"] == run.rows[2]["prompt"] == ""
+    assert cli.main(["verify", str(run.folder)]) == 0

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pytest
 from transformers import AutoTokenizer
 
 from tests.support.jobs import questions
@@ -45,3 +46,16 @@ def test_it_needs_no_weights(jobs, tmp_path):
     model = shutil.copytree(jobs.model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     jobs.run(questions(1), "dry_run=true", f"model.name={model}")
     jobs.run(questions(1), f"model.name={model}", expect=2)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "message"),
+    [
+        (lambda: {"choices": list(map(str, range(100_001)))}, "sampling.choices has over 100,000 items"),
+        (lambda: {"regex": "a" * 1_048_577}, "sampling.regex has over 1,048,576 characters"),
+        (lambda: {"regex": "(" * 251 + "a" + ")" * 251}, "sampling.regex cannot be compiled"),
+    ],
+)
+def test_a_constraint_past_a_limit_is_its_rows_error(jobs, capsys, sampling, message):
+    jobs.run([{"prompt": "a", "sampling": sampling()}], "dry_run=true", expect=3)
+    assert f"bad_setting: {message}" in capsys.readouterr().out
