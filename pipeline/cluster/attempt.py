@@ -22,6 +22,7 @@ from pipeline.data.store.location import StorageError
 from pipeline.data.store.manifest import Manifest
 from pipeline.data.store.parallel import bounded_map
 from pipeline.data.store.reader import Run
+from pipeline.data.store.saved import saved_counts
 from pipeline.data.store.spool import Spool
 from pipeline.data.store.stats import ShardStats, Totals
 from pipeline.errors import UsageError
@@ -55,7 +56,7 @@ class AttemptResult(NamedTuple):
 
 
 def execute(job: Job, executor: ExecutorConfig, observer: Observer) -> AttemptResult:
-    """Run or resume a job. If this raises, every shard that was committed is kept for the next attempt."""
+    """Run or resume a job. If this raises, every finished completion is kept for the next attempt."""
     folder, manifest = job.spec.folder, job.manifest
     summary = folder.read_summary() if manifest.numerics else None
     if summary is not None and not _is_whole(summary):
@@ -91,15 +92,20 @@ class _Attempt:
         self._number = self._folder.next_attempt()
         self._totals, pending = _scan_shards(self._folder, job.manifest)
         self._tracker = ShardTracker(pending, job.manifest.rows_of, any_success=len(pending) < job.manifest.shards)
-        self._timeline = Timeline(self._totals.completions, job.manifest.completions)
+        if not job.manifest.numerics:
+            self._folder.saved.delete()  # another job's, which `rm DIR/*` has left behind
+        self._saved = saved_counts(self._folder, self._tracker.unfinished)
+        self._timeline = Timeline(self._totals.completions + sum(self._saved.values()), job.manifest.completions)
         self._observer_started = False
 
     def run(self, executor: ExecutorConfig) -> dict[str, Any]:
         folder, manifest, unfinished = self._folder, self.manifest, self._tracker.unfinished
         folder.reopen()
         folder.sweep()
-        if len(unfinished) < manifest.shards:
-            log.info("Resuming: %d of %d shards are done.", manifest.shards - len(unfinished), manifest.shards)
+        done, saved = manifest.shards - len(unfinished), sum(self._saved.values())
+        if done or saved:
+            rest = f", and {saved:,} completions of the others are saved" if saved else ""
+            log.info("Resuming: %d of %d shards are done%s.", done, manifest.shards, rest)
         if unfinished:
             self._job.spool.publish(folder, manifest.shard_rows, unfinished)
             self._spool_drafter_outputs()
@@ -120,9 +126,18 @@ class _Attempt:
         self._observer.abort(stopped=stopped)
         with contextlib.suppress(StorageError), self._folder.root.without_retries():
             if self.manifest.numerics:
+                log.info("Kept: %s of %s completions.", f"{self._kept():,}", f"{self.manifest.completions:,}")
                 self._save_timeline()
             else:  # nothing was made, so leave nothing
                 self._folder.sweep()
+
+    def _kept(self) -> int:
+        """The completions that the folder holds. The workers may have committed shards since their last reports."""
+        unfinished = self._tracker.unfinished
+        found = bounded_map(self._folder.read_stats, unfinished.intersection(self._folder.part_numbers()))
+        late = [stats for stats in found if stats and stats.attempt == self._number and not stats.crashed]
+        saved = saved_counts(self._folder, unfinished - {stats.shard for stats in late})
+        return self._totals.completions + sum(stats.completions for stats in late) + sum(saved.values())
 
     def _generate(self, executor: ExecutorConfig) -> None:
         shard_size = self.manifest.completions / self.manifest.shards
@@ -152,7 +167,7 @@ class _Attempt:
                     self._save_timeline()
 
     def _observe(self, coordinator: Coordinator) -> None:
-        done = self._totals.completions + coordinator.uncommitted_completions()
+        done = self._totals.completions + coordinator.uncommitted_completions(self._saved)
         reports, active, lost = coordinator.reports, coordinator.active_workers, coordinator.lost_workers
         self._observer.update(self._timeline.record(done, reports, active, lost))
 

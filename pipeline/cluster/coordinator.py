@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from pipeline.cluster.pool import Pool
@@ -64,9 +64,9 @@ class Coordinator:
         if self._last_hang_check is None or now > self._last_hang_check + _HANG_CHECK_S:
             self._kill_hung_workers(now)
 
-    def uncommitted_completions(self) -> int:
-        """Finished, but not yet written. Of two copies of a shard, the one that is ahead counts."""
-        by_shard: dict[int, int] = {}
+    def uncommitted_completions(self, saved: Mapping[int, int]) -> int:
+        """Finished, but in no part yet. `saved` has earlier attempts', by shard. Of two copies, the one ahead counts."""
+        by_shard = {shard: count for shard, count in saved.items() if shard in self.tracker.unfinished}
         for worker, state in self._workers.items():
             for task in self.tracker.tasks(worker):
                 if task.trial_rows is None:

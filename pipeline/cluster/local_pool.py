@@ -20,8 +20,8 @@ class LocalPool:
         self._worker.start()
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
-        self._worker.stop(timeout_s=2 if failure else 60)
+    def __exit__(self, *_: Any) -> None:
+        self._worker.stop()
 
     def poll(self, unfinished: int) -> list[WorkerReport | WorkerLost]:
         return [self._worker.report()]

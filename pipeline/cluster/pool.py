@@ -26,7 +26,7 @@ class Pool(Protocol):
 
 @contextmanager
 def open_pool(config: ExecutorConfig, spec: JobSpec) -> Iterator[Pool]:
-    """When the block ends, no worker is running any more."""
+    """When the block ends, every worker has saved what it had finished, and none is running any more."""
     if isinstance(config, RayConfig):
         from pipeline.cluster.ray.session import ray_session
 

@@ -8,7 +8,6 @@ import threading
 import time
 import traceback
 from collections import deque
-from contextlib import closing
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,6 +27,8 @@ if TYPE_CHECKING:
     from pipeline.engine.engine import Engine
 
 REPORT_S = 1.0  # the longest between two reports
+STOP_S = 20.0  # the longest that a worker may take to save and stop; Slurm and Kubernetes allow 30
+_LAST_STEP_S = 2.0  # of that, the longest wait for the step that is under way
 _REFRESH_S = 0.1  # between two updates of the report, while nothing is urgent
 _IDLE_WAIT_S = 0.05
 
@@ -48,6 +49,8 @@ class Worker:
         self._wake = threading.Event()  # for an idle engine thread
         self._urgent = threading.Event()  # the report has something that the driver must act on
         self._stopping = False
+        self._routine: ShardRoutine | None = None  # from when the model is loaded until the worker stops
+        self._stop_lock = threading.Lock()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._main, name="engine", daemon=True)
         self._urgent.set()
@@ -69,10 +72,15 @@ class Worker:
             logs = [self._logs.popleft() for _ in range(len(self._logs))]
             return replace(self._report, logs=logs)
 
-    def stop(self, timeout_s: float) -> None:
+    def stop(self) -> None:
+        """Returns once all that has finished is saved, also if the engine has failed or is in a long step."""
         self._stopping = True
         self._wake.set()
-        self._thread.join(timeout_s)
+        with self._stop_lock:
+            self._thread.join(_LAST_STEP_S)
+            routine, self._routine = self._routine, None
+            if routine:
+                routine.close(STOP_S - _LAST_STEP_S)
 
     def forward_log(self, level: int, text: str) -> None:
         """Send an entry of this process's log to the driver, with the next report."""
@@ -107,20 +115,20 @@ class Worker:
         host, pid = socket.gethostname(), os.getpid()
         info = WorkerInfo(engine.numerics, engine.probe, fingerprint, engine.description, host, pid)
         version = 0
-        with closing(ShardRoutine(spec, engine, tokenizer, self._report.worker)) as routine:
-            while not self._stopping:
-                self._wake.clear()
-                assignment = self._assignment
-                if assignment.version != version:
-                    version = assignment.version
-                    routine.assign(assignment.tasks)
-                self._refresh_report(info, version, routine, engine, replica)
-                if routine.busy:
-                    routine.step()
-                else:
-                    self._wake.wait(_IDLE_WAIT_S)
-                if replica:
-                    replica.poll()
+        routine = self._routine = ShardRoutine(spec, engine, tokenizer, self._report.worker)
+        while not self._stopping:
+            self._wake.clear()
+            assignment = self._assignment
+            if assignment.version != version:
+                version = assignment.version
+                routine.assign(assignment.tasks)
+            self._refresh_report(info, version, routine, engine, replica)
+            if routine.busy:
+                routine.step()
+            else:
+                self._wake.wait(_IDLE_WAIT_S)
+            if replica:
+                replica.poll()
 
     def _prepare_drafter(self, engine: Engine) -> Replica | None:
         cache = engine.drafter.output_cache if engine.drafter else None

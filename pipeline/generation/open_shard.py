@@ -3,113 +3,182 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 import time
-import zlib
-from collections import defaultdict, deque
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+
+import pyarrow as pa
 
 from pipeline.data.chat import Renderer
-from pipeline.data.store.digest import record_sum
-from pipeline.data.store.parts import encode_part
+from pipeline.data.store.parts import write_part
+from pipeline.data.store.saved import delete_pieces, read_pieces, save_piece
+from pipeline.data.store.scratch import scratch_file, scratch_space
 from pipeline.data.store.spool import read_shard
-from pipeline.data.store.stats import ERRORS_NAMED, ShardStats, Tally
+from pipeline.data.store.stats import ShardStats
 from pipeline.engine.request import Completion, Request
 from pipeline.generation.conversation import CRASHED, Conversation, RequestKey, key_of
+from pipeline.generation.record_buffer import RecordBuffer, RecordKey, Span
+from pipeline.generation.shard_figures import ShardFigures
 from pipeline.generation.task import JobSpec, ShardTask
-
-_DRAFTS_SHOWN = 4  # completions of a shard whose drafted tokens are kept, for a report
 
 
 class OpenShard:
     def __init__(self, task: ShardTask, spec: JobSpec, renderer: Renderer) -> None:
-        """Read the shard's rows. This and `commit` wait for storage; nothing else here does."""
+        """Read the shard's rows, and what is saved of it. Only this, `save` and `commit` wait for storage."""
         self.task = task
         self._spec = spec
-        first_row, samples, self._inputs = read_shard(spec.folder, task.shard)
+        self._first_row, samples, self._inputs = read_shard(spec.folder, task.shard)
         self._conversations = {
             row: Conversation(row, sample, spec.seed, spec.sampling, renderer, task.number)
-            for row, sample in enumerate(samples, first_row)
+            for row, sample in enumerate(samples, self._first_row)
             if task.trial_rows is None or row in task.trial_rows
         }
         self._waiting = deque(self._conversations.values())  # rows that have not begun
-        self.size = sum(conversation.size for conversation in self._waiting)  # in completions, as are the next two
-        self.unstarted = self.size
-        self.finished = 0
+        self._waiting_size = sum(conversation.size for conversation in self._waiting)
+        self._ready: deque[Request] = deque()  # of the latest row to begin: its children that have not started
+        self._running = 0  # children in the engine
         self._started = self._ended = 0.0  # Unix times of its first and its latest work
-        self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
-        self._drafted: list[dict[str, Any]] = []
+        self._storing = threading.RLock()  # one save or commit at a time
+        self._records = RecordBuffer()
+        self._saved_turns: dict[RecordKey, tuple[str, str | None]] = {}  # text and error of those that another follows
+        for piece in read_pieces(spec.folder, task.shard):
+            self._restore(piece)
 
     @property
-    def has_waiting_rows(self) -> bool:
-        return bool(self._waiting)
+    def unstarted(self) -> int:
+        """In completions."""
+        return self._waiting_size + len(self._ready)
+
+    @property
+    def finished(self) -> int:
+        """In completions, with those that were saved before."""
+        return len(self._records)
+
+    @property
+    def complete(self) -> bool:
+        return not (self._waiting or self._ready or self._running)
+
+    @property
+    def save_due(self) -> bool:
+        return self._records.save_due
 
     @property
     def in_flight(self) -> set[RequestKey]:
         return {key for conversation in self._conversations.values() for key in conversation.in_flight}
 
-    def begin_row(self, numerics: str) -> list[Request]:
-        """The first requests of the next row that waits."""
-        self._note_time()
-        conversation = self._waiting.popleft()
-        requests = conversation.begin(crashed=conversation.row in self.task.crashed, numerics=numerics)
-        self.unstarted -= conversation.size
-        self.finished += len(conversation.records)  # errors, and copies from earlier runs
-        return requests
+    def start_child(self, numerics: str) -> Request | None:
+        """The first request of the next child that needs one. None if all have started."""
+        while self._ready or self._waiting:
+            self._note_time()
+            if not self._ready:
+                self._begin_row(numerics)
+            elif request := self._skip_saved(self._ready.popleft()):
+                self._running += 1
+                return request
+        return None
 
     def proceed(self, completion: Completion) -> Request | None:
         """Record an answer, and return its child's next request, if there is one."""
         self._note_time()
-        conversation = self._conversations[key_of(completion).row]
-        if completion.error is None:
-            self._count(completion, conversation.sample.category)
-        before = len(conversation.records)
-        request = conversation.proceed(completion)
-        self.finished += len(conversation.records) - before
+        request = self._skip_saved(self._close_turn(completion))
+        if request is None:
+            self._running -= 1
         return request
+
+    def save(self) -> None:
+        """Put the records that have finished since the last save into the run folder."""
+        with self._storing:
+            if piece := self._records.cut_piece(self._span):
+                save_piece(self._spec.folder, self.task.shard, piece, self._records.in_pieces)
+
+    def commit(self, worker: str) -> ShardStats | None:
+        """Write the part, and then its stats. A trial only saves its records."""
+        with self._storing:
+            is_trial, was_saved = self.task.trial_rows is not None, self._records.in_pieces > 0
+            if is_trial or was_saved:  # the part of a long shard may take longer to write than a stop waits
+                self.save()
+            else:
+                self._records.cut_piece(self._span)
+            stats = None if is_trial else self._write_part(worker)
+            if stats and was_saved:
+                delete_pieces(self._spec.folder, self.task.shard)
+            self._records.close()
+            return stats
+
+    @property
+    def _span(self) -> Span:
+        return Span(self._spec.attempt, self._started, self._ended)
 
     def _note_time(self) -> None:
         self._ended = time.time()
         self._started = self._started or self._ended
 
-    def _count(self, completion: Completion, category: str) -> None:
-        key, stats = key_of(completion), completion.spec_stats
-        self._tallies[category].count(
-            len(completion.token_ids), stats.passes, stats.drafts, stats.draft_tokens, stats.accepted_per_position
-        )
-        places = [int(place) for place in stats.drafted]
-        self._drafted.append({"row": key.row, "child": key.child, "turn": key.turn, "places": places})
-        # Keep those with the lowest hashes, as a fair sample. The first to finish would be the shortest.
-        self._drafted.sort(key=lambda one: zlib.crc32(b"%d %d %d" % (one["row"], one["child"], one["turn"])))
-        del self._drafted[_DRAFTS_SHOWN:]
+    def _restore(self, piece: bytes) -> None:
+        """A row is crashed as a whole, and only if this attempt has found it so."""
+        table = self._records.restore(piece, lambda row, error: row not in self.task.crashed and error != CRASHED)
+        for saved in table.select(["row", "child", "turn", "text", "error"]).to_pylist():
+            conversation = self._conversations.get(saved["row"])
+            if conversation and saved["turn"] + 1 < conversation.sample.answers:
+                self._saved_turns[saved["row"], saved["child"], saved["turn"]] = saved["text"], saved["error"]
 
-    def commit(self, worker: str) -> ShardStats | None:
-        """Write the part, and then its stats. A trial writes nothing."""
-        if self.task.trial_rows is not None:
-            return None
-        records = [record for conversation in self._conversations.values() for record in conversation.records]
-        records.sort(key=lambda record: (record.row, record.child, record.turn))
-        part = encode_part(records, self._inputs)
-        errors = [(record.id, record.error) for record in records if record.error is not None]
-        first_errors: dict[str, str] = {}
-        for sample_id, error in errors:
-            if len(first_errors) < ERRORS_NAMED:
-                first_errors.setdefault(sample_id, error)
-        stats = ShardStats(
-            shard=self.task.shard,
-            sha256=hashlib.sha256(part).hexdigest(),
-            record_sum=f"{record_sum(records):x}",
-            completions=len(records),
-            errors=len(errors),
-            crashed=sum(error == CRASHED for _, error in errors),
-            first_errors=[[sample_id, error] for sample_id, error in first_errors.items()],
-            prompt_tokens=sum(record.prompt_tokens for record in records),
-            attempt=self._spec.attempt,
-            worker=worker,
-            started=self._started,
-            ended=self._ended,
-            tallies={category: vars(tally) for category, tally in self._tallies.items()},
-            drafted=self._drafted,
-            reused=sum(conversation.reused for conversation in self._conversations.values()),
-        )
-        self._spec.folder.commit(part, stats)
+    def _begin_row(self, numerics: str) -> None:
+        conversation = self._waiting.popleft()
+        self._waiting_size -= conversation.size
+        self._ready.extend(conversation.begin(crashed=conversation.row in self.task.crashed, numerics=numerics))
+        self._collect_records(conversation, None)  # errors, and copies from earlier runs
+
+    def _skip_saved(self, request: Request | None) -> Request | None:
+        """Take the child through its saved turns, from this request on, and return the first request that is new."""
+        while request is not None:
+            key = key_of(request)
+            if (key.row, key.child, key.turn) not in self._records:
+                break
+            # The record is there already. The conversation needs only what its next prompt is made from.
+            text, error = self._saved_turns.pop((key.row, key.child, key.turn), ("", None))
+            request = self._close_turn(Completion(key, "stop", text=text, error=error))
+        return request
+
+    def _close_turn(self, completion: Completion) -> Request | None:
+        conversation = self._conversations[key_of(completion).row]
+        request = conversation.proceed(completion)
+        self._collect_records(conversation, completion)
+        return request
+
+    def _collect_records(self, conversation: Conversation, generated: Completion | None) -> None:
+        """Move its new records to the buffer. The first is that of the `generated` completion, if there is one."""
+        spec_stats = generated.spec_stats if generated and generated.error is None else None
+        for record in conversation.records:
+            self._records.add(record, spec_stats)
+            spec_stats = None
+        conversation.records.clear()
+
+    def _write_part(self, worker: str) -> ShardStats:
+        figures = ShardFigures({row: conversation.sample.category for row, conversation in self._conversations.items()})
+
+        @cache
+        def input_bytes(row: int) -> int:
+            return int(self._inputs.slice(row - self._first_row, 1).nbytes)
+
+        def groups() -> Iterator[pa.Table]:
+            for group in self._records.sorted_groups(input_bytes):
+                figures.count(group)
+                yield group
+
+        with scratch_file() as part:
+            with scratch_space():
+                write_part(part, groups(), self._inputs, self._first_row)
+                part.seek(0)
+            stats = ShardStats(
+                shard=self.task.shard,
+                sha256=hashlib.file_digest(part, "sha256").hexdigest(),  # type: ignore[arg-type]
+                attempt=self._spec.attempt,
+                worker=worker,
+                started=self._started,
+                ended=self._ended,
+                earlier_spans=[list(span) for span in self._records.earlier_spans],
+                **figures.fields(),
+            )
+            self._spec.folder.commit(part, stats)
         return stats

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from pipeline.model.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from pipeline.engine.engine import Engine
 
+log = logging.getLogger(__name__)
 
 _STORAGE_THREADS = 4
 _STORAGE_WAIT_S = 0.05
@@ -26,6 +28,7 @@ class ShardRoutine:
     """Keeps one engine's batch full from several shards at once. Other threads do the reading and the writing.
 
     A task moves from `_reading` through `_open` and `_writing` to `done`, each of which is keyed by its number.
+    While it is open, its finished completions are saved every few seconds.
     """
 
     def __init__(self, spec: JobSpec, engine: Engine, tokenizer: Tokenizer, worker: str) -> None:
@@ -37,6 +40,7 @@ class ShardRoutine:
         self._assigned: set[int] = set()
         self._reading: dict[int, Future[OpenShard]] = {}
         self._open: dict[int, OpenShard] = {}
+        self._saving: dict[int, Future[None]] = {}
         self._writing: dict[int, tuple[int, Future[ShardStats | None]]] = {}  # with the shard's size
         self.done: dict[int, ShardStats | None] = {}
 
@@ -90,9 +94,17 @@ class ShardRoutine:
             writes: list[Future[Any]] = [write for _, write in self._writing.values()]
             wait(next_read + writes, timeout=_STORAGE_WAIT_S, return_when=FIRST_COMPLETED)
 
-    def close(self) -> None:
-        """Let the writes that have begun end."""
-        self._storage.shutdown(cancel_futures=True)
+    def close(self, timeout_s: float | None = None) -> None:
+        """Save all that has finished, and let the writes end. Another thread may call this during a step."""
+        for read in list(self._reading.values()):
+            read.cancel()
+        writes: list[Future[Any]] = [self._storage.submit(shard.save) for shard in list(self._open.values())]
+        writes += [write for _, write in list(self._writing.values())]
+        self._storage.shutdown(wait=False)
+        ended, late = wait([*writes, *list(self._saving.values())], timeout_s)
+        failures = [write.exception() for write in ended if write.exception()]
+        if failures or late:
+            log.warning("Not all finished completions are saved. %s", failures[0] if failures else "Storage is slow.")
 
     def _poll_storage(self) -> None:
         for number, read in list(self._reading.items()):
@@ -105,21 +117,26 @@ class ShardRoutine:
                 stats = write.result()  # raises if the write failed, even for a task that was dropped
                 if number in self._assigned:
                     self.done[number] = stats
+        for number, save in list(self._saving.items()):
+            if save.done():
+                self._saving.pop(number).result()
+        for number, shard in self._open.items():
+            if shard.save_due and number not in self._saving:
+                self._saving[number] = self._storage.submit(shard.save)
 
     def _fill_batch(self) -> None:
         for shard in list(self._open.values()):
-            while shard.has_waiting_rows and self._engine.room > 0:
-                for request in shard.begin_row(self._numerics):
-                    self._engine.submit(request)
-                self._commit_if_finished(shard)
+            while self._engine.room > 0 and (request := shard.start_child(self._numerics)):
+                self._engine.submit(request)
+            self._commit_if_complete(shard)
 
     def _receive(self, completion: Completion) -> None:
         shard = self._open[key_of(completion).task]
         if request := shard.proceed(completion):
             self._engine.submit(request, urgent=True)  # while its earlier turns are still in the prefix cache
-        self._commit_if_finished(shard)
+        self._commit_if_complete(shard)
 
-    def _commit_if_finished(self, shard: OpenShard) -> None:
-        if shard.finished == shard.size:
-            del self._open[shard.task.number]
-            self._writing[shard.task.number] = shard.size, self._storage.submit(shard.commit, self._worker)
+    def _commit_if_complete(self, shard: OpenShard) -> None:
+        if shard.complete:
+            self._writing[shard.task.number] = shard.finished, self._storage.submit(shard.commit, self._worker)
+            del self._open[shard.task.number]  # in this order, so that `close` finds it in one or the other

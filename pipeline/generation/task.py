@@ -31,5 +31,5 @@ class ShardTask:
     number: int  # unique in an attempt
     shard: int
     crashed: frozenset[int] = frozenset()  # rows that are not run, and are stored as `crashed`
-    trial_rows: range | None = None  # run only these and write nothing, to see whether the worker survives them
+    trial_rows: range | None = None  # run only these and write no part, to see whether the worker survives them
     isolated: bool = False  # its worker runs nothing else

@@ -19,7 +19,7 @@ from pipeline.cluster.executor_config import RayConfig
 from pipeline.cluster.ray.actors import WorkerActor, ping
 from pipeline.cluster.ray.resources import Node, NodeBackoff, ResourceRequest, plan_workers
 from pipeline.cluster.replication.relay import Relay
-from pipeline.cluster.worker import worker_name
+from pipeline.cluster.worker import STOP_S, worker_name
 from pipeline.cluster.worker_messages import Assignment, WorkerLost, WorkerReport
 from pipeline.errors import JobError
 from pipeline.generation.task import JobSpec
@@ -66,7 +66,10 @@ class RayPool:
             )
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
+        if failure:  # else every shard has its part, and there is nothing to save
+            stops = [handle.actor.stop.remote() for handle in self._handles.values() if handle.assignment]
+            ray.wait(stops, num_returns=len(stops), timeout=STOP_S)
         for handle in self._handles.values():
             ray.kill(handle.actor)
         if self._relay:

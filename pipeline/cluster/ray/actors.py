@@ -47,6 +47,9 @@ class WorkerActor:
     def report(self) -> tuple[str, WorkerReport]:
         return self._node, self._worker.report()
 
+    def stop(self) -> None:
+        self._worker.stop()
+
 
 def ping() -> None:
     """Shows that a node is there."""

@@ -14,7 +14,11 @@ _MODULUS = 1 << 8 * _BYTES
 
 
 def record_sum(records: Iterable[Record]) -> int:
-    return sum(map(_hash, records)) % _MODULUS
+    return hash_sum(map(record_hash, records))
+
+
+def hash_sum(hashes: Iterable[bytes], start: int = 0) -> int:
+    return sum((int.from_bytes(one, "little") for one in hashes), start) % _MODULUS
 
 
 def digest(total: int) -> str:
@@ -22,7 +26,7 @@ def digest(total: int) -> str:
     return hashlib.sha256((total % _MODULUS).to_bytes(_BYTES, "little")).hexdigest()
 
 
-def _hash(record: Record) -> int:
+def record_hash(record: Record) -> bytes:
     tops = record.top_logprobs
     plain = record._replace(logprobs=None, top_logprobs=None)
     scores = [*(record.logprobs or ()), *(top["logprob"] for position in tops or () for top in position)]
@@ -31,4 +35,4 @@ def _hash(record: Record) -> int:
         None if tops is None else [[top["token_id"] for top in position] for position in tops],
     ]
     encoded = json.dumps([plain, shape], separators=(",", ":")).encode() + struct.pack(f"<{len(scores)}f", *scores)
-    return int.from_bytes(hashlib.shake_256(encoded).digest(_BYTES), "little")
+    return hashlib.shake_256(encoded).digest(_BYTES)

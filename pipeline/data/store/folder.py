@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar, get_origin, get_type_hints
+from typing import IO, Any, TypeVar, get_origin, get_type_hints
 
 from pipeline.data.store.location import Location
 from pipeline.data.store.manifest import FORMAT, Manifest
@@ -38,6 +37,11 @@ class RunFolder:
     def spool(self) -> Location:
         """What the driver hands to workers. Every attempt writes it anew, so it is no part of the format."""
         return self.root / ".spool"
+
+    @property
+    def saved(self) -> Location:
+        """The finished completions of shards that have no part yet."""
+        return self.root / ".saved"
 
     @property
     def claims(self) -> Location:
@@ -86,7 +90,7 @@ class RunFolder:
             return None
         return summary if isinstance(summary, dict) else None
 
-    def commit(self, part: bytes, stats: ShardStats) -> None:
+    def commit(self, part: IO[bytes], stats: ShardStats) -> None:
         self.part(stats.shard).write(part)
         self._stats(stats.shard).write(_encode(vars(stats)))
 
@@ -101,7 +105,7 @@ class RunFolder:
     def part_is_intact(self, stats: ShardStats) -> bool:
         """Whether the shard's part has the bytes that were committed."""
         try:
-            return hashlib.sha256(self.part(stats.shard).read()).hexdigest() == stats.sha256
+            return self.part(stats.shard).sha256() == stats.sha256
         except FileNotFoundError:
             return False
 
@@ -136,6 +140,7 @@ class RunFolder:
 
     def finish(self, summary: dict[str, Any]) -> None:
         self.sweep()
+        self.saved.delete()
         (self.root / "summary.json").write(_encode(summary, indent=2))
 
     def _stats(self, shard: int) -> Location:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
+import io
 import os
 import re
 import secrets
@@ -15,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TypeVar
+from typing import IO, TypeVar
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
@@ -34,6 +36,7 @@ _URL = re.compile(
 _OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "abfss")  # pyarrow's own, where an object appears whole or not at all
 _REFUSED = re.compile(r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED")
 _TEMPORARY_NAME = re.compile(r"\..+\.[0-9a-f]{12}\.tmp")
+_CHUNK_BYTES = 16 << 20  # of a large file, the most that is in memory
 FIRST_CONTACT_S = 2.0  # a store that has never answered is more likely misspelt than down
 OUTAGE_S = 120.0
 
@@ -156,8 +159,21 @@ class Location:
 
         return self._call("read", read)
 
-    def write(self, data: bytes, *, sync: bool = True) -> None:
+    def sha256(self) -> str:
+        """Raises FileNotFoundError."""
+
+        def checksum(files: fs.FileSystem, path: str) -> str:
+            hasher = hashlib.sha256()
+            with files.open_input_file(path) as stream:
+                while chunk := stream.read(min(_CHUNK_BYTES, stream.size())):
+                    hasher.update(chunk)
+            return hasher.hexdigest()
+
+        return self._call("read", checksum)
+
+    def write(self, data: bytes | IO[bytes], *, sync: bool = True) -> None:
         """Replace the file. A reader sees the old bytes or the new ones; with `sync`, also after a power cut."""
+        data = io.BytesIO(data) if isinstance(data, bytes) else data
         if self.base.partition(":")[0] in _OBJECT_STORES:
             self._call("write", partial(_put, data=data))
         else:
@@ -221,12 +237,17 @@ def _is_permanent(error: Exception) -> bool:
     return bool(refused) or isinstance(error, pa.ArrowInvalid)
 
 
-def _put(files: fs.FileSystem, path: str, data: bytes) -> None:
+def _put(files: fs.FileSystem, path: str, data: IO[bytes]) -> None:
+    size = data.seek(0, os.SEEK_END)
+    data.seek(0)
     with files.open_output_stream(path, compression=None) as stream:
-        stream.write(data)
+        for start in range(0, size, _CHUNK_BYTES):
+            if start:
+                stream.flush()  # or an object store's uploads would queue up in memory
+            stream.write(data.read(min(_CHUNK_BYTES, size - start)))
 
 
-def _put_and_rename(files: fs.FileSystem, path: str, data: bytes, *, fsync: bool) -> None:
+def _put_and_rename(files: fs.FileSystem, path: str, data: IO[bytes], *, fsync: bool) -> None:
     folder, _, name = path.rpartition("/")
     temporary = f"{folder}/.{name}.{secrets.token_hex(6)}.tmp"  # readers of Parquet folders pass over hidden names
     files.create_dir(folder)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+# A row group ends at either. They bound the memory of a part's writer and of its readers.
+_GROUP_ROWS = 16_384
+_GROUP_BYTES = 8 << 20
 
 
 class Record(NamedTuple):
@@ -42,31 +46,49 @@ _FIELDS = (
     pa.field("finish_reason", pa.string()),
     pa.field("error", pa.string()),
 )
+RECORD_SCHEMA = pa.schema(_FIELDS)
 
 
 def part_schema(input_type: pa.DataType) -> pa.Schema:
     return pa.schema([*_FIELDS, pa.field("input", input_type)])
 
 
-def encode_part(records: Sequence[Record], inputs: pa.ChunkedArray) -> bytes:
-    """The file for a shard's sorted records. `inputs` has the source row of each of the shard's samples.
+def record_bytes(record: Record) -> int:
+    """About the size of its data."""
+    numbers = len(record.token_ids) + len(record.logprobs or ()) + 2 * sum(map(len, record.top_logprobs or ()))
+    return len(record.id) + len(record.prompt) + len(record.text) + 4 * numbers
 
-    The table is contiguous and every option is fixed, so the bytes depend on the records and on pyarrow alone.
+
+def row_groups(sizes: Sequence[int]) -> Iterator[slice]:
+    """Where a part is cut, given the size of each of its rows."""
+    start = held = 0
+    for position, size in enumerate(sizes):
+        if position > start and (position - start == _GROUP_ROWS or held + size > _GROUP_BYTES):
+            yield slice(start, position)
+            start, held = position, 0
+        held += size
+    yield slice(start, len(sizes))
+
+
+def write_part(file: IO[bytes], groups: Iterable[pa.Table], inputs: pa.ChunkedArray, first_row: int) -> None:
+    """Write a shard's sorted records, a row group at a time. `inputs` has the source row of each of its samples.
+
+    Each table is contiguous and every option is fixed, so the bytes depend on the records and on pyarrow alone.
     """
-    columns = [pa.array(values, field.type) for values, field in zip(zip(*records, strict=True), _FIELDS, strict=True)]
-    columns.append(inputs.take([record.row - records[0].row for record in records]))
-    sink = pa.BufferOutputStream()
-    pq.write_table(
-        pa.Table.from_arrays(columns, schema=part_schema(inputs.type)).combine_chunks(),
-        sink,
+    schema = part_schema(inputs.type)
+    with pq.ParquetWriter(
+        file,
+        schema,
         version="2.6",
         data_page_version="1.0",
         compression="zstd",
         compression_level=3,
         use_dictionary=["finish_reason", "error"],
         write_statistics=["row", "id", "child", "turn", "finish_reason"],
-        row_group_size=16_384,
         data_page_size=1 << 20,
         write_batch_size=1024,
-    )
-    return bytes(sink.getvalue())
+    ) as writer:
+        for group in groups:
+            sources = inputs.take([row - first_row for row in group["row"].to_pylist()])
+            columns = [*group.select(Record._fields).columns, sources]
+            writer.write_table(pa.Table.from_arrays(columns, schema=schema).combine_chunks())

@@ -20,7 +20,7 @@ from pipeline.errors import UsageError
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder, for reading. No method holds more than one part in memory."""
+    """A run folder, for reading. `table` holds one part in memory, and the other methods one row group."""
 
     folder: RunFolder
     manifest: Manifest
@@ -38,9 +38,14 @@ class Run:
 
     def table(self, shard: int, columns: Sequence[str] | None = None) -> pa.Table:
         """One part as it is stored. Its checksum is not looked at: `require_intact` does that."""
+        return pa.concat_tables(self.row_groups(shard, columns))
+
+    def row_groups(self, shard: int, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         try:
             with self.folder.part(shard).open_seekable() as file:
-                return pq.ParquetFile(file).read(columns, use_threads=False)
+                part = pq.ParquetFile(file)
+                for group in range(part.num_row_groups):
+                    yield part.read_row_group(group, columns, use_threads=False)
         except (OSError, pa.ArrowException):
             raise self._damaged(shard) from None
 
@@ -49,8 +54,9 @@ class Run:
     ) -> Iterator[dict[str, Any]]:
         """The rows of the parts, in order."""
         for shard in self.shards if shards is None else shards:
-            for batch in self.table(shard, columns).to_batches(max_chunksize=256):
-                yield from batch.to_pylist()
+            for group in self.row_groups(shard, columns):
+                for batch in group.to_batches(max_chunksize=256):
+                    yield from batch.to_pylist()
 
     def records(self, shards: Iterable[int] | None = None) -> Iterator[Record]:
         return (Record(**row) for row in self.completions(Record._fields, shards))

@@ -91,12 +91,17 @@ class Spool:
             yield held
 
 
-def write_table(file: Location, table: pa.Table) -> None:
-    """A file of the spool, as an Arrow stream. It need not survive a power cut."""
+def encode_table(table: pa.Table) -> bytes:
+    """As a compressed Arrow stream."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=_OPTIONS) as writer:
         writer.write_table(table.combine_chunks())
-    file.write(bytes(sink.getvalue()), sync=False)
+    return bytes(sink.getvalue())
+
+
+def write_table(file: Location, table: pa.Table) -> None:
+    """A file of the spool. It need not survive a power cut."""
+    file.write(encode_table(table), sync=False)
 
 
 def read_shard(folder: RunFolder, shard: int) -> SpooledShard:

@@ -72,6 +72,7 @@ class ShardStats:
     tallies: dict[str, dict[str, Any]]  # a `Tally` for each category of sample; "" is for those without one
     drafted: list[dict[str, Any]]  # for a few completions: row, child, turn, and `places`: drafted indices
     reused: int = 0  # completions copied from earlier runs, which the tallies leave out
+    earlier_spans: list[list[Any]] = field(default_factory=list)  # attempt, start and end of the work that was saved
 
     def check(self) -> None:
         """Raise ValueError or TypeError for figures that cannot be added up."""
@@ -103,8 +104,9 @@ class Totals:
             self.by_worker[stats.worker].count(**counts)
             if category:
                 self.by_category[category].count(**counts)
-        started, ended = self._spans.get(stats.attempt, (stats.started, stats.ended))
-        self._spans[stats.attempt] = min(started, stats.started), max(ended, stats.ended)
+        for attempt, started, ended in [*stats.earlier_spans, (stats.attempt, stats.started, stats.ended)]:
+            first, last = self._spans.get(attempt, (started, ended))
+            self._spans[attempt] = min(first, started), max(last, ended)
         named = self._first_errors + [(stats.shard, error) for error in stats.first_errors]
         self._first_errors = sorted(named, key=lambda entry: entry[0])[:ERRORS_NAMED]
 

@@ -42,7 +42,7 @@ def test_a_backup_copy_finishes_a_stragglers_shard_and_the_straggler_drops_it(jo
         yield pool
         pool.poll(0)
         for worker in pool.workers.values():
-            worker.stop(10)
+            worker.stop()
 
     monkeypatch.setattr(ShardRoutine, "step", step)
     monkeypatch.setattr("pipeline.cluster.attempt.open_pool", open_pool)
