@@ -91,7 +91,8 @@ class _Attempt:
         self._folder = job.spec.folder
         self._number = self._folder.next_attempt()
         self._totals, pending = _scan_shards(self._folder, job.manifest)
-        self._tracker = ShardTracker(pending, job.manifest.rows_of, any_success=len(pending) < job.manifest.shards)
+        any_success = self._totals.completions > self._totals.errors
+        self._tracker = ShardTracker(pending, job.manifest.rows_of, any_success=any_success)
         if not job.manifest.numerics:
             self._folder.saved.delete()  # another job's, which `rm DIR/*` has left behind
         self._saved = saved_counts(self._folder, self._tracker.unfinished)

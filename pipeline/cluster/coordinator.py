@@ -65,7 +65,7 @@ class Coordinator:
             self._kill_hung_workers(now)
 
     def uncommitted_completions(self, saved: Mapping[int, int]) -> int:
-        """Finished, but in no part yet. `saved` has earlier attempts', by shard. Of two copies, the one ahead counts."""
+        """Finished, but in no part yet. `saved` has those of earlier attempts. Of two copies, the one ahead counts."""
         by_shard = {shard: count for shard, count in saved.items() if shard in self.tracker.unfinished}
         for worker, state in self._workers.items():
             for task in self.tracker.tasks(worker):
@@ -80,6 +80,8 @@ class Coordinator:
         previous, state.report = state.report, report
         self._peak_workers = max(self._peak_workers, len(self._workers))
         self._forward_logs(report)
+        if report.answered:
+            self.tracker.note_success()
         reassigned = self._complete_tasks(report, now)
         stepped = report.counters.get("steps", 0) != previous.counters.get("steps", 0)
         if stepped or report.version != previous.version or reassigned or not self.tracker.tasks(worker):
@@ -146,7 +148,7 @@ class Coordinator:
             if self._failed_starts >= _MAX_FAILED_STARTS + self._peak_workers and not self.active_workers:
                 raise JobError(f"{self._failed_starts} workers in a row did not start. Of the last: {lost.cause}")
             return
-        for row in self.tracker.release(lost.worker, blame=not lost.with_node):
+        for row in self.tracker.release(lost.worker, blame=not lost.with_node, advanced=state.report.advanced):
             log.warning("Row %d kills a worker even when it runs alone, and is stored as crashed.", row)
         if not self.active_workers:
             self.on_last_worker_lost()

@@ -2,13 +2,14 @@
 
 A shard whose worker died runs isolated next. If it dies then too, pieces of it run as trials, then pieces of the pieces
 that die, down to one row. A row that dies twice on its own is `crashed`, and the shard is made without it.
+No row is stored as `crashed` until some row has been answered: before that, the cause may be the workers themselves.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -53,6 +54,7 @@ class ShardTracker:
         self._tasks: defaultdict[str, dict[int, ShardTask]] = defaultdict(dict)  # by worker and number
         self._copies: dict[int, dict[str, _Copy]] = {}  # by shard and worker, the oldest first
         self._suspects: dict[int, _Suspect] = {}
+        self._held: list[int] = []  # shards with crashed rows, which wait for the job's first answer
         self._task_numbers = count()
         self._finished_shards, self._shard_seconds = 0, 0.0
 
@@ -73,12 +75,17 @@ class ShardTracker:
             self._add_task(worker, now, straggler)
         return len(self._tasks[worker]) > len(tasks)
 
+    def note_success(self) -> None:
+        """Some row of this job has been answered."""
+        self._any_success = True
+        self._isolated_queue.extend((shard, None) for shard in self._held)
+        self._held.clear()
+
     def complete(self, worker: str, number: int, now: float) -> tuple[bool, list[str]]:
         """A task is done. Says whether that finished a shard, and names the workers that now have a task less."""
         task = self._tasks[worker].pop(number, None)
         if task is None:  # reported before, or another copy finished first
             return False, []
-        self._any_success = True
         if task.trial_rows is not None:
             self._close_trial(task.shard)
             return False, [worker]
@@ -89,15 +96,20 @@ class ShardTracker:
             self._tasks[other].pop(copy.task, None)
         self.unfinished.remove(task.shard)
         self._suspects.pop(task.shard, None)
+        self._stop_if_every_row_kills()
         return True, list(copies)
 
-    def release(self, worker: str, *, blame: bool) -> list[int]:
-        """Take back a lost worker's tasks, whose rows may be to `blame`. Returns those now known to be `crashed`."""
+    def release(self, worker: str, *, blame: bool, advanced: Container[int] = ()) -> list[int]:
+        """Take back a lost worker's tasks, whose rows may be to `blame`. Returns those now known to be `crashed`.
+
+        An isolated task that has `advanced` is only tried again, or a long row would be crashed by a few accidents.
+        """
         crashed = []
         for task in reversed(self._tasks.pop(worker, {}).values()):  # each goes to the front of its queue
+            suspected = blame and not (task.isolated and task.number in advanced)
             if task.trial_rows is None:
-                self._release_shard(worker, task, blame)
-            elif blame:
+                self._release_shard(worker, task, suspected)
+            elif suspected:
                 crashed += self._fail_trial(task.shard, task.trial_rows)
             else:
                 self._isolated_queue.appendleft((task.shard, task.trial_rows))
@@ -172,12 +184,23 @@ class ShardTracker:
             raise JobError(f"Workers keep dying on row {row}, even when it is not run. See the causes above.")
         suspect.crashed.add(row)
         suspect.fruitless_searches = 0
-        crashes = sum(len(other.crashed) for other in self._suspects.values())
-        if not self._any_success and crashes >= _MAX_CRASHES_WITHOUT_SUCCESS:
+        self._stop_if_every_row_kills()
+
+    def _stop_if_every_row_kills(self) -> None:
+        if self._any_success:
+            return
+        crashes = sum(len(suspect.crashed) for suspect in self._suspects.values())
+        if crashes >= _MAX_CRASHES_WITHOUT_SUCCESS or (self._held and len(self._held) == len(self.unfinished)):
             raise JobError("Workers die on every row that they try, so no row is at fault. See the causes above.")
 
     def _close_trial(self, shard: int) -> None:
         """After its last trial the shard runs whole again."""
-        self._suspects[shard].open_trials -= 1
-        if not self._suspects[shard].open_trials:
+        suspect = self._suspects[shard]
+        suspect.open_trials -= 1
+        if suspect.open_trials:
+            return
+        if suspect.crashed and not self._any_success:
+            self._held.append(shard)
+            self._stop_if_every_row_kills()
+        else:
             self._isolated_queue.appendleft((shard, None))

@@ -154,6 +154,8 @@ class Worker:
                 demand=demand,
                 done=dict(routine.done),
                 completions=routine.completions,
+                advanced=routine.advanced,
+                answered=routine.answered,
                 counters=asdict(engine.counters),
                 kv_use=engine.kv_use,
                 lengths=engine.output_lengths,

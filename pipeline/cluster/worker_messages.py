@@ -39,6 +39,8 @@ class WorkerReport:
     demand: int = 0  # how many more completions it needs to keep its batch full
     done: dict[int, ShardStats | None] = field(default_factory=dict)  # by task, until an assignment leaves it out
     completions: dict[int, int] = field(default_factory=dict)  # finished so far, by task
+    advanced: frozenset[int] = frozenset()  # the open tasks that have saved a completion of their own
+    answered: bool = False  # one of its shards has held a completion without an error
     counters: dict[str, int] = field(default_factory=dict)  # its `EngineStats`
     kv_use: float = 0.0
     lengths: OutputLengths | None = None

@@ -84,7 +84,6 @@ class Conversation:
     ) -> None:
         self.row, self.sample = row, sample
         self.records: list[Record] = []
-        self.reused = 0  # how many of them were copied from earlier runs
         self._task, self._run_seed, self._job_sampling, self._renderer = task, run_seed, job_sampling, renderer
         self._children = children_of(sample, job_sampling)
         self._open_turns: dict[int, _OpenTurn] = {}  # by child
@@ -130,7 +129,6 @@ class Conversation:
             key = key_of(request)
             if (key.child, key.turn) not in self._reusable:
                 break
-            self.reused += 1
             request = self._close_turn(_as_completion(key, self._reusable[key.child, key.turn]))
         return request
 

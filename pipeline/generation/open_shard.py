@@ -39,6 +39,8 @@ class OpenShard:
         self._waiting_size = sum(conversation.size for conversation in self._waiting)
         self._ready: deque[Request] = deque()  # of the latest row to begin: its children that have not started
         self._running = 0  # children in the engine
+        self._generated = False  # it has a completion from this engine
+        self.advanced = False  # and has saved one
         self._started = self._ended = 0.0  # Unix times of its first and its latest work
         self._storing = threading.RLock()  # one save or commit at a time
         self._records = RecordBuffer()
@@ -59,6 +61,11 @@ class OpenShard:
     @property
     def complete(self) -> bool:
         return not (self._waiting or self._ready or self._running)
+
+    @property
+    def answered(self) -> bool:
+        """Whether it holds a completion without an error."""
+        return self._records.has_answer
 
     @property
     def save_due(self) -> bool:
@@ -83,6 +90,7 @@ class OpenShard:
         """Record an answer, and return its child's next request, if there is one."""
         self._note_time()
         request = self._skip_saved(self._close_turn(completion))
+        self._generated = True
         if request is None:
             self._running -= 1
         return request
@@ -90,8 +98,10 @@ class OpenShard:
     def save(self) -> None:
         """Put the records that have finished since the last save into the run folder."""
         with self._storing:
+            generated = self._generated
             if piece := self._records.cut_piece(self._span):
                 save_piece(self._spec.folder, self.task.shard, piece, self._records.in_pieces)
+            self.advanced = generated
 
     def commit(self, worker: str) -> ShardStats | None:
         """Write the part, and then its stats. A trial only saves its records."""

@@ -68,6 +68,7 @@ class RecordBuffer:
     """One thread may `add` while another uses the other methods."""
 
     def __init__(self) -> None:
+        self.has_answer = False  # a record without an error
         self._earlier_spans: dict[tuple[int, float], Span] = {}
         self._keys: set[RecordKey] = set()
         self._lock = threading.Lock()  # guards the next five, which hold the records that are in no piece yet
@@ -103,6 +104,7 @@ class RecordBuffer:
         if key in self._keys:
             return
         self._keys.add(key)
+        self.has_answer |= record.error is None
         with self._lock:
             self._unpacked.append((record, spec_stats))
             self._unpacked_bytes += size
@@ -135,6 +137,7 @@ class RecordBuffer:
             if taken[-1]:
                 self._keys.add(key)
                 self._places[key] = place
+                self.has_answer |= error is None
         return table.filter(taken)
 
     def sorted_groups(self, input_bytes: Callable[[int], int]) -> Iterator[pa.Table]:

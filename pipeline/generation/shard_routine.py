@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any
@@ -22,13 +23,14 @@ log = logging.getLogger(__name__)
 
 _STORAGE_THREADS = 4
 _STORAGE_WAIT_S = 0.05
+_SAVE_CHECK_S = 0.1
 
 
 class ShardRoutine:
     """Keeps one engine's batch full from several shards at once. Other threads do the reading and the writing.
 
     A task moves from `_reading` through `_open` and `_writing` to `done`, each of which is keyed by its number.
-    While it is open, its finished completions are saved every few seconds.
+    While it is open, its finished completions are saved every few seconds, however long a step takes.
     """
 
     def __init__(self, spec: JobSpec, engine: Engine, tokenizer: Tokenizer, worker: str) -> None:
@@ -40,9 +42,12 @@ class ShardRoutine:
         self._assigned: set[int] = set()
         self._reading: dict[int, Future[OpenShard]] = {}
         self._open: dict[int, OpenShard] = {}
-        self._saving: dict[int, Future[None]] = {}
         self._writing: dict[int, tuple[int, Future[ShardStats | None]]] = {}  # with the shard's size
         self.done: dict[int, ShardStats | None] = {}
+        self.answered = False  # one of its shards has held a completion without an error
+        self._closed = threading.Event()
+        self._save_failure: Exception | None = None
+        threading.Thread(target=self._save_until_closed, name="saver", daemon=True).start()
 
     @property
     def busy(self) -> bool:
@@ -61,6 +66,11 @@ class ShardRoutine:
         """How many are finished, for each task that is not done."""
         writing = {number: size for number, (size, _) in self._writing.items()}
         return writing | {number: shard.finished for number, shard in self._open.items()}
+
+    @property
+    def advanced(self) -> frozenset[int]:
+        """The open tasks that have saved a completion of their own."""
+        return frozenset(number for number, shard in self._open.items() if shard.advanced)
 
     def run(self, shards: Iterable[int]) -> list[ShardStats]:
         """Make these shards of the spool, with no driver."""
@@ -96,17 +106,29 @@ class ShardRoutine:
 
     def close(self, timeout_s: float | None = None) -> None:
         """Save all that has finished, and let the writes end. Another thread may call this during a step."""
+        self._closed.set()
         for read in list(self._reading.values()):
             read.cancel()
         writes: list[Future[Any]] = [self._storage.submit(shard.save) for shard in list(self._open.values())]
         writes += [write for _, write in list(self._writing.values())]
         self._storage.shutdown(wait=False)
-        ended, late = wait([*writes, *list(self._saving.values())], timeout_s)
+        ended, late = wait(writes, timeout_s)
         failures = [write.exception() for write in ended if write.exception()]
         if failures or late:
             log.warning("Not all finished completions are saved. %s", failures[0] if failures else "Storage is slow.")
 
+    def _save_until_closed(self) -> None:
+        try:
+            while not self._closed.wait(_SAVE_CHECK_S):
+                for shard in list(self._open.values()):
+                    if shard.save_due:
+                        shard.save()
+        except Exception as failure:
+            self._save_failure = failure
+
     def _poll_storage(self) -> None:
+        if self._save_failure:
+            raise self._save_failure
         for number, read in list(self._reading.items()):
             if not read.done():
                 break  # shards open in the order of their tasks
@@ -117,12 +139,6 @@ class ShardRoutine:
                 stats = write.result()  # raises if the write failed, even for a task that was dropped
                 if number in self._assigned:
                     self.done[number] = stats
-        for number, save in list(self._saving.items()):
-            if save.done():
-                self._saving.pop(number).result()
-        for number, shard in self._open.items():
-            if shard.save_due and number not in self._saving:
-                self._saving[number] = self._storage.submit(shard.save)
 
     def _fill_batch(self) -> None:
         for shard in list(self._open.values()):
@@ -137,6 +153,7 @@ class ShardRoutine:
         self._commit_if_complete(shard)
 
     def _commit_if_complete(self, shard: OpenShard) -> None:
+        self.answered |= shard.answered
         if shard.complete:
             self._writing[shard.task.number] = shard.finished, self._storage.submit(shard.commit, self._worker)
             del self._open[shard.task.number]  # in this order, so that `close` finds it in one or the other

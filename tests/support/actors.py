@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.cluster.ray.actors import WorkerActor
+from tests.support.witness import watch_engines
 
 NOTES = "notes"  # a folder beside the run folder
 POISON_SEED = 666
@@ -35,4 +36,10 @@ class DiesOfPoison(WorkerActor):
             submit(engine, request, **options)
 
         Engine.submit = submit_or_die
+        super().__init__(*arguments)
+
+
+class Witnessed(WorkerActor):
+    def __init__(self, *arguments):
+        watch_engines()
         super().__init__(*arguments)

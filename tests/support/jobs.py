@@ -70,6 +70,9 @@ class Jobs:
     def new_folder(self):
         return self.scratch / f"run-{next(self._numbers)}"
 
+    def new_log(self):
+        return self.scratch / f"log-{next(self._numbers)}"
+
     def words(self, rows, *words, folder):
         """`rows` is a list of them, or the address of a file."""
         return [
@@ -91,17 +94,17 @@ class Jobs:
         return Result(folder, code)
 
     def start(self, rows, *words, folder, env=None):
-        return Driver(self.words(rows, *words, folder=folder), self.scratch / f"log-{next(self._numbers)}", env)
+        return Driver(self.words(rows, *words, folder=folder), self.new_log(), env)
 
 
 class Driver:
     """`python -m pipeline.run` in a process of its own. Leaving the `with` block ends it and all that it started."""
 
-    def __init__(self, words, log, env=None, prefix=()):
-        self._log, self._family = Path(log), set()
+    def __init__(self, words, log, env=None, prefix=(), module="pipeline.run"):
+        self.words, self._log, self._family = words, Path(log), set()
         with open(f"{log}.out", "w") as out, open(log, "w") as err:
             self.process = psutil.Popen(
-                [*prefix, sys.executable, "-m", "pipeline.run", *words],
+                [*prefix, sys.executable, "-m", module, *words],
                 cwd=self._log.parent,
                 env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/kernels"} | (env or {}),
                 stdin=subprocess.DEVNULL,
@@ -116,7 +119,11 @@ class Driver:
         for process in [*self.family(), self.process]:
             if alive(process):
                 process.kill()
-        self.process.wait()
+        self.wait()
+
+    @property
+    def ended(self):
+        return self.process.poll() is not None
 
     @property
     def stderr(self):
@@ -138,7 +145,7 @@ class Driver:
         """Wait, while the driver runs, for something to be so."""
 
         def holds():
-            ended = self.process.poll() is not None
+            ended = self.ended
             value = condition()
             assert value or not ended, self.stderr
             return value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -80,7 +81,7 @@ def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
             yield
     finally:
         processes = _started_since(earlier)  # Ray's own shutdown misses those of a start that was cut short
-        ray.shutdown()
+        _shut_down(ray)
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
@@ -117,7 +118,8 @@ def _start_embedded(ray: Any, resources: dict[str, Any], folder: str) -> None:
             if kind == "raylet":
                 command = [*command, *_IDLE_AGENT]
                 options["env_updates"] = (options.get("env_updates") or {}) | _PIPE_TO_AGENTS
-            return start(command, kind, **options)
+            with _sigterm_blocked():
+                return start(command, kind, **options)
 
         with contextlib.ExitStack() as patches:
             for method in _NOT_STARTED:
@@ -129,6 +131,28 @@ def _start_embedded(ray: Any, resources: dict[str, Any], folder: str) -> None:
             f"Ray {ray.__version__} did not start: {str(error).rstrip('.')}. Install the version in constraints.txt, "
             "or run without it, with executor=local."
         ) from None
+
+
+@contextlib.contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Processes that start within the block never see SIGTERM, and nor do their children.
+
+    A scheduler may send it to every process of a job. Ray's must live on until the driver has had the workers save.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _shut_down(ray: Any) -> None:
+    """Ray would first send SIGTERM to each of its processes, and wait a second for it."""
+    from ray._private.node import Node
+
+    kill_all = Node.kill_all_processes
+    with _patched(Node, "kill_all_processes", lambda node, **_: kill_all(node, check_alive=False, wait=True)):
+        ray.shutdown()
 
 
 @contextlib.contextmanager

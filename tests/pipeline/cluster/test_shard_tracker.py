@@ -13,10 +13,14 @@ def tracker_of(shards, size=4):
     return ShardTracker(range(shards), lambda shard: range(shard * size, (shard + 1) * size))
 
 
-def simulate(seed, shards, size, kills, accidents=0.0, lost_nodes=0.0):
+def simulate(seed, shards, size, kills, accidents=0.0, lost_nodes=0.0, unreadable=(), commits=None):
     """`kills(rows)` says whether a worker dies of running these rows together. Returns what was committed."""
     chance, tracker = random.Random(seed), tracker_of(shards, size)
-    workers, commits, deaths = [f"w{i}" for i in range(chance.randint(1, 4))], {}, Counter()
+    workers, commits, deaths = (
+        [f"w{i}" for i in range(chance.randint(1, 4))],
+        {} if commits is None else commits,
+        Counter(),
+    )
     for now in range(200_000):
         if not tracker.unfinished:
             return commits, deaths
@@ -25,7 +29,7 @@ def simulate(seed, shards, size, kills, accidents=0.0, lost_nodes=0.0):
         tasks = tracker.tasks(worker)
         assert len(tasks) <= 1 or not any(task.isolated for task in tasks)
         rows = {row for t in tasks for row in t.trial_rows or range(t.shard * size, (t.shard + 1) * size)}
-        rows -= {row for task in tasks for row in task.crashed}
+        rows -= {row for task in tasks for row in task.crashed}.union(unreadable)
         cause = "node" if chance.random() < lost_nodes else "row" if kills(rows) else None
         if cause or (chance.random() < accidents and not any(task.isolated for task in tasks)):
             deaths[cause] += 1
@@ -33,6 +37,8 @@ def simulate(seed, shards, size, kills, accidents=0.0, lost_nodes=0.0):
             workers[workers.index(worker)] = f"w{now + 4}"
         elif tasks and chance.random() < 0.7:
             task = chance.choice(tasks)
+            if rows:
+                tracker.note_success()
             if tracker.complete(worker, task.number, now)[0]:
                 assert task.shard not in commits
                 commits[task.shard] = task.crashed
@@ -60,9 +66,28 @@ def test_rows_that_kill_only_together_stop_the_job():
         simulate(0, 3, 4, lambda rows: {5, 6} <= rows)
 
 
-def test_when_every_row_kills_the_job_stops_and_stores_no_error():
-    with pytest.raises(JobError, match="no row is at fault"):
-        simulate(0, 50, 4, bool)
+@pytest.mark.parametrize(
+    ("shards", "size", "unreadable"), [(50, 4, ()), (1, 2, ()), (2, 1, ()), (1, 1, ()), (1, 3, [0]), (3, 1, [2])]
+)
+def test_when_every_row_kills_the_job_stops_and_stores_no_error(shards, size, unreadable):
+    for seed in range(10):
+        commits = {}
+        with pytest.raises(JobError, match="no row is at fault"):
+            simulate(seed, shards, size, bool, unreadable=unreadable, commits=commits)
+        assert not any(commits.values())
+
+
+def test_of_two_rows_the_one_that_kills_is_crashed_even_if_it_comes_first():
+    assert simulate(1, 2, 1, {0}.intersection)[0] == {0: {0}, 1: set()}
+
+
+def test_a_long_row_is_not_crashed_while_its_workers_save_more_of_it_before_they_die():
+    tracker = tracker_of(1, size=1)
+    for now in range(20):
+        tracker.assign("w", 1, 1, now)
+        (task,) = tracker.tasks("w")
+        assert (task.trial_rows, task.crashed) == (None, set())
+        assert not tracker.release("w", blame=True, advanced={task.number})
 
 
 def test_the_first_worker_leaves_the_others_their_share():

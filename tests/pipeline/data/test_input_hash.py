@@ -11,7 +11,7 @@ from pipeline.data.dataset_config import FileConfig
 from pipeline.data.input_hash import InputHash
 from pipeline.data.sample import Sample
 from pipeline.data.sources.source import open_source
-from pipeline.data.store.parts import Record, encode_part
+from pipeline.data.store.parts import RECORD_SCHEMA, Record, write_part
 from tests.support.sources import user
 
 SAMPLE = Sample("7", [[user("é")]], seed=3, sampling={"n": 2})
@@ -59,7 +59,10 @@ def test_a_part_gives_the_hash_of_its_source_again(tmp_path, name):
     source = open_source(FileConfig(path=str(tmp_path / name)))
     ((rows, inputs),) = source.batches
     records = [Record(number, "", 0, 0, 0, "", 0, "", [], None, None, "stop", None) for number in range(len(rows))]
-    part = pq.read_table(pa.BufferReader(encode_part(records, pa.chunked_array([inputs]))))["input"]
+    with open(tmp_path / "part", "wb") as file:
+        table = pa.Table.from_pylist([record._asdict() for record in records], RECORD_SCHEMA)
+        write_part(file, [table], pa.chunked_array([inputs]), 0)
+    part = pq.read_table(tmp_path / "part")["input"]
     read = [(source.reading.sample(number, row.values), row.stored) for number, row in enumerate(rows)]
     kept = [(source.reading.sample(number, stored), stored) for number, stored in enumerate(part.to_pylist())]
     assert hashed(source.input_type, *read) == hashed(part.type, *kept)

@@ -49,6 +49,5 @@ def test_a_child_goes_on_after_the_turns_that_an_earlier_run_with_its_numerics_h
     requests = conversation.begin(numerics="ours")
     assert [(request.key.child, request.key.turn) for request in requests] == [(0, 1), (1, 0)]
     records = answer_all(conversation, requests)
-    assert conversation.reused == 1
     assert stored.items() <= records[0, 0]._asdict().items()
     assert records[0, 1].prompt == "a|old|b"

@@ -1,0 +1,109 @@
+"""Finished completions outlive their worker, and the parts do not show it."""
+
+import errno
+import os
+import signal
+import threading
+
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.saved import saved_counts
+from pipeline.engine.engine import Engine
+from tests.support.jobs import questions, wait_for
+from tests.support.stopping import generating
+
+JOB = ("sampling.temperature=0.8", "engine.max_sequences=4", "engine.threads=1")
+TOTALS = ("digest", "completions", "errors", "reused", "prompt_tokens", "output_tokens")
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        (questions(2), ["sampling.n=120", "sampling.max_tokens=6"]),
+        (
+            [{"id": "bad", "turns": []}, *questions(9, turns=3)],
+            ["sampling.n=5", "sampling.logprobs=2", "output.shard_rows=4"],
+        ),
+    ],
+    ids=["children", "turns"],
+)
+def test_after_a_stop_nothing_is_generated_twice_and_the_message_counts_what_was_kept(jobs, capsys, rows, words):
+    code = 0 if rows[0]["turns"] else 3
+    with generating() as once:
+        quiet = jobs.run(rows, *JOB, *words, expect=code)
+    folder, keys = jobs.new_folder(), []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        with generating(stop_after=35, number=number) as made:
+            jobs.run(rows, *JOB, *words, folder=folder, expect=128 + number)
+        keys += made
+        kept, total = len(keys) + quiet.summary["errors"], quiet.summary["completions"]
+        assert f"Kept: {kept} of {total} completions." in capsys.readouterr().err
+    with generating() as made:
+        run = jobs.run(rows, *JOB, *words, "engine.max_sequences=9", folder=folder, expect=code)
+    assert sorted(keys + made) == sorted(once)
+    assert run.parts == quiet.parts
+    assert [run.summary[name] for name in TOTALS] == [quiet.summary[name] for name in TOTALS]
+    assert not list(folder.rglob(".*"))
+
+
+def test_completions_are_saved_while_a_step_is_under_way(jobs, monkeypatch):
+    folder, finished, saved = jobs.new_folder(), [], threading.Event()
+
+    def step(engine, real=Engine.step):
+        if finished and not saved.is_set():
+            wait_for(lambda: saved_counts(RunFolder.at(folder), [0]) == {0: len(finished)}, 20)
+            saved.set()
+        completions = real(engine)
+        finished.extend(completion for completion in completions if completion.key)
+        return completions
+
+    monkeypatch.setattr(Engine, "step", step)
+    monkeypatch.setattr("pipeline.generation.record_buffer.SAVE_S", 0.01)
+    jobs.run(questions(1), *JOB, "sampling.n=9", folder=folder)
+    assert saved.is_set()
+
+
+def test_a_damaged_piece_is_generated_again_and_another_jobs_pieces_are_never_used(jobs, capsys):
+    job = questions(1), *JOB, "sampling.n=60"
+    damaged, emptied = jobs.new_folder(), jobs.new_folder()
+    for folder, seed in ((damaged, 0), (emptied, 1)):
+        with generating(stop_after=10):
+            jobs.run(*job, f"seed={seed}", folder=folder, expect=143)
+    (piece,) = damaged.glob(".saved/*/*")
+    piece.write_bytes(piece.read_bytes()[:-9])
+    for file in [emptied / "manifest.json", *emptied.glob("attempts/*")]:  # as `rm -r DIR/*` does
+        file.unlink()
+    parts = [jobs.run(*job, "seed=0", folder=folder).parts for folder in (damaged, emptied, None)]
+    assert parts[0] == parts[1] == parts[2]
+    assert capsys.readouterr().err.count("does not match its checksum") == 1
+
+
+def test_a_save_that_fails_stops_the_job_and_names_the_cause(jobs, monkeypatch, capsys):
+    def fsync(handle, real=os.fsync):
+        if ".saved" in os.readlink(f"/proc/self/fd/{handle}"):
+            raise OSError(errno.ENOSPC, "full")
+        real(handle)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr("pipeline.generation.record_buffer.SAVE_S", 0.01)
+    jobs.run(questions(1), *JOB, "sampling.n=30000", expect=1)
+    assert ".arrow: No space left on device. Make room there" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("cell", "words"), [(3000, []), (0, ["sampling.logprobs=20"])], ids=["cell", "logprobs"])
+def test_a_large_part_is_written_in_groups_that_do_not_depend_on_how_its_records_were_held(
+    jobs, monkeypatch, cell, words
+):
+    job = [row | {"page": "x" * cell} for row in questions(2)], "sampling.n=20", "output.shard_rows=2", *JOB, *words
+    whole = jobs.run(*job)
+    monkeypatch.setattr("pipeline.data.store.parts._GROUP_BYTES", 10_000)
+    quiet = jobs.run(*job)
+    monkeypatch.setattr("pipeline.generation.record_buffer._BATCH_BYTES", 500)
+    monkeypatch.setattr("pipeline.data.store.scratch._IN_MEMORY_BYTES", 100)
+    with generating(stop_after=10):
+        folder = jobs.run(*job, expect=143).folder
+    assert jobs.run(*job, folder=folder).parts == quiet.parts
+    assert pq.ParquetFile(folder / "data/part-00000000.parquet").num_row_groups > 10
+    assert (quiet.rows, quiet.summary["digest"]) == (whole.rows, whole.summary["digest"])
