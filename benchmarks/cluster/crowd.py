@@ -53,7 +53,7 @@ def driver_load(workers: int) -> float:
     for _ in range(SECONDS):
         coordinator.step()
         for _ in range(2):
-            timeline.record(coordinator.uncommitted_completions(), coordinator.reports, coordinator.active_workers, 0)
+            timeline.record(coordinator.uncommitted_completions({}), coordinator.reports, coordinator.active_workers, 0)
     return (time.process_time() - began) / SECONDS
 
 

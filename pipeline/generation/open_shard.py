@@ -182,7 +182,7 @@ class OpenShard:
                 part.seek(0)
             stats = ShardStats(
                 shard=self.task.shard,
-                sha256=hashlib.file_digest(part, "sha256").hexdigest(),  # type: ignore[arg-type]
+                sha256=hashlib.file_digest(part, "sha256").hexdigest(),  # type: ignore[call-overload]
                 attempt=self._spec.attempt,
                 worker=worker,
                 started=self._started,

@@ -38,7 +38,7 @@ def watch_engines():
     from pipeline.generation import record_buffer
 
     notes, step_s, save_s = json.loads(os.environ["WITNESS"])
-    file = os.open(notes, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    file = os.open(notes, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
     record_buffer.SAVE_S = save_s or record_buffer.SAVE_S
 
     def step(engine, real=Engine.step):
