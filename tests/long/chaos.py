@@ -17,15 +17,15 @@ from tests.support.jobs import Jobs, Result
 
 # Of 1,000. A fault costs about ten seconds on Ray, one on the local executor, and forty if it comes late.
 ON_RAY = Counter(
-    kill_worker=40,
-    kill_starting_worker=20,
-    kill_relay=40,
-    freeze_worker=15,
-    kill_driver=15,
+    kill_worker=20,
+    kill_starting_worker=15,
+    kill_relay=35,
+    freeze_worker=10,
+    kill_driver=10,
     stop_driver=10,
     stop_every_process=10,
 )
-LOCAL = Counter(stop_driver=300, interrupt_driver=100, kill_driver=320, kill_starting_driver=100)
+LOCAL = Counter(stop_driver=300, interrupt_driver=100, kill_driver=330, kill_starting_driver=130)
 LATE = Counter(kill_driver_late=30)
 
 

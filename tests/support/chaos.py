@@ -121,7 +121,7 @@ class Chaos:
         """The one that replaces a worker, which may have to be killed for it first."""
 
         def starting():
-            return [p for p in self.titled("ray::WorkerActor") if p.pid not in self.starts[-1].workers().values()]
+            return [p for p in self.titled("ray::Witnessed") if p.pid not in self.starts[-1].workers().values()]
 
         if not starting():
             self.kill_worker()
