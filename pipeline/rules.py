@@ -21,6 +21,7 @@ from dataclasses import dataclass
 class Rules:
     version: int = 2
     refuse_other_encodings: bool = True  # False: a CSV or text file in Windows-1251, say, is read as Windows-1252
+    row_group_bytes: int = 8 << 20  # where a part is cut, which bounds the memory of its writer and its readers
     whole_chats: bool = True  # False: `pipeline.data.messages_v1` reads a chat, and the columns beside it are dropped
     nan_is_null: bool = True  # False: a NaN is the text "NaN"
     refuse_long_prompts_early: bool = True  # False: a huge prompt is encoded whole, and is stored beside its error
@@ -43,6 +44,7 @@ RULES_BY_VERSION = {
     1: Rules(
         version=1,
         refuse_other_encodings=False,
+        row_group_bytes=2**31 - 1,  # it did not cut by size, and could not write a larger column
         whole_chats=False,
         nan_is_null=False,
         refuse_long_prompts_early=False,

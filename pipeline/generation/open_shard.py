@@ -172,7 +172,7 @@ class OpenShard:
             return int(self._inputs.slice(row - self._first_row, 1).nbytes)
 
         def groups() -> Iterator[pa.Table]:
-            for group in self._records.sorted_groups(input_bytes):
+            for group in self._records.sorted_groups(input_bytes, self._spec.rules.row_group_bytes):
                 figures.count(group)
                 yield group
 

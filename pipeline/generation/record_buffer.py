@@ -140,11 +140,11 @@ class RecordBuffer:
                 self.has_answer |= error is None
         return table.filter(taken)
 
-    def sorted_groups(self, input_bytes: Callable[[int], int]) -> Iterator[pa.Table]:
+    def sorted_groups(self, input_bytes: Callable[[int], int], max_bytes: int) -> Iterator[pa.Table]:
         """The records of all pieces, as the part's row groups. `input_bytes` gives the size of a row's input."""
         keys = sorted(self._places)
         read = lru_cache(maxsize=1)(self._read)
-        for group in row_groups([self._places[key].size + input_bytes(key[0]) for key in keys]):
+        for group in row_groups([self._places[key].size + input_bytes(key[0]) for key in keys], max_bytes):
             positions: defaultdict[range, list[int]] = defaultdict(list)
             for key in keys[group]:
                 place = self._places[key]

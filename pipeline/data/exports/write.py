@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import mmap
 import re
 import sqlite3
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
-from typing import IO, Any
+from typing import IO
 
 from pipeline.data.exports import fastchat, messages, openai_batch
 from pipeline.data.sample import Sample
@@ -48,8 +47,7 @@ def export_to_file(run: Run, format: str, file: Location, model: str | None = No
     try:
         with tempfile.TemporaryFile() as scratch:
             written = export_to_stream(run, format, scratch, model)
-            data: Any = mmap.mmap(scratch.fileno(), 0, access=mmap.ACCESS_READ) if scratch.tell() else b""
-            file.write(data)
+            file.write(scratch)
     except (OSError, sqlite3.OperationalError) as error:
         raise JobError(
             f"Cannot assemble {file} in {tempfile.gettempdir()}: {error}. Make room there, or set TMPDIR."

@@ -8,9 +8,7 @@ from typing import IO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-# A row group ends at either. They bound the memory of a part's writer and of its readers.
 _GROUP_ROWS = 16_384
-_GROUP_BYTES = 8 << 20
 
 
 class Record(NamedTuple):
@@ -59,11 +57,11 @@ def record_bytes(record: Record) -> int:
     return len(record.id) + len(record.prompt) + len(record.text) + 4 * numbers
 
 
-def row_groups(sizes: Sequence[int]) -> Iterator[slice]:
+def row_groups(sizes: Sequence[int], max_bytes: int) -> Iterator[slice]:
     """Where a part is cut, given the size of each of its rows."""
     start = held = 0
     for position, size in enumerate(sizes):
-        if position > start and (position - start == _GROUP_ROWS or held + size > _GROUP_BYTES):
+        if position > start and (position - start == _GROUP_ROWS or held + size > max_bytes):
             yield slice(start, position)
             start, held = position, 0
         held += size

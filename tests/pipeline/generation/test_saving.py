@@ -11,6 +11,7 @@ import pytest
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.saved import saved_counts
 from pipeline.engine.engine import Engine
+from pipeline.rules import CURRENT_RULES
 from tests.support.jobs import questions, wait_for
 from tests.support.stopping import generating
 
@@ -98,7 +99,7 @@ def test_a_large_part_is_written_in_groups_that_do_not_depend_on_how_its_records
 ):
     job = [row | {"page": "x" * cell} for row in questions(2)], "sampling.n=20", "output.shard_rows=2", *JOB, *words
     whole = jobs.run(*job)
-    monkeypatch.setattr("pipeline.data.store.parts._GROUP_BYTES", 10_000)
+    monkeypatch.setitem(vars(CURRENT_RULES), "row_group_bytes", 10_000)
     quiet = jobs.run(*job)
     monkeypatch.setattr("pipeline.generation.record_buffer._BATCH_BYTES", 500)
     monkeypatch.setattr("pipeline.data.store.scratch._IN_MEMORY_BYTES", 100)
