@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from pipeline.data.chat import Renderer
 from pipeline.data.store.parts import write_part
-from pipeline.data.store.saved import delete_pieces, read_pieces, save_piece
+from pipeline.data.store.saved import read_pieces, save_piece
 from pipeline.data.store.scratch import scratch_file, scratch_space
 from pipeline.data.store.spool import read_shard
 from pipeline.data.store.stats import ShardStats
@@ -106,14 +106,13 @@ class OpenShard:
     def commit(self, worker: str) -> ShardStats | None:
         """Write the part, and then its stats. A trial only saves its records."""
         with self._storing:
-            is_trial, was_saved = self.task.trial_rows is not None, self._records.in_pieces > 0
-            if is_trial or was_saved:  # the part of a long shard may take longer to write than a stop waits
+            is_trial = self.task.trial_rows is not None
+            # Only a short shard goes unsaved. A long one's part may take longer to write than a stop waits.
+            if is_trial or self.task.crashed or self._records.in_pieces:
                 self.save()
             else:
                 self._records.cut_piece(self._span)
             stats = None if is_trial else self._write_part(worker)
-            if stats and was_saved:
-                delete_pieces(self._spec.folder, self.task.shard)
             self._records.close()
             return stats
 

@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any
 
 from pipeline.data.chat import Renderer
+from pipeline.data.store.saved import delete_pieces
 from pipeline.data.store.stats import ShardStats
 from pipeline.engine.request import Completion
 from pipeline.generation.conversation import key_of, numerics_key
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 _STORAGE_THREADS = 4
 _STORAGE_WAIT_S = 0.05
 _SAVE_CHECK_S = 0.1
+_DELETE_WAIT_S = 2.0
 
 
 class ShardRoutine:
@@ -43,6 +45,7 @@ class ShardRoutine:
         self._reading: dict[int, Future[OpenShard]] = {}
         self._open: dict[int, OpenShard] = {}
         self._writing: dict[int, tuple[int, Future[ShardStats | None]]] = {}  # with the shard's size
+        self._deleting: list[Future[None]] = []
         self.done: dict[int, ShardStats | None] = {}
         self.answered = False  # one of its shards has held a completion without an error
         self._closed = threading.Event()
@@ -84,7 +87,9 @@ class ShardRoutine:
         wanted = {task.number: task for task in tasks}
         for number in self._assigned - wanted.keys():
             self._reading.pop(number, None)
-            self.done.pop(number, None)
+            stats = self.done.pop(number, None)
+            if stats and not stats.crashed:
+                self._delete_pieces(stats.shard)
             if shard := self._open.pop(number, None):
                 self._engine.cancel(shard.in_flight)
         for number, task in wanted.items():
@@ -116,6 +121,16 @@ class ShardRoutine:
         failures = [write.exception() for write in ended if write.exception()]
         if failures or late:
             log.warning("Not all finished completions are saved. %s", failures[0] if failures else "Storage is slow.")
+        else:
+            wait(self._deleting, _DELETE_WAIT_S)
+
+    def _delete_pieces(self, shard: int) -> None:
+        """Not before the driver knows of the part: until then it may give the shard to another worker.
+
+        What this fails to delete goes at the end of the run.
+        """
+        unfinished = [delete for delete in self._deleting if not delete.done()]
+        self._deleting = [*unfinished, self._storage.submit(delete_pieces, self._spec.folder, shard)]
 
     def _save_until_closed(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""`make chaos`: CHAOS_FAULTS faults (100) at moments drawn from CHAOS_SEED, in three series of jobs side by side."""
+"""`make chaos`: CHAOS_FAULTS faults (100) at moments drawn from CHAOS_SEED, in four series of jobs side by side."""
 
 import os
 import random
@@ -25,7 +25,7 @@ ON_RAY = Counter(
     stop_driver=10,
     stop_every_process=10,
 )
-LOCAL = Counter(stop_driver=300, interrupt_driver=100, kill_driver=330, kill_starting_driver=130)
+LOCAL = Counter(stop_driver=150, interrupt_driver=50, kill_driver=165, kill_starting_driver=65)  # in each of two
 LATE = Counter(kill_driver_late=30)
 
 
@@ -54,7 +54,8 @@ class Series:
                         finish_with_a_frozen_worker(chaos)
                 chaos.assert_same_as_a_quiet_run(quiet_run(chaos))
                 print(f"{self.name}: a job has ended with the bytes of a quiet run.", flush=True)
-        except BaseException:
+        except BaseException as failure:
+            print(f"{self.name}: failed: {failure!r:.500}", flush=True)
             self.failed.set()
             raise
 
@@ -76,13 +77,17 @@ def test_jobs_survive_faults_with_the_bytes_of_a_quiet_run_and_keep_their_finish
     total, seed = int(os.environ.get("CHAOS_FAULTS", "100")), int(os.environ.get("CHAOS_SEED", "1"))
     jobs, chance, failed = Jobs(tiny_model, tmp_path), random.Random(seed), threading.Event()
     forks.start_server(tiny_model)
+    local = partial(Chaos, jobs, 9, forked=True, step_s=0.004)
     plans = {
-        Series("Ray", scaled(ON_RAY, total, chance), failed): partial(Chaos, jobs, 120, step_s=0.015),
-        Series("local", scaled(LOCAL, total, chance), failed): partial(Chaos, jobs, 12, forked=True, step_s=0.004),
+        Series("Ray", scaled(ON_RAY, total, chance), failed): partial(Chaos, jobs, 90, step_s=0.015),
+        Series("local 1", scaled(LOCAL, total, chance), failed): local,
+        Series("local 2", scaled(LOCAL, total, chance), failed): local,
         Series("late", scaled(LATE, total, chance), failed): partial(Chaos, jobs, 18, forked=True, step_s=0.06),
     }
     with ThreadPoolExecutor(len(plans)) as threads:
-        runs = [threads.submit(series.run, new_chaos, count(1000 * seed)) for series, new_chaos in plans.items()]
+        runs = [
+            threads.submit(series.run, new_chaos, count(chance.randrange(10**9))) for series, new_chaos in plans.items()
+        ]
     for run in runs:
         run.result()
     for series in plans:

@@ -17,8 +17,8 @@ from tests.support import witness
 from tests.support.forks import ForkedDriver
 from tests.support.jobs import Driver, Result, alive, questions, wait_for
 
-SHARD_ROWS, CHILDREN, TURNS = 3, (2, 40, 1), 2  # so most moments lie in the middle of a row's children
-JOB = ("sampling.logprobs=1", "sampling.temperature=0.7", "sampling.max_tokens=48", f"output.shard_rows={SHARD_ROWS}")
+CHILDREN, TURNS = (2, 40, 1), 2  # so most moments lie in the middle of a row's children
+JOB = ("sampling.logprobs=1", "sampling.temperature=0.7", "sampling.max_tokens=48", "output.shard_rows=3")
 ON_RAY = ("executor=ray", "executor.workers=2", "executor.hang_s=5")
 LOST_S = 30  # a killed process may lose the completions of so many seconds; any other loses none
 
@@ -181,15 +181,13 @@ class Chaos:
         generated = [(note, start) for start in self.starts for note in witness.read_notes(start.notes)]
         generated.sort(key=lambda entry: entry[0].time)
         latest = {note[2:]: note for note, _ in generated}
-        crashed = re.findall(r"Row (\d+) kills a worker", "".join(start.driver.stderr for start in self.starts))
-        retried_shards = {int(row) // SHARD_ROWS for row in crashed}
         for start in starts:
             notes = [note for note, origin in generated if origin is start]
             # On a busy machine the driver itself kills a worker now and then, which it takes to be hung.
             lost = {pid for name, pid in start.workers().items() if name in start.lost_workers()}
             killed = {note.pid: note.time for note in notes if note.pid in lost} | start.killed
             for note in notes:
-                if note is not latest[note[2:]] and note.row // SHARD_ROWS not in retried_shards:
+                if note is not latest[note[2:]]:
                     assert note.pid in killed, f"{note} was generated again:\n{start.driver.stderr}"
                     assert killed[note.pid] - note.time <= LOST_S, f"{note} was still unsaved at {killed[note.pid]}"
 

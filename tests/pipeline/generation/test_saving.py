@@ -10,6 +10,7 @@ import pytest
 
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.saved import saved_counts
+from pipeline.data.store.stats import Totals
 from pipeline.engine.engine import Engine
 from pipeline.rules import CURRENT_RULES
 from tests.support.jobs import questions, wait_for
@@ -79,6 +80,27 @@ def test_a_damaged_piece_is_generated_again_and_another_jobs_pieces_are_never_us
     parts = [jobs.run(*job, "seed=0", folder=folder).parts for folder in (damaged, emptied, None)]
     assert parts[0] == parts[1] == parts[2]
     assert capsys.readouterr().err.count("does not match its checksum") == 1
+
+
+def test_saved_completions_stay_until_the_driver_knows_of_their_part_and_no_longer(jobs, monkeypatch):
+    folder, saved_at_commit = jobs.new_folder(), []
+    job = questions(2), *JOB, "sampling.n=30", "output.shard_rows=1"
+    with generating(stop_after=10):
+        jobs.run(*job, folder=folder, expect=143)
+
+    def add(totals, stats, real=Totals.add):
+        if stats.shard == 0:
+            saved_at_commit.append(saved_counts(RunFolder.at(folder), [0]))
+        real(totals, stats)
+
+    def commit(run_folder, part, stats, real=RunFolder.commit):
+        wait_for(lambda: stats.shard == 0 or not (folder / ".saved/00000000").exists(), 20)
+        real(run_folder, part, stats)
+
+    monkeypatch.setattr(Totals, "add", add)
+    monkeypatch.setattr(RunFolder, "commit", commit)
+    jobs.run(*job, folder=folder)
+    assert saved_at_commit[0] == {0: 30}
 
 
 def test_a_save_that_fails_stops_the_job_and_names_the_cause(jobs, monkeypatch, capsys):
