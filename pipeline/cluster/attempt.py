@@ -92,7 +92,8 @@ class _Attempt:
         self._number = self._folder.next_attempt()
         self._totals, pending = _scan_shards(self._folder, job.manifest)
         any_success = self._totals.completions > self._totals.errors
-        self._tracker = ShardTracker(pending, job.manifest.rows_of, any_success=any_success)
+        backups = self._folder.root.atomic_writes  # else a copy that is killed as it writes would empty the part
+        self._tracker = ShardTracker(pending, job.manifest.rows_of, any_success=any_success, backups=backups)
         if not job.manifest.numerics:
             self._folder.saved.delete()  # another job's, which `rm DIR/*` has left behind
         self._saved = saved_counts(self._folder, self._tracker.unfinished)

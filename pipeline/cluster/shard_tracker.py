@@ -45,8 +45,16 @@ class _Suspect:
 
 
 class ShardTracker:
-    def __init__(self, pending: Iterable[int], rows_of: Callable[[int], range], *, any_success: bool = False) -> None:
-        """`any_success`: some row of this job has been generated before."""
+    def __init__(
+        self,
+        pending: Iterable[int],
+        rows_of: Callable[[int], range],
+        *,
+        any_success: bool = False,
+        backups: bool = True,
+    ) -> None:
+        """`any_success`: some row of this job has been generated before. `backups`: a shard may run twice at once."""
+        self._backups = backups
         self._queue = deque(pending)
         self.unfinished = set(self._queue)
         self._rows_of, self._any_success = rows_of, any_success
@@ -71,7 +79,7 @@ class ShardTracker:
             fair_share = math.ceil(len(self.unfinished) / workers)
             for _ in range(min(shards, fair_share - len(tasks), len(self._queue))):
                 self._add_task(worker, now, self._queue.popleft())
-        elif not tasks and (straggler := self._straggler(now)) is not None:
+        elif not tasks and self._backups and (straggler := self._straggler(now)) is not None:
             self._add_task(worker, now, straggler)
         return len(self._tasks[worker]) > len(tasks)
 

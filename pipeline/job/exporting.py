@@ -37,7 +37,7 @@ class Exports(Observer):
     def write_missing(self) -> None:
         for format in self._formats:
             file = _export_file(self._folder, format)
-            if file.exists():
+            if file.is_written():
                 self.written.setdefault(str(file), "as before")
             else:
                 run = open_run(self._folder.root.address, finished=True)

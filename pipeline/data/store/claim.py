@@ -61,15 +61,14 @@ class Claim:
     def _try_to_claim(self) -> bool:
         """False if another driver tried at the same moment. Raises UsageError if a running one has the folder."""
         for other in self._other_claims():
-            with contextlib.suppress(FileNotFoundError):
-                if _is_live(other):
-                    time.sleep(0.1)  # one that started together with us has withdrawn by then
-                    holder = json.loads(other.read())
-                    raise UsageError(
-                        f"{self._folder} is in use by a running driver (process {holder['pid']} on {holder['host']}). "
-                        "Wait for it, stop it, or choose another output.dir."
-                    )
+            if holder := _live_holder(other):
+                raise UsageError(
+                    f"{self._folder} is in use by a running driver ({holder}). "
+                    "Wait for it, stop it, or choose another output.dir."
+                )
             other.delete()
+            with contextlib.suppress(PermissionError):  # it may be another user's
+                _host_lock(other).unlink(missing_ok=True)
         self._write()
         contended = bool(self._other_claims())
         if contended:
@@ -77,8 +76,7 @@ class Claim:
         return not contended
 
     def _other_claims(self) -> list[Location]:
-        names = self._folder.claims.names()
-        return [self._folder.claims / name for name in names if name != self._file.name and name.endswith(".json")]
+        return [claim for claim in _claims(self._folder) if claim != self._file]
 
     def _write(self) -> None:
         holder = {"host": socket.gethostname(), "pid": os.getpid(), "beat": time.time()}
@@ -97,6 +95,28 @@ class Claim:
                 self._folder.claims.delete()
 
 
+def running_driver(folder: RunFolder) -> str | None:
+    """The process and host of the driver that has the folder. Of one that died on another host, it takes EXPIRY_S."""
+    return next(filter(None, map(_live_holder, _claims(folder))), None)
+
+
+def _claims(folder: RunFolder) -> list[Location]:
+    return [folder.claims / name for name in folder.claims.names() if name.endswith(".json")]
+
+
+def _live_holder(claim: Location) -> str | None:
+    try:
+        if not _is_live(claim):
+            return None
+        time.sleep(0.1)  # a driver that started together with another has withdrawn by then
+        deadline = time.monotonic() + EXPIRY_S
+        while not (stored := claim.read()) and time.monotonic() < deadline:  # on Azure, each heartbeat empties it first
+            time.sleep(0.05)
+    except FileNotFoundError:
+        return None
+    return "process {pid} on {host}".format_map(json.loads(stored)) if stored else "a process that is writing its claim"
+
+
 def _host_lock(claim: Location) -> Path:
     """It has the host's name, as hosts may share a temporary folder without sharing its locks."""
     return Path(tempfile.gettempdir(), f"reprise-{socket.gethostname()}-{claim.name}.lock")
@@ -106,8 +126,7 @@ def _is_live(claim: Location) -> bool:
     lock = _host_lock(claim)
     if os.access(lock, os.W_OK):  # its driver ran on this host
         try:
-            with FileLock(lock, blocking=False):
-                lock.unlink(missing_ok=True)
+            with FileLock(lock, timeout=0.1):  # another process may be looking at it too
                 return False
         except Timeout:
             return True

@@ -7,9 +7,11 @@ from urllib.parse import unquote
 
 _MASK = "***"
 # A secret may hold a slash. Outside S3, whose buckets have no port, digits between a colon and a slash are one.
-_LOGIN = re.compile(r"(?<=://)(?:(?:(?<=s3://)[^/@:\s]*:|[^/@:\s]*:(?!\d+/))[^@\s]*|[^/@:\s]+)(?:@[^/@\s]*)*(?=@)")
+_PASSWORD = r"(?:(?<=s3://)[^/@:\s]*:|[^/@:\s]*:(?!\d+/))[^@\s]*"
+_TOKEN = r"(?<!abfs://)(?<!abfss://)[^/@:\s]+"  # on Azure, a name alone is that of a container or an account
+_LOGIN = re.compile(rf"(?<=://)(?:{_PASSWORD}|{_TOKEN})(?:@[^/@\s]*)*(?=@)")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://\S+", re.IGNORECASE)
-_OPTION = re.compile(r"(?<=[?&])(?!(?:endpoint_override|scheme|region)=)([\w.-]+=)([^&\s]+)")
+_OPTION = re.compile(r"(?<=[?&])(?!(?:endpoint_override|scheme|region|credential_kind|enable_tls)=)([\w.-]+=)([^&\s]+)")
 
 
 def redact(text: str) -> str:

@@ -52,14 +52,17 @@ class RunFolder:
 
     def part_numbers(self) -> list[int]:
         """The shards that have a part, intact or not."""
-        names = (re.fullmatch(r"part-(\d{8,})\.parquet", name) for name in (self.root / "data").names())
+        names = (re.fullmatch(r"part-(\d{8,})\.parquet", name) for name in (self.root / "data").written_names())
         return sorted(int(name[1]) for name in names if name)
 
     def read_manifest(self) -> Manifest | None:
         """The manifest, or None if no run has begun here."""
         file = self.root / "manifest.json"
         try:
-            stored = json.loads(file.read())
+            encoded = file.read()
+            if not encoded and not file.atomic_writes:  # its driver has not finished writing it
+                return None
+            stored = json.loads(encoded)
             if stored["format"] > FORMAT:
                 raise UsageError(
                     f"{self} has run folder format {stored['format']}, and this release reads up to {FORMAT}. "

@@ -33,8 +33,16 @@ _URL = re.compile(
     r"(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=.*)?",
     re.DOTALL,
 )
-_OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "abfss")  # pyarrow's own, where an object appears whole or not at all
-_REFUSED = re.compile(r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED")
+_AZURE = ("abfs", "abfss")
+_OBJECT_STORES = ("s3", "gs", "gcs", *_AZURE)  # pyarrow's own
+_REFUSED = re.compile(
+    r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED"
+    r"|AuthenticationFailed|Authorization\w*(Failure|Mismatch)|ContainerNotFound"
+)
+_STORE_OPTIONS = {
+    "s3": "allow_delayed_open=true",  # a small file is then one PUT, and not a multipart upload that a kill would orphan
+    **dict.fromkeys(_AZURE, "background_writes=false"),  # or a large file's uploads would queue up in memory
+}
 _TEMPORARY_NAME = re.compile(r"\..+\.[0-9a-f]{12}\.tmp")
 _CHUNK_BYTES = 16 << 20  # of a large file, the most that is in memory
 FIRST_CONTACT_S = 2.0  # a store that has never answered is more likely misspelt than down
@@ -61,8 +69,8 @@ def _open_store(base: str) -> _Store:
         return _Store(fs.LocalFileSystem(), "", retries=False)
     scheme = base.partition(":")[0]
     uri = base if scheme in _OBJECT_STORES else f"fsspec+{base}"
-    if scheme == "s3":  # a small file is then one PUT, and not a multipart upload that a kill would orphan
-        uri += ("&" if "?" in uri else "?") + "allow_delayed_open=true"
+    if scheme in _STORE_OPTIONS:
+        uri += ("&" if "?" in uri else "?") + _STORE_OPTIONS[scheme]
     try:
         return _Store(*fs.FileSystem.from_uri(uri))
     except (ImportError, OSError, ValueError) as error:
@@ -101,6 +109,15 @@ class Location:
         return not self.base
 
     @property
+    def atomic_writes(self) -> bool:
+        """False on Azure, where pyarrow empties a file when it opens it, and fills it when it closes it."""
+        return self._scheme not in _AZURE
+
+    @property
+    def _scheme(self) -> str:
+        return self.base.partition(":")[0]
+
+    @property
     def name(self) -> str:
         return (self.path or self.base.partition("?")[0]).rpartition("/")[2]
 
@@ -127,15 +144,22 @@ class Location:
             store.retries = retries
 
     def exists(self) -> bool:
-        return self._kind() != fs.FileType.NotFound
+        return bool(self._info().type != fs.FileType.NotFound)
+
+    def is_written(self) -> bool:
+        """Whether the file exists, and is not the empty one of a write that is under way or was cut short."""
+        return self._is_written(self._info())
+
+    def written_names(self) -> list[str]:
+        """The `names` of the files for which `is_written` holds."""
+        return sorted(entry.base_name for entry in self._list() if self._is_written(entry))
 
     def is_folder(self) -> bool:
-        return bool(self._kind() == fs.FileType.Directory)
+        return bool(self._info().type == fs.FileType.Directory)
 
     def entries(self) -> dict[str, bool]:
         """The names in this folder, each with whether it is a folder; none if this does not exist."""
-        found = self._call("list", lambda files, path: files.get_file_info(fs.FileSelector(path, allow_not_found=True)))
-        return {entry.base_name: entry.type == fs.FileType.Directory for entry in found}
+        return {entry.base_name: entry.type == fs.FileType.Directory for entry in self._list()}
 
     def names(self) -> list[str]:
         return sorted(self.entries())
@@ -172,9 +196,12 @@ class Location:
         return self._call("read", checksum)
 
     def write(self, data: bytes | IO[bytes], *, sync: bool = True) -> None:
-        """Replace the file. A reader sees the old bytes or the new ones; with `sync`, also after a power cut."""
+        """Replace the file. A reader sees the old bytes or the new ones; with `sync`, also after a power cut.
+
+        Without `atomic_writes` it may also see none.
+        """
         data = io.BytesIO(data) if isinstance(data, bytes) else data
-        if self.base.partition(":")[0] in _OBJECT_STORES:
+        if self._scheme in _OBJECT_STORES:
             self._call("write", partial(_put, data=data))
         else:
             self._call("write", partial(_put_and_rename, data=data, fsync=sync and self.local))
@@ -199,13 +226,21 @@ class Location:
         for name in filter(_TEMPORARY_NAME.fullmatch, self.names()):
             (self / name).delete()
 
-    def _kind(self) -> fs.FileType:
-        return self._call("reach", lambda files, path: files.get_file_info(path).type)
+    def _info(self) -> fs.FileInfo:
+        return self._call("reach", lambda files, path: files.get_file_info(path))
+
+    def _list(self) -> list[fs.FileInfo]:
+        return self._call("list", lambda files, path: files.get_file_info(fs.FileSelector(path, allow_not_found=True)))
+
+    def _is_written(self, entry: fs.FileInfo) -> bool:
+        return bool(entry.type != fs.FileType.NotFound and (self.atomic_writes or entry.size))
 
     def _call(self, verb: str, action: Callable[[fs.FileSystem, str], T]) -> T:
         """Call `action` with the file system and this path in it, and try again for as long as an outage may last."""
         store = _open_store(self.base)
         path = store.root.rstrip("/") + self.path if self.path else store.root
+        if self._scheme in _AZURE:
+            path = path.lstrip("/")  # the root is empty if the container is in the path, and not in the authority
         deadline = time.monotonic() + (OUTAGE_S if store.reached else FIRST_CONTACT_S)
         pause = 0.25
         while True:
@@ -242,8 +277,8 @@ def _put(files: fs.FileSystem, path: str, data: IO[bytes]) -> None:
     data.seek(0)
     with files.open_output_stream(path, compression=None) as stream:
         for start in range(0, size, _CHUNK_BYTES):
-            if start:
-                stream.flush()  # or an object store's uploads would queue up in memory
+            if start and files.type_name == "s3":  # on Azure a flush would publish the file's start
+                stream.flush()  # or the uploads would queue up in memory
             stream.write(data.read(min(_CHUNK_BYTES, size - start)))
 
 

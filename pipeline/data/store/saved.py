@@ -64,7 +64,7 @@ def _shard_folder(folder: RunFolder, shard: int) -> Location:
 
 
 def _piece_names(folder: RunFolder, shard: int) -> list[re.Match[str]]:
-    return list(filter(None, map(_PIECE_NAME.fullmatch, _shard_folder(folder, shard).names())))
+    return list(filter(None, map(_PIECE_NAME.fullmatch, _shard_folder(folder, shard).written_names())))
 
 
 def _checksum(piece: bytes) -> str:

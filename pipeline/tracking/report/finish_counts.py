@@ -20,8 +20,11 @@ class FinishCounts:
         self.lengths: defaultdict[str, Counter[int]] = defaultdict(Counter)  # `stop` and `length`, by output tokens
         self.errors: Counter[str] = Counter()  # by code
         self.examples: defaultdict[str, dict[str, str]] = defaultdict(dict)  # by code: messages by id
-        for shard in shards:
-            table = run.table(shard, ["id", "token_ids", "finish_reason", "error"])
+        self.empty = 0  # answers with no error, and no text but white space
+        columns = ["id", "text", "token_ids", "finish_reason", "error"]
+        for table in (group for shard in shards for group in run.row_groups(shard, columns)):
+            answers = table["text"].filter(pc.is_null(table["error"]))
+            self.empty += len(answers.filter(pc.equal(pc.utf8_trim_whitespace(answers), "")))
             sizes = pc.list_value_length(table["token_ids"]).fill_null(0)
             for reason in ("stop", "length"):
                 self.lengths[reason].update(sizes.filter(pc.equal(table["finish_reason"], reason)).to_pylist())

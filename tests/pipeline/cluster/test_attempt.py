@@ -8,6 +8,7 @@ import pytest
 
 from pipeline.data.store.claim import Claim
 from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.location import Location
 from tests.support.jobs import Result, questions
 
 JOB = (questions(12), "output.shard_rows=2")
@@ -64,6 +65,19 @@ def test_a_full_disk_leaves_no_partial_part_and_the_job_resumes(jobs, monkeypatc
     assert left
     assert left.items() < whole.items()
     assert jobs.run(*JOB, folder=folder).parts == whole
+
+
+def test_where_writes_are_not_atomic_a_file_that_a_kill_left_empty_counts_as_missing(jobs, monkeypatch):
+    monkeypatch.setattr(Location, "atomic_writes", False)
+    folder = jobs.new_folder()
+    folder.mkdir()
+    (folder / "manifest.json").touch()
+    export = jobs.run(*JOB, "output.export=messages", folder=folder).folder / "exports/messages.jsonl"
+    export.write_bytes(b"")
+    jobs.run(*JOB, "output.export=messages", folder=folder)
+    assert len(export.read_bytes().splitlines()) == 12
+    (folder / "data/part-00000005.parquet").write_bytes(b"")
+    assert RunFolder.at(folder).part_numbers() == [0, 1, 2, 3, 4]
 
 
 def test_a_second_driver_on_a_live_folder_is_refused(jobs, capsys):

@@ -109,3 +109,9 @@ def test_an_idle_worker_backs_up_a_straggler_and_the_first_copy_to_finish_counts
     assert tracker.complete("quick", copy.number, now=20) == (True, ["slow", "quick"])
     assert tracker.complete("slow", original.number, now=21) == (False, [])
     assert not tracker.unfinished
+
+
+def test_without_backups_a_straggler_is_left_to_its_worker():
+    tracker = ShardTracker([0], lambda _: range(4), backups=False)
+    assert tracker.assign("slow", 1, 2, now=0)
+    assert not tracker.assign("quick", 1, 2, now=1000)

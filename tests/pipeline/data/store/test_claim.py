@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipeline.data.store import claim
-from pipeline.data.store.claim import Claim
+from pipeline.data.store.claim import Claim, running_driver
 from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.location import Location
 from pipeline.errors import JobError, UsageError
 from tests.support.jobs import ROOT, wait_for
 
@@ -33,6 +34,7 @@ def test_the_claim_of_a_killed_driver_on_this_host_is_taken_without_watching_it(
         with pytest.raises(UsageError, match=f"process {driver.pid} on"), Claim(folder):
             pass
         driver.kill()
+    assert running_driver(folder) is None
     (left,) = folder.claims.names()
     with Claim(folder):
         (own,) = folder.claims.names()
@@ -50,6 +52,16 @@ def test_a_claim_from_another_host_holds_while_it_beats_and_not_after(folder, mo
     leave_claim(folder)
     with Claim(folder):
         assert "other.json" not in folder.claims.names()
+
+
+@pytest.mark.parametrize("reads", [[b"", b"1", b"", b""], [b"1", b""]])
+def test_a_claim_that_is_empty_in_the_middle_of_a_heartbeat_holds(folder, monkeypatch, reads):
+    """As on Azure."""
+    leave_claim(folder)
+    reads, real = iter(reads), Location.read
+    monkeypatch.setattr(Location, "read", lambda file: next(reads, real(file)))
+    with pytest.raises(UsageError, match="process 1 on far"), Claim(folder):
+        pass
 
 
 def test_of_drivers_that_start_together_exactly_one_gets_the_folder(folder):

@@ -56,6 +56,9 @@ def test_an_unknown_scheme_is_refused():
         ),
         ("http://host:5000/me@home", "http://host:5000/me@home"),
         ("s3://bucket/a:b@c", "s3://bucket/a:b@c"),
+        ("abfs://runs@firm.dfs.core.windows.net/a", "abfs://runs@firm.dfs.core.windows.net/a"),
+        ("abfss://runs@firm.dfs.core.windows.net/a?sig=d", "abfss://runs@firm.dfs.core.windows.net/a?sig=***"),
+        ("abfs://firm:key@host/runs?enable_tls=false", "abfs://***@host/runs?enable_tls=false"),
         ("in/me@home/a?b=c", "in/me@home/a?b=c"),
     ],
 )

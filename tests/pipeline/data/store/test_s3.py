@@ -5,6 +5,7 @@ import pytest
 from pipeline import cli
 from tests.support.jobs import Result, questions
 from tests.support.seaweed import BUCKET, KEY, SECRET, client, download, environment, needs_seaweed, seaweed, upload
+from tests.support.stopping import generating
 
 pytestmark = needs_seaweed
 JOB = ("sampling.logprobs=1", "output.shard_rows=3")
@@ -37,6 +38,18 @@ def test_a_job_on_s3_has_the_bytes_of_a_local_one_and_repairs_a_damaged_part(job
     copy = Result(download(endpoint, prefix, jobs.new_folder()))
     assert (copy.parts, copy.summary["digest"]) == (local.parts, local.summary["digest"])
     assert [stats["attempt"] for stats in copy.stats] == [0, 1, 0, 0]
+    assert not list(copy.folder.rglob(".*"))
+
+
+def test_a_job_that_is_stopped_on_s3_generates_only_the_rest(jobs, endpoint):
+    job, prefix = (questions(2), "sampling.n=30", "engine.max_sequences=4"), f"{BUCKET}/stopped"
+    with generating(stop_after=10) as first:
+        jobs.run(*job, folder=f"s3://{prefix}", expect=143)
+    with generating() as rest:
+        jobs.run(*job, folder=f"s3://{prefix}")
+    assert len(first + rest) == 60
+    copy = Result(download(endpoint, prefix, jobs.new_folder()))
+    assert copy.parts == jobs.run(*job).parts
     assert not list(copy.folder.rglob(".*"))
 
 
