@@ -35,9 +35,9 @@ chaos: setup
 two-nodes: setup
 	$(BIN)/python -m pytest -s tests/long/two_nodes.py
 
-# The real model's contract and constrained output, real chat templates, `ray job submit`, and AVX-512's tiles: too slow for every change.
+# The real model's contract and constrained output, real chat templates, `ray job submit`, AVX-512's tiles, peak memory and Azurite: too slow for every change.
 test-long: setup
-	$(BIN)/python -m pytest tests/long/real_contract.py tests/long/real_schema.py tests/long/real_templates.py tests/long/ray_submit.py tests/long/wide_tiles.py
+	$(BIN)/python -m pytest tests/long/real_contract.py tests/long/real_schema.py tests/long/real_templates.py tests/long/ray_submit.py tests/long/wide_tiles.py tests/long/memory.py tests/long/azure.py
 
 # No set-up: a bare GPU host has no network.
 gpu-check:

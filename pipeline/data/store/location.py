@@ -40,7 +40,7 @@ _REFUSED = re.compile(
     r"|AuthenticationFailed|Authorization\w*(Failure|Mismatch)|ContainerNotFound"
 )
 _STORE_OPTIONS = {
-    "s3": "allow_delayed_open=true",  # a small file is then one PUT, and not a multipart upload that a kill would orphan
+    "s3": "allow_delayed_open=true",  # a small file is then one PUT, not a multipart upload that a kill would orphan
     **dict.fromkeys(_AZURE, "background_writes=false"),  # or a large file's uploads would queue up in memory
 }
 _TEMPORARY_NAME = re.compile(r"\..+\.[0-9a-f]{12}\.tmp")
