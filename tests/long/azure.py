@@ -79,7 +79,7 @@ def test_a_stopped_job_resumes_to_the_bytes_of_a_local_one_past_the_empty_files_
     with generating(stop_after=25) as first:
         jobs.run(*job, folder=address, expect=143)
     folder.part(2).write(b"")
-    assert cli.main(["verify", address]) == 0
+    assert cli.main(["verify", address, "--partial"]) == 0
     capsys.readouterr()
     assert cli.main(["status", address, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["saved"] == len(first) - 20

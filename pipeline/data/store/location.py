@@ -230,7 +230,13 @@ class Location:
         return self._call("reach", lambda files, path: files.get_file_info(path))
 
     def _list(self) -> list[fs.FileInfo]:
-        return self._call("list", lambda files, path: files.get_file_info(fs.FileSelector(path, allow_not_found=True)))
+        def listing(files: fs.FileSystem, path: str) -> list[fs.FileInfo]:
+            return list(files.get_file_info(fs.FileSelector(path, allow_not_found=True)))
+
+        try:
+            return self._call("list", listing)
+        except FileNotFoundError:  # pyarrow raises it all the same if another process makes the folder just then
+            return []
 
     def _is_written(self, entry: fs.FileInfo) -> bool:
         return bool(entry.type != fs.FileType.NotFound and (self.atomic_writes or entry.size))
@@ -247,7 +253,7 @@ class Location:
             try:
                 result = action(store.files, path)
             except (OSError, pa.ArrowInvalid) as error:
-                if isinstance(error, FileNotFoundError) and verb in ("read", "delete"):
+                if isinstance(error, FileNotFoundError) and verb in ("read", "list", "delete"):
                     raise FileNotFoundError(errno.ENOENT, "No such file", str(self)) from None
                 if not store.retries or _is_permanent(error) or time.monotonic() > deadline:
                     raise self._failure(verb, error) from None
