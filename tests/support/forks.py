@@ -1,7 +1,6 @@
 """Drivers that start in a fraction of a second: forks of a process that has run a job, and so has loaded everything."""
 
 import multiprocessing
-import multiprocessing.forkserver
 import os
 import tempfile
 from pathlib import Path
@@ -16,10 +15,13 @@ _FORKS = multiprocessing.get_context("forkserver")
 
 
 def start_server(model):
+    """Returns when its job has ended, which may have had to compile the kernels."""
     _FORKS.set_forkserver_preload([__name__])
     environment = {"WARM_UP_ON": str(model), "PYTHONPATH": f"{ROOT}:{ROOT}/kernels", "TOKENIZERS_PARALLELISM": "false"}
     with patch.dict(os.environ, environment):
-        multiprocessing.forkserver.ensure_running()
+        first = _FORKS.Process()
+        first.start()
+        first.join()
 
 
 class ForkedDriver(Driver):
