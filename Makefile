@@ -5,8 +5,9 @@ BIN := .venv/bin
 
 setup: .venv/installed
 
+# A failed attempt can leave an environment that has no pip, or whose Python is too old.
 .venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -c 'import pip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || $(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
@@ -34,9 +35,9 @@ chaos: setup
 two-nodes: setup
 	$(BIN)/python -m pytest -s tests/long/two_nodes.py
 
-# The real model's contract and constrained output, `ray job submit`, and AVX-512's tiles: too slow for every change.
+# The real model's contract and constrained output, real chat templates, `ray job submit`, AVX-512's tiles, peak memory and Azurite: too slow for every change.
 test-long: setup
-	$(BIN)/python -m pytest tests/long/real_contract.py tests/long/real_schema.py tests/long/ray_submit.py tests/long/wide_tiles.py
+	$(BIN)/python -m pytest tests/long/real_contract.py tests/long/real_schema.py tests/long/real_templates.py tests/long/ray_submit.py tests/long/wide_tiles.py tests/long/memory.py tests/long/azure.py
 
 # No set-up: a bare GPU host has no network.
 gpu-check:

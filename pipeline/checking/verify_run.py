@@ -30,6 +30,7 @@ from pipeline.generation.conversation import numerics_key
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
+from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
 from pipeline.signals import raise_if_stopped
 from reprise_kernels.devices import resolve_device
 
@@ -113,14 +114,16 @@ def _load(run: Run, options: VerifyOptions) -> tuple[TeacherForcer, Renderer]:
     engine = load_engine(checkpoint, tokenizer, config, DrafterConfig())
     print(f"Verifying with {engine.description}", file=sys.stderr)
     forcer = TeacherForcer(engine, ParamsCompiler(checkpoint, tokenizer), tokenizer)
-    return forcer, Renderer(tokenizer, model.template_args)
+    return forcer, Renderer(
+        tokenizer, model.template_args, RULES_BY_VERSION[run.manifest.rules], checkpoint.max_context
+    )
 
 
 def _checkpoint(run: Run, model: ModelConfig, moved: str | None) -> Checkpoint:
     try:
         if moved and moved != model.name:
             model = replace(model, name=moved, revision=None)
-        checkpoint = resolve(model, "--model" if moved else "model.name")
+        checkpoint = resolve(model, "--model" if moved else "model.name", rules=RULES_BY_VERSION[run.manifest.rules])
     except UsageError as error:
         raise UsageError(f"{error} The run's model is needed: --model names another place for it.") from None
     identity = run.manifest.identity
@@ -129,10 +132,13 @@ def _checkpoint(run: Run, model: ModelConfig, moved: str | None) -> Checkpoint:
         raise UsageError(
             f"{model.name} is not the run's model: it differs in {', '.join(changed)}. Name the run's own with --model."
         )
+    checkpoint.warn_of_old_rules()
     return checkpoint
 
 
 def _is_this_release(run: Run) -> bool:
+    if run.manifest.rules != CURRENT_RULES.version:
+        return False
     try:
         return run.manifest.versions.get("reprise-gen") == metadata.version("reprise-gen")
     except metadata.PackageNotFoundError:

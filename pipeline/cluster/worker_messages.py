@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pipeline.data.store.stats import ShardStats
+from pipeline.engine.output_lengths import OutputLengths
 from pipeline.generation.task import ShardTask
 
 
@@ -38,8 +39,11 @@ class WorkerReport:
     demand: int = 0  # how many more completions it needs to keep its batch full
     done: dict[int, ShardStats | None] = field(default_factory=dict)  # by task, until an assignment leaves it out
     completions: dict[int, int] = field(default_factory=dict)  # finished so far, by task
+    advanced: frozenset[int] = frozenset()  # the open tasks that have saved a completion of their own
+    answered: bool = False  # one of its shards has held a completion without an error
     counters: dict[str, int] = field(default_factory=dict)  # its `EngineStats`
     kv_use: float = 0.0
+    lengths: OutputLengths | None = None
     replication: dict[str, float] = field(default_factory=dict)  # its `ReplicaStats`
     logs: list[tuple[int, str]] = field(default_factory=list)  # level and text, since the last report
     failure: Exception | None = None  # a UsageError or a JobError

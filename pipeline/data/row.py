@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -32,8 +33,10 @@ JSON = json.JSONDecoder(parse_float=_VerbatimFloat, parse_constant=_VerbatimFloa
 
 def nests_too_deep(text: str, value: Any) -> bool:
     """Whether the value, which was parsed from the text, nests past the limit."""
-    if text.count("{") + text.count("[") <= MAX_NESTING:
-        return False
+    return text.count("{") + text.count("[") > MAX_NESTING and is_too_deep(value)
+
+
+def is_too_deep(value: dict[str, Any] | list[Any]) -> bool:
     containers = [value]
     for _ in range(MAX_NESTING):  # go one level down
         items = (item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer))
@@ -68,6 +71,18 @@ def as_json(value: Any, *, typed: bool) -> Any:
     if isinstance(value, float | Decimal):
         return float(value)
     return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def json_value(value: Any, *, typed: bool = False) -> Any:
+    """`as_json` of a value that may be saved as JSON text. The nulls of such a text are its own."""
+    return as_json(parse_if_json(value), typed=typed and not isinstance(value, str))
+
+
+def nan_as_null(value: Any) -> Any:
+    """pandas writes a missing value as NaN. This reaches the fields of objects, but not the items of lists."""
+    if isinstance(value, dict):
+        return {key: nan_as_null(item) for key, item in value.items()}
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 @lru_cache(maxsize=4096)

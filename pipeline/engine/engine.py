@@ -6,7 +6,9 @@ from collections.abc import Collection, Hashable
 from time import perf_counter
 
 from drafters.protocol import Drafter
+from pipeline.engine.detokenizer import TextDecoder
 from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput
+from pipeline.engine.output_lengths import LengthCounter, OutputLengths
 from pipeline.engine.output_processor import OutputProcessor
 from pipeline.engine.request import Completion, EngineStats, Request, checked_prompt
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
@@ -36,12 +38,20 @@ class Engine:
         self.decoder, self.block_manager, self._sequences = runner.decoder, runner.block_manager, runner.sequences
         self._runner, self._spec_decoder, self._compiler = runner, spec_decoder, compiler
         self._scheduler = Scheduler(runner.block_manager, kernels.limits.tokens, self._start, self.counters)
-        self._output_processor = OutputProcessor(runner.sequences, tokenizer, self.counters)
+        self._output_processor = OutputProcessor(
+            runner.sequences, TextDecoder(tokenizer, compiler.rules), self.counters
+        )
         self._refused: list[Completion] = []
+        self._lengths = LengthCounter()
 
     @property
     def drafter(self) -> Drafter | None:
         return self._spec_decoder.drafter
+
+    @property
+    def context(self) -> int:
+        """The most tokens of a prompt and its output together."""
+        return self._sequences.context
 
     @property
     def idle(self) -> bool:
@@ -55,6 +65,11 @@ class Engine:
     @property
     def kv_use(self) -> float:
         return 1 - self.block_manager.pool.free / self.block_manager.pool.size
+
+    @property
+    def output_lengths(self) -> OutputLengths:
+        so_far = self._sequences.length - self._sequences.prompt_length
+        return self._lengths.snapshot(so_far[list(self._scheduler.started)])
 
     def submit(self, request: Request, *, urgent: bool = False) -> None:
         """Queue a request, at the front if it is urgent. One that cannot run comes back as an error."""
@@ -92,6 +107,7 @@ class Engine:
     def _start(self, state: RequestState) -> None:
         self._output_processor.open(state.seq_id, state.request)
         self._spec_decoder.start(state)
+        self._lengths.start(int(self._sequences.max_length[state.seq_id]) - len(state.prompt))
 
     def _finish(
         self, scheduled: SchedulerOutput, output: ModelRunnerOutput, accepted: AcceptedTokens
@@ -102,6 +118,7 @@ class Engine:
             seq_id = int(scheduled.seq_ids[i])
             request, error = self._scheduler.started[seq_id].request, output.grammar_errors.get(seq_id)
             completions.append(self._output_processor.completion(seq_id, request, accepted.status[i], error))
+            self._lengths.end(len(completions[-1].token_ids))
             self._close(seq_id)
         return completions
 

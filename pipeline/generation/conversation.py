@@ -84,7 +84,6 @@ class Conversation:
     ) -> None:
         self.row, self.sample = row, sample
         self.records: list[Record] = []
-        self.reused = 0  # how many of them were copied from earlier runs
         self._task, self._run_seed, self._job_sampling, self._renderer = task, run_seed, job_sampling, renderer
         self._children = children_of(sample, job_sampling)
         self._open_turns: dict[int, _OpenTurn] = {}  # by child
@@ -112,7 +111,7 @@ class Conversation:
         messages = sample.turns[0] if sample.turns else []
         try:
             self._params = sampling_params_of(sample, self._job_sampling)
-            prompt = self._renderer.chat(messages) if sample.text is None else self._renderer.raw(sample.text)
+            prompt = self._renderer.first_prompt(sample)
         except SamplingParamsError as error:
             return self._fail_all(f"bad_setting: {error}")
         except RowError as error:
@@ -130,7 +129,6 @@ class Conversation:
             key = key_of(request)
             if (key.child, key.turn) not in self._reusable:
                 break
-            self.reused += 1
             request = self._close_turn(_as_completion(key, self._reusable[key.child, key.turn]))
         return request
 
@@ -151,7 +149,7 @@ class Conversation:
             return None
         messages = next_turn_messages(messages, completion.text, self.sample.turns[next_turn])
         try:
-            return self._open_turn(key.child, next_turn, self._renderer.chat(messages), messages)
+            return self._open_turn(key.child, next_turn, self._renderer.chat(messages, self.sample), messages)
         except RowError as error:
             self._fail(key.child, [next_turn], str(error))
             self._fail(key.child, range(next_turn + 1, self.sample.answers), _EARLIER_TURN)

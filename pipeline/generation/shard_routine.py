@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
+import threading
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any
 
 from pipeline.data.chat import Renderer
+from pipeline.data.store.saved import delete_pieces
 from pipeline.data.store.stats import ShardStats
 from pipeline.engine.request import Completion
 from pipeline.generation.conversation import key_of, numerics_key
@@ -17,20 +20,24 @@ from pipeline.model.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from pipeline.engine.engine import Engine
 
+log = logging.getLogger(__name__)
 
 _STORAGE_THREADS = 4
 _STORAGE_WAIT_S = 0.05
+_SAVE_CHECK_S = 0.1
+_DELETE_WAIT_S = 2.0
 
 
 class ShardRoutine:
     """Keeps one engine's batch full from several shards at once. Other threads do the reading and the writing.
 
     A task moves from `_reading` through `_open` and `_writing` to `done`, each of which is keyed by its number.
+    While it is open, its finished completions are saved every few seconds, however long a step takes.
     """
 
     def __init__(self, spec: JobSpec, engine: Engine, tokenizer: Tokenizer, worker: str) -> None:
         self._spec, self._engine, self._worker = spec, engine, worker
-        self._renderer = Renderer(tokenizer, spec.model.template_args)
+        self._renderer = Renderer(tokenizer, spec.model.template_args, spec.rules, engine.context)
         self._numerics = numerics_key(engine.numerics, engine.probe)
         self._lookahead = max(engine.room // 2, 1)  # completions kept ready beyond the batch, to cover a read
         self._storage = ThreadPoolExecutor(_STORAGE_THREADS, thread_name_prefix="storage")
@@ -38,7 +45,12 @@ class ShardRoutine:
         self._reading: dict[int, Future[OpenShard]] = {}
         self._open: dict[int, OpenShard] = {}
         self._writing: dict[int, tuple[int, Future[ShardStats | None]]] = {}  # with the shard's size
+        self._deleting: list[Future[None]] = []
         self.done: dict[int, ShardStats | None] = {}
+        self.answered = False  # one of its shards has held a completion without an error
+        self._closed = threading.Event()
+        self._save_failure: Exception | None = None
+        threading.Thread(target=self._save_until_closed, name="saver", daemon=True).start()
 
     @property
     def busy(self) -> bool:
@@ -58,6 +70,11 @@ class ShardRoutine:
         writing = {number: size for number, (size, _) in self._writing.items()}
         return writing | {number: shard.finished for number, shard in self._open.items()}
 
+    @property
+    def advanced(self) -> frozenset[int]:
+        """The open tasks that have saved a completion of their own."""
+        return frozenset(number for number, shard in self._open.items() if shard.advanced)
+
     def run(self, shards: Iterable[int]) -> list[ShardStats]:
         """Make these shards of the spool, with no driver."""
         self.assign([ShardTask(shard, shard) for shard in shards])
@@ -70,7 +87,9 @@ class ShardRoutine:
         wanted = {task.number: task for task in tasks}
         for number in self._assigned - wanted.keys():
             self._reading.pop(number, None)
-            self.done.pop(number, None)
+            stats = self.done.pop(number, None)
+            if stats and not stats.crashed:
+                self._delete_pieces(stats.shard)
             if shard := self._open.pop(number, None):
                 self._engine.cancel(shard.in_flight)
         for number, task in wanted.items():
@@ -90,11 +109,41 @@ class ShardRoutine:
             writes: list[Future[Any]] = [write for _, write in self._writing.values()]
             wait(next_read + writes, timeout=_STORAGE_WAIT_S, return_when=FIRST_COMPLETED)
 
-    def close(self) -> None:
-        """Let the writes that have begun end."""
-        self._storage.shutdown(cancel_futures=True)
+    def close(self, timeout_s: float | None = None) -> None:
+        """Save all that has finished, and let the writes end. Another thread may call this during a step."""
+        self._closed.set()
+        for read in list(self._reading.values()):
+            read.cancel()
+        writes: list[Future[Any]] = [self._storage.submit(shard.save) for shard in list(self._open.values())]
+        writes += [write for _, write in list(self._writing.values())]
+        self._storage.shutdown(wait=False)
+        ended, late = wait(writes, timeout_s)
+        failures = [write.exception() for write in ended if write.exception()]
+        if failures or late:
+            log.warning("Not all finished completions are saved. %s", failures[0] if failures else "Storage is slow.")
+        else:
+            wait(self._deleting, _DELETE_WAIT_S)
+
+    def _delete_pieces(self, shard: int) -> None:
+        """Not before the driver knows of the part: until then it may give the shard to another worker.
+
+        What this fails to delete goes at the end of the run.
+        """
+        unfinished = [delete for delete in self._deleting if not delete.done()]
+        self._deleting = [*unfinished, self._storage.submit(delete_pieces, self._spec.folder, shard)]
+
+    def _save_until_closed(self) -> None:
+        try:
+            while not self._closed.wait(_SAVE_CHECK_S):
+                for shard in list(self._open.values()):
+                    if shard.save_due:
+                        shard.save()
+        except Exception as failure:
+            self._save_failure = failure
 
     def _poll_storage(self) -> None:
+        if self._save_failure:
+            raise self._save_failure
         for number, read in list(self._reading.items()):
             if not read.done():
                 break  # shards open in the order of their tasks
@@ -108,18 +157,18 @@ class ShardRoutine:
 
     def _fill_batch(self) -> None:
         for shard in list(self._open.values()):
-            while shard.has_waiting_rows and self._engine.room > 0:
-                for request in shard.begin_row(self._numerics):
-                    self._engine.submit(request)
-                self._commit_if_finished(shard)
+            while self._engine.room > 0 and (request := shard.start_child(self._numerics)):
+                self._engine.submit(request)
+            self._commit_if_complete(shard)
 
     def _receive(self, completion: Completion) -> None:
         shard = self._open[key_of(completion).task]
         if request := shard.proceed(completion):
             self._engine.submit(request, urgent=True)  # while its earlier turns are still in the prefix cache
-        self._commit_if_finished(shard)
+        self._commit_if_complete(shard)
 
-    def _commit_if_finished(self, shard: OpenShard) -> None:
-        if shard.finished == shard.size:
-            del self._open[shard.task.number]
-            self._writing[shard.task.number] = shard.size, self._storage.submit(shard.commit, self._worker)
+    def _commit_if_complete(self, shard: OpenShard) -> None:
+        self.answered |= shard.answered
+        if shard.complete:
+            self._writing[shard.task.number] = shard.finished, self._storage.submit(shard.commit, self._worker)
+            del self._open[shard.task.number]  # in this order, so that `close` finds it in one or the other

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from pipeline.cluster.executor_config import RayConfig
 from pipeline.cluster.ray.actors import WorkerActor, ping
 from pipeline.cluster.ray.resources import Node, NodeBackoff, ResourceRequest, plan_workers
 from pipeline.cluster.replication.relay import Relay
-from pipeline.cluster.worker import worker_name
+from pipeline.cluster.worker import STOP_S, worker_name
 from pipeline.cluster.worker_messages import Assignment, WorkerLost, WorkerReport
 from pipeline.errors import JobError
 from pipeline.generation.task import JobSpec
@@ -58,9 +59,17 @@ class RayPool:
         self._last_warning = ""
 
     def __enter__(self) -> RayPool:
+        if self._config.address and self._spec.engine.device == "auto" and not any(n.gpus for n in _live_nodes()):
+            log.warning(
+                "The cluster has no GPU now, so the job asks for CPU workers. Set engine.device=cuda to make an "
+                "autoscaler add GPUs, or engine.device=cpu if CPUs are meant."
+            )
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
+        if failure:  # else every shard has its part, and there is nothing to save
+            stops = [handle.actor.stop.remote() for handle in self._handles.values() if handle.assignment]
+            ray.wait(stops, num_returns=len(stops), timeout=STOP_S)
         for handle in self._handles.values():
             ray.kill(handle.actor)
         if self._relay:
@@ -232,8 +241,9 @@ def _actor(kind: type, **options: Any) -> Any:
 
 
 def _live_nodes() -> list[Node]:
+    has_cuda = sys.platform != "darwin"  # Ray counts Apple silicon's GPU too
     return [
-        Node(node["NodeID"], node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0))
+        Node(node["NodeID"], node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0) if has_cuda else 0)
         for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
         if node["Alive"]
     ]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar, get_origin, get_type_hints
+from typing import IO, Any, TypeVar, get_origin, get_type_hints
 
 from pipeline.data.store.location import Location
 from pipeline.data.store.manifest import FORMAT, Manifest
@@ -40,6 +39,11 @@ class RunFolder:
         return self.root / ".spool"
 
     @property
+    def saved(self) -> Location:
+        """The finished completions of shards that have no part yet."""
+        return self.root / ".saved"
+
+    @property
     def claims(self) -> Location:
         return self.root / ".claims"
 
@@ -48,14 +52,17 @@ class RunFolder:
 
     def part_numbers(self) -> list[int]:
         """The shards that have a part, intact or not."""
-        names = (re.fullmatch(r"part-(\d{8,})\.parquet", name) for name in (self.root / "data").names())
+        names = (re.fullmatch(r"part-(\d{8,})\.parquet", name) for name in (self.root / "data").written_names())
         return sorted(int(name[1]) for name in names if name)
 
     def read_manifest(self) -> Manifest | None:
         """The manifest, or None if no run has begun here."""
         file = self.root / "manifest.json"
         try:
-            stored = json.loads(file.read())
+            encoded = file.read()
+            if not encoded and not file.atomic_writes:  # its driver has not finished writing it
+                return None
+            stored = json.loads(encoded)
             if stored["format"] > FORMAT:
                 raise UsageError(
                     f"{self} has run folder format {stored['format']}, and this release reads up to {FORMAT}. "
@@ -86,7 +93,7 @@ class RunFolder:
             return None
         return summary if isinstance(summary, dict) else None
 
-    def commit(self, part: bytes, stats: ShardStats) -> None:
+    def commit(self, part: IO[bytes], stats: ShardStats) -> None:
         self.part(stats.shard).write(part)
         self._stats(stats.shard).write(_encode(vars(stats)))
 
@@ -101,7 +108,7 @@ class RunFolder:
     def part_is_intact(self, stats: ShardStats) -> bool:
         """Whether the shard's part has the bytes that were committed."""
         try:
-            return hashlib.sha256(self.part(stats.shard).read()).hexdigest() == stats.sha256
+            return self.part(stats.shard).sha256() == stats.sha256
         except FileNotFoundError:
             return False
 
@@ -136,6 +143,7 @@ class RunFolder:
 
     def finish(self, summary: dict[str, Any]) -> None:
         self.sweep()
+        self.saved.delete()
         (self.root / "summary.json").write(_encode(summary, indent=2))
 
     def _stats(self, shard: int) -> Location:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
+import io
 import os
 import re
 import secrets
@@ -15,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TypeVar
+from typing import IO, TypeVar
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
@@ -31,9 +33,18 @@ _URL = re.compile(
     r"(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=.*)?",
     re.DOTALL,
 )
-_OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "abfss")  # pyarrow's own, where an object appears whole or not at all
-_REFUSED = re.compile(r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED")
+_AZURE = ("abfs", "abfss")
+_OBJECT_STORES = ("s3", "gs", "gcs", *_AZURE)  # pyarrow's own
+_REFUSED = re.compile(
+    r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED"
+    r"|AuthenticationFailed|Authorization\w*(Failure|Mismatch)|ContainerNotFound"
+)
+_STORE_OPTIONS = {
+    "s3": "allow_delayed_open=true",  # a small file is then one PUT, not a multipart upload that a kill would orphan
+    **dict.fromkeys(_AZURE, "background_writes=false"),  # or a large file's uploads would queue up in memory
+}
 _TEMPORARY_NAME = re.compile(r"\..+\.[0-9a-f]{12}\.tmp")
+_CHUNK_BYTES = 16 << 20  # of a large file, the most that is in memory
 FIRST_CONTACT_S = 2.0  # a store that has never answered is more likely misspelt than down
 OUTAGE_S = 120.0
 
@@ -58,8 +69,8 @@ def _open_store(base: str) -> _Store:
         return _Store(fs.LocalFileSystem(), "", retries=False)
     scheme = base.partition(":")[0]
     uri = base if scheme in _OBJECT_STORES else f"fsspec+{base}"
-    if scheme == "s3":  # a small file is then one PUT, and not a multipart upload that a kill would orphan
-        uri += ("&" if "?" in uri else "?") + "allow_delayed_open=true"
+    if scheme in _STORE_OPTIONS:
+        uri += ("&" if "?" in uri else "?") + _STORE_OPTIONS[scheme]
     try:
         return _Store(*fs.FileSystem.from_uri(uri))
     except (ImportError, OSError, ValueError) as error:
@@ -98,6 +109,15 @@ class Location:
         return not self.base
 
     @property
+    def atomic_writes(self) -> bool:
+        """False on Azure, where pyarrow empties a file when it opens it, and fills it when it closes it."""
+        return self._scheme not in _AZURE
+
+    @property
+    def _scheme(self) -> str:
+        return self.base.partition(":")[0]
+
+    @property
     def name(self) -> str:
         return (self.path or self.base.partition("?")[0]).rpartition("/")[2]
 
@@ -124,15 +144,22 @@ class Location:
             store.retries = retries
 
     def exists(self) -> bool:
-        return self._kind() != fs.FileType.NotFound
+        return bool(self._info().type != fs.FileType.NotFound)
+
+    def is_written(self) -> bool:
+        """Whether the file exists, and is not the empty one of a write that is under way or was cut short."""
+        return self._is_written(self._info())
+
+    def written_names(self) -> list[str]:
+        """The `names` of the files for which `is_written` holds."""
+        return sorted(entry.base_name for entry in self._list() if self._is_written(entry))
 
     def is_folder(self) -> bool:
-        return bool(self._kind() == fs.FileType.Directory)
+        return bool(self._info().type == fs.FileType.Directory)
 
     def entries(self) -> dict[str, bool]:
         """The names in this folder, each with whether it is a folder; none if this does not exist."""
-        found = self._call("list", lambda files, path: files.get_file_info(fs.FileSelector(path, allow_not_found=True)))
-        return {entry.base_name: entry.type == fs.FileType.Directory for entry in found}
+        return {entry.base_name: entry.type == fs.FileType.Directory for entry in self._list()}
 
     def names(self) -> list[str]:
         return sorted(self.entries())
@@ -156,9 +183,25 @@ class Location:
 
         return self._call("read", read)
 
-    def write(self, data: bytes, *, sync: bool = True) -> None:
-        """Replace the file. A reader sees the old bytes or the new ones; with `sync`, also after a power cut."""
-        if self.base.partition(":")[0] in _OBJECT_STORES:
+    def sha256(self) -> str:
+        """Raises FileNotFoundError."""
+
+        def checksum(files: fs.FileSystem, path: str) -> str:
+            hasher = hashlib.sha256()
+            with files.open_input_file(path) as stream:
+                while chunk := stream.read(min(_CHUNK_BYTES, stream.size())):
+                    hasher.update(chunk)
+            return hasher.hexdigest()
+
+        return self._call("read", checksum)
+
+    def write(self, data: bytes | IO[bytes], *, sync: bool = True) -> None:
+        """Replace the file. A reader sees the old bytes or the new ones; with `sync`, also after a power cut.
+
+        Without `atomic_writes` it may also see none.
+        """
+        data = io.BytesIO(data) if isinstance(data, bytes) else data
+        if self._scheme in _OBJECT_STORES:
             self._call("write", partial(_put, data=data))
         else:
             self._call("write", partial(_put_and_rename, data=data, fsync=sync and self.local))
@@ -183,20 +226,34 @@ class Location:
         for name in filter(_TEMPORARY_NAME.fullmatch, self.names()):
             (self / name).delete()
 
-    def _kind(self) -> fs.FileType:
-        return self._call("reach", lambda files, path: files.get_file_info(path).type)
+    def _info(self) -> fs.FileInfo:
+        return self._call("reach", lambda files, path: files.get_file_info(path))
+
+    def _list(self) -> list[fs.FileInfo]:
+        def listing(files: fs.FileSystem, path: str) -> list[fs.FileInfo]:
+            return list(files.get_file_info(fs.FileSelector(path, allow_not_found=True)))
+
+        try:
+            return self._call("list", listing)
+        except FileNotFoundError:  # pyarrow raises it all the same if another process makes the folder just then
+            return []
+
+    def _is_written(self, entry: fs.FileInfo) -> bool:
+        return bool(entry.type != fs.FileType.NotFound and (self.atomic_writes or entry.size))
 
     def _call(self, verb: str, action: Callable[[fs.FileSystem, str], T]) -> T:
         """Call `action` with the file system and this path in it, and try again for as long as an outage may last."""
         store = _open_store(self.base)
         path = store.root.rstrip("/") + self.path if self.path else store.root
+        if self._scheme in _AZURE:
+            path = path.lstrip("/")  # the root is empty if the container is in the path, and not in the authority
         deadline = time.monotonic() + (OUTAGE_S if store.reached else FIRST_CONTACT_S)
         pause = 0.25
         while True:
             try:
                 result = action(store.files, path)
             except (OSError, pa.ArrowInvalid) as error:
-                if isinstance(error, FileNotFoundError) and verb in ("read", "delete"):
+                if isinstance(error, FileNotFoundError) and verb in ("read", "list", "delete"):
                     raise FileNotFoundError(errno.ENOENT, "No such file", str(self)) from None
                 if not store.retries or _is_permanent(error) or time.monotonic() > deadline:
                     raise self._failure(verb, error) from None
@@ -221,12 +278,17 @@ def _is_permanent(error: Exception) -> bool:
     return bool(refused) or isinstance(error, pa.ArrowInvalid)
 
 
-def _put(files: fs.FileSystem, path: str, data: bytes) -> None:
+def _put(files: fs.FileSystem, path: str, data: IO[bytes]) -> None:
+    size = data.seek(0, os.SEEK_END)
+    data.seek(0)
     with files.open_output_stream(path, compression=None) as stream:
-        stream.write(data)
+        for start in range(0, size, _CHUNK_BYTES):
+            if start and files.type_name == "s3":  # on Azure a flush would publish the file's start
+                stream.flush()  # or the uploads would queue up in memory
+            stream.write(data.read(min(_CHUNK_BYTES, size - start)))
 
 
-def _put_and_rename(files: fs.FileSystem, path: str, data: bytes, *, fsync: bool) -> None:
+def _put_and_rename(files: fs.FileSystem, path: str, data: IO[bytes], *, fsync: bool) -> None:
     folder, _, name = path.rpartition("/")
     temporary = f"{folder}/.{name}.{secrets.token_hex(6)}.tmp"  # readers of Parquet folders pass over hidden names
     files.create_dir(folder)

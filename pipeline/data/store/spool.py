@@ -17,6 +17,7 @@ from pipeline.data.store.parallel import bounded_map
 from pipeline.errors import JobError
 
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+_ROWS_READ_AT_ONCE = 256
 
 
 class SpooledShard(NamedTuple):
@@ -61,6 +62,11 @@ class Spool:
         for _ in bounded_map(write, wanted):
             pass
 
+    def samples(self) -> Iterator[Sample]:
+        """All that were appended, once more."""
+        for table in self._cut(_ROWS_READ_AT_ONCE):
+            yield from (Sample(**json.loads(encoded)) for encoded in table["sample"].to_pylist())
+
     def close(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             self._writer.close()
@@ -85,12 +91,17 @@ class Spool:
             yield held
 
 
-def write_table(file: Location, table: pa.Table) -> None:
-    """A file of the spool, as an Arrow stream. It need not survive a power cut."""
+def encode_table(table: pa.Table) -> bytes:
+    """As a compressed Arrow stream."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=_OPTIONS) as writer:
         writer.write_table(table.combine_chunks())
-    file.write(bytes(sink.getvalue()), sync=False)
+    return bytes(sink.getvalue())
+
+
+def write_table(file: Location, table: pa.Table) -> None:
+    """A file of the spool. It need not survive a power cut."""
+    file.write(encode_table(table), sync=False)
 
 
 def read_shard(folder: RunFolder, shard: int) -> SpooledShard:

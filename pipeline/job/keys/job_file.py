@@ -21,6 +21,7 @@ from pipeline.job.keys.values import DEFAULT, check_value, parse_untyped, parse_
 
 _DATE = "{date}"
 _MAX_BYTES = 16 << 20
+_MAX_NESTING = 400  # a schema takes two levels for each of its own
 _YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -46,6 +47,8 @@ class FileEntry(Setting):
         node = self.node
         if node.tag.endswith(":null"):
             return None if wanted is None or wanted.optional else DEFAULT
+        if wanted and wanted.type is dict and wanted.item is str and isinstance(node, yaml.MappingNode):
+            return {str(name.value): self._scalar(item, KeyType(str)) for name, item in node.value}
         if wanted is None or (wanted.type is dict and not isinstance(node, yaml.ScalarNode)):
             try:
                 value = _untyped(node)
@@ -67,6 +70,15 @@ class FileEntry(Setting):
         return text if wanted.type is str else parse_value(self.key, text, wanted)
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML's scanner takes seconds over a long run of brackets, before its parser runs out of stack."""
+
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        if self.flow_level >= _MAX_NESTING:
+            raise RecursionError
+        super().fetch_flow_collection_start(token_class)
+
+
 def read_job_file(address: str, date: str) -> list[FileEntry]:
     """A key is dotted or stands under its group. A group's own value, or its entry under `defaults`, is its choice."""
     from pipeline.data.store.location import Location, StorageError
@@ -74,7 +86,10 @@ def read_job_file(address: str, date: str) -> list[FileEntry]:
     file = Location.of(address)
     try:
         with file.open() as stream:
-            root = yaml.compose(stream.read(_MAX_BYTES), yaml.SafeLoader)
+            content = stream.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise UsageError(f"job names {file}, which has over {_MAX_BYTES:,} bytes. An input goes in dataset.path.")
+        root = yaml.compose(content, _Loader)
     except FileNotFoundError:
         raise UsageError(f"job names {file}, which does not exist.") from None
     except StorageError as error:
@@ -82,7 +97,9 @@ def read_job_file(address: str, date: str) -> list[FileEntry]:
     except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a credential
         where = f"line {error.problem_mark.line + 1} of " if error.problem_mark else ""
         raise UsageError(f"Cannot read {where}{file} as YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError):
+    except RecursionError:
+        raise UsageError(f"Cannot read {file}: it nests over {_MAX_NESTING} levels. Flatten it.") from None
+    except yaml.YAMLError:
         raise UsageError(f"Cannot read {file} as YAML. Save it as UTF-8 text.") from None
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{file} must hold keys and their values, such as `sampling.n: 4`.")
