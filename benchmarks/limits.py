@@ -1,7 +1,8 @@
 """How long input past each limit takes to be refused: `python -m benchmarks.limits`.
 
 Each case is a dry run in this process, after one that imports the libraries. Its CPU time includes composing the
-config, reading the file, and where the refusal needs it, loading the default model's tokenizer.
+config, reading the file, and where the refusal needs it, loading the default model's tokenizer and making its
+vocabulary for grammars. The two cases that pass show what that costs. Each figure is the least of three.
 """
 
 from __future__ import annotations
@@ -48,6 +49,7 @@ def _cases(folder: Path) -> Iterator[tuple[str, list[str]]]:
 
     large = "a" * (MAX_ROW_CHARS + 1)
     yield "None", [row()]
+    yield "None, with a constraint", [row(sampling={"regex": "a"})]
     yield "A row, in JSON", [row(a=large)]
     yield "A row, in CSV", ["dataset.path=" + str(file("row.csv", f"prompt,a\nHi,{large}"))]
     yield "A row, in a text file", [f"dataset.path={file('row.txt', large)}"]
@@ -64,6 +66,7 @@ def _cases(folder: Path) -> Iterator[tuple[str, list[str]]]:
     yield "Nesting in a key's value", [row(), f"model.template_args={json.dumps(_nested(600))}"]
     yield "Nesting in the job's schema", [row(), f"sampling.json_schema={json.dumps(_nested(800, 'items'))}"]
     yield "A sweep", [row(), "--multirun", "seed=range(1000000)"]
+    yield "A key's range", [row(), "output.shard_rows=1000001"]
     yield "`n`", [row(sampling={"n": MAX_CHILDREN + 1})]
     yield "Nesting in a schema", [row(sampling={"json_schema": json.dumps(_nested(300, "items", type="array"))})]
     properties = {f"p{number}": {"type": "null"} for number in range(1001)}
@@ -89,7 +92,7 @@ def main() -> None:
         _dry_run(next(_cases(Path(scratch)))[1])
         print("| Limit | CPU seconds | Exit code | Message |\n|---|--:|--:|---|")
         for name, words in _cases(Path(scratch)):
-            seconds, code, cause = _dry_run(words)
+            seconds, code, cause = min(_dry_run(words) for _ in range(3))
             print(f"| {name} | {seconds:.2f} | {code} | {cause.replace(f'{scratch}/', ''):.200} |", flush=True)
 
 

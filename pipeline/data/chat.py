@@ -10,6 +10,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from itertools import accumulate
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 FIXED_DATE = "2024-07-26"  # the one that Llama 3's templates fall back on
 _SHOWN_TO_THE_MODEL = (("tool_calls",), REASONING_FIELDS)  # fields of a message, each with all its names
 _PLAIN = Sample("")
+_TRIAL_TEXT = "A trial message"
 _PIECE_CHARS = 1 << 15  # a long prompt's tokens are first counted in pieces of this size
 _TOKENS_PER_CUT = 64  # far more than a cut between two pieces adds to that count
 _USUAL_CHARS_PER_TOKEN = 4
@@ -95,6 +97,23 @@ class Renderer:
         if unread:
             listed = ", ".join(f"{name!r:.60}" for name in unread)
             log.warning("The prompts leave out the rows' %s, which this model's chat template never reads.", listed)
+
+    def warn_of_dropped_roles(self, roles: Collection[str], row_args: Collection[str]) -> None:
+        """Many templates pass over a message whose role they do not know. A trial chat shows that."""
+        trial = Sample("", template_args={"tools": []} if "tools" in row_args else {})
+        question, dropped = {"role": "user", "content": "Hi"}, []
+        for role in sorted(set(roles) - {"user", "assistant"}):
+            message = {"role": role, "content": _TRIAL_TEXT}
+            with suppress(RowError):  # a template that refuses a role says so in each such row
+                chat = [message, question] if role == "system" else [question, message]
+                if _TRIAL_TEXT not in self.chat_text(chat, trial):
+                    dropped.append(f"{role!r:.60}")
+        if dropped:
+            log.warning(
+                "The prompts leave out the messages of the role %s, which this model's chat template passes over. "
+                "Give them a role that it knows.",
+                " and ".join(dropped),
+            )
 
     def first_prompt(self, sample: Sample) -> Prompt:
         text = self.first_text(sample)

@@ -102,7 +102,7 @@ def _parts_by_kind(index: int, parts: list[Any]) -> dict[str, list[Any]]:
     for part in parts:
         if not isinstance(part, dict):
             part = {"text": part}
-        name = str(part.get("type", "text"))
+        name = normalize_name(str(part.get("type", "text")))
         if name not in _PART_KINDS:
             raise RowError("unsupported", f"message {index} has a part {name!r:.40}, but the model reads only text.")
         kind = _PART_KINDS[name]

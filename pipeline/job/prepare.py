@@ -118,6 +118,7 @@ def _check_model(model: JobModel, scanned: Scan, params: SamplingParams) -> None
     model.warn_of_other_models(scanned.models)
     if scanned.chats:
         renderer.check_template(scanned.template_args, scanned.message_fields)
+        renderer.warn_of_dropped_roles(scanned.roles, scanned.template_args)
     try:
         model.params_compiler.check(params)
     except SamplingParamsError as error:

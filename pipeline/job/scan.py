@@ -19,6 +19,7 @@ from pipeline.errors import UsageError
 from pipeline.generation.conversation import children_of
 
 _MODELS_NAMED = 5
+_ROLES_TRIED = 20
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Scan:
     models: dict[str, None] = field(default_factory=dict)  # the first few that the requests of a batch file name
     template_args: set[str] = field(default_factory=set)  # that some row gives the chat template
     message_fields: set[str] = field(default_factory=set)  # that some message fills
+    roles: set[str] = field(default_factory=set)  # the first few that the messages have
 
     def count(self, sample: Sample, sampling: Mapping[str, Any]) -> None:
         self.rows += 1
@@ -43,6 +45,8 @@ class Scan:
         self.chats |= bool(sample.turns)
         self.template_args.update(sample.template_args)
         for turn in sample.turns:
+            if len(self.roles) < _ROLES_TRIED:
+                self.roles.update(message["role"] for message in turn)
             self.message_fields.update(name for message in turn for name, value in message.items() if value)
 
 

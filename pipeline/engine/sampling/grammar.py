@@ -27,6 +27,7 @@ _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_
 _NO_WORK_LIMITS: Any = dict.fromkeys(
     ("max_items_in_row", "step_lexer_fuel", "step_max_items", "max_lexer_states"), 2**60
 )
+_MESSAGE_CHARS = 400
 _RENEW_AFTER_S = 2.0  # of computing masks, in which the lexer's cache can grow by about 100 MB
 
 
@@ -97,7 +98,10 @@ class GrammarCompiler:
         else:
             if not grammar.start.is_error():
                 return grammar
-            cause = _one_line(grammar.start.get_error())
+            message = grammar.start.get_error()
+            if rules.rewrite_schemas and len(message) > _MESSAGE_CHARS:  # a long regex is quoted before its fault
+                message = message.partition("\nerror: ")[2] or message
+            cause = _one_line(message)
         raise SamplingParamsError(key, f"cannot be compiled: {explain(cause) if rules.rewrite_schemas else cause}")
 
 
@@ -110,7 +114,7 @@ def _check_size(key: str, constraint: str | tuple[str, ...]) -> None:
 
 
 def _one_line(message: str) -> str:
-    return " ".join(message.split())[:400]
+    return " ".join(message.split())[:_MESSAGE_CHARS]
 
 
 def _allows(mask: np.ndarray, token: int) -> bool:

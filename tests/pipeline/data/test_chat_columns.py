@@ -118,3 +118,12 @@ def test_a_huge_prompt_of_any_turn_is_an_error_that_is_stored_without_it(jobs):
     assert [(row["error"] or "").partition(":")[0] for row in run.rows] == ["prompt_too_long", "", "prompt_too_long"]
     assert run.rows[0]["prompt"] == run.rows[2]["prompt"] == ""
     assert cli.main(["verify", str(run.folder)]) == 0
+
+
+def test_the_roles_that_a_template_passes_over_are_named_once(tiny_model, tmp_path, capsys):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    template = "{% for m in messages if m.role in ['user', 'tool'] %}{{ m.content }}{% endfor %}"
+    (model / "chat_template.jinja").write_text(template)
+    rows = [{"messages": [{"role": role, "content": "a"}, user("b")]} for role in ("system", "tool", "critic") * 2]
+    Jobs(model, tmp_path).run(rows, "dry_run=true")
+    assert capsys.readouterr().err.count("leave out the messages of the role 'critic' and 'system', which") == 1

@@ -74,7 +74,7 @@ def test_sharegpt_may_make_several_calls_at_once(read):
     "parts",
     [
         [{"type": "text", "text": "Translate to French"}, {"type": "text", "text": "good morning"}],
-        [{"type": "text", "value": "Translate to French"}, {"type": "input_text", "text": "good morning"}],
+        [{"type": "text", "value": "Translate to French"}, {"type": "Input_Text", "text": "good morning"}],
         ["Translate to French", "good morning"],
     ],
 )

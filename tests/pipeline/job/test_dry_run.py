@@ -53,7 +53,7 @@ def test_it_needs_no_weights(jobs, tmp_path):
     [
         (lambda: {"choices": list(map(str, range(100_001)))}, "sampling.choices has over 100,000 items"),
         (lambda: {"regex": "a" * 1_048_577}, "sampling.regex has over 1,048,576 characters"),
-        (lambda: {"regex": "(" * 251 + "a" + ")" * 251}, "sampling.regex cannot be compiled"),
+        (lambda: {"regex": "(" * 251 + "a" + ")" * 251}, "sampling.regex cannot be compiled: exceed the maximum"),
     ],
 )
 def test_a_constraint_past_a_limit_is_its_rows_error(jobs, capsys, sampling, message):

@@ -73,3 +73,10 @@ def test_a_run_on_s3_can_be_verified_compared_and_reported(jobs, endpoint, capsy
     client(endpoint).delete_file(f"{BUCKET}/checked/data/part-00000001.parquet")
     assert cli.main(["verify", folder]) == 1
     assert KEY not in page + "".join(capsys.readouterr())
+
+
+def test_an_export_over_an_input_on_s3_is_refused_however_its_url_is_spelt(jobs, endpoint):
+    path = upload(endpoint, jobs.write(questions(1)))
+    run = jobs.run(url(endpoint, path))
+    for address, code in ((f"s3://{path}", 2), (url(endpoint, path), 2), (url(endpoint, f"{path}.out"), 0)):
+        assert cli.main(["export", str(run.folder), "messages", address]) == code
