@@ -71,6 +71,9 @@ def _cases(folder: Path) -> Iterator[tuple[str, list[str]]]:
     yield "Nesting in a schema", [row(sampling={"json_schema": json.dumps(_nested(300, "items", type="array"))})]
     properties = {f"p{number}": {"type": "null"} for number in range(1001)}
     yield "An object in a schema", [row(sampling={"json_schema": {"type": "object", "properties": properties}})]
+    yield "`minItems` in a schema", [row(sampling={"json_schema": {"type": "array", "minItems": 100_001}})]
+    branches = [{"type": "array", "items": {"const": number}} for number in range(20_000)]
+    yield "A whole schema", [row(sampling={"json_schema": {"anyOf": branches}})]
     yield "Nesting in a regex", [row(sampling={"regex": "(" * 251 + "a" + ")" * 251})]
     yield "A constraint's length", [row(sampling={"regex": "a|" * MAX_CONSTRAINT_CHARS})]
     yield "Choices", [row(sampling={"choices": list(map(str, range(2 * MAX_CHOICES)))})]
