@@ -58,7 +58,7 @@ def test_it_resumes_and_verifies_with_its_faults_and_warns_of_them(jobs, capsys)
     assert cli.main(["verify", str(old.folder)]) == 0
     warnings = capsys.readouterr().err
     assert warnings.count("ignore the adapter and the stored lm_head and the tokenizer's end token") == 2
-    assert "has failed constraints" in warnings
+    assert warnings.count("has failed constraints") == 2
 
 
 def test_reuse_copies_only_what_todays_rules_give_too(jobs):

@@ -5,7 +5,7 @@ from pipeline.engine.detokenizer import Detokenizer, TextDecoder
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.rules import RULES_BY_VERSION
 from tests.support.engines import generate, make_engine, request
-from tests.support.tiny import sentencepiece, tiny_tokenizer
+from tests.support.tiny import save_tiny, sentencepiece, tiny_tokenizer
 
 
 def text_of(tokenizer, tokens):
@@ -69,3 +69,12 @@ def test_byte_tokens_lose_no_space_and_spoil_no_character(prompt, settings, outp
     tokens = tokenizer.encode("a" + output, add_special_tokens=False)[1:][:kept]
     assert Detokenizer(TextDecoder(tokenizer), last, params).decode(tokens) == text
     assert Detokenizer(TextDecoder(tokenizer, RULES_BY_VERSION[1]), last, params).decode(tokens) == under_old_rules
+
+
+def test_with_byte_fallback_a_choice_is_stored_as_it_was_given(tmp_path):
+    tokenizer = sentencepiece()
+    tokenizer.save_pretrained(save_tiny(tmp_path, vocab_size=len(tokenizer)))
+    cases = [(" yes", 9, " yes"), ("yes", 9, "yes"), ("漢字漢字", 10, "漢字漢\ufffd")]
+    prompt = tokenizer.encode("ok 🦊")
+    requests = [request(prompt, i, choices=[choice], max_tokens=most) for i, (choice, most, _) in enumerate(cases)]
+    assert [one.text for one in generate(make_engine(tmp_path), requests)] == [text for _, _, text in cases]
