@@ -60,6 +60,59 @@ class Heads(NamedTuple):
     size: int
 
 
+class DeltaHeads(NamedTuple):
+    """The shape of Gated DeltaNet. Value head `h` reads the query and key head `h // (value // key)`."""
+
+    key: int
+    value: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: a token's queries, keys and values."""
+        return 2 * self.key * self.key_size + self.value * self.value_size
+
+    @property
+    def inputs(self) -> int:
+        """What a token needs to advance a state: its channels, and two numbers for each value head."""
+        return self.channels + 2 * self.value
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of one layer's state slot: a matrix for each value head, and the convolution's last inputs."""
+        return 4 * (self.value * self.key_size * self.value_size + (self.taps - 1) * self.channels)
+
+    @property
+    def output_bytes(self) -> int:
+        """The most that one layer keeps for each of `Limits.outputs`: a drafted token's inputs."""
+        return 4 * self.inputs
+
+
+class StateSlots(NamedTuple):
+    """Where a step's recurrent layers read and write their states. A slot holds a sequence's state after some token.
+
+    Each sequence writes at least one slot, and its rows up to the last such write are a chain. Any later rows are
+    its draft: they must be output rows, they change no slot, and their inputs are kept until the next step. That
+    step begins with its A replays, each of which advances a state over a path of those rows.
+
+    A sequence may write the slot that it reads, but none that another sequence reads or writes. The same holds among
+    replays. They all end before the first row starts. A slot that was never written may hold anything.
+    """
+
+    reads: Ints  # [S] the slot with the state after the sequence's cached tokens, or -1 if it has none
+    writes: Ints  # [T] the slot for the state after each row, or -1
+    replay_reads: Ints  # [A] the slot that each replay starts from
+    replay_starts: Ints  # [A + 1] each has at least one row
+    replay_outputs: Ints  # [R] drafted rows, by their index in the last step's `outputs`
+    replay_writes: Ints  # [R] the slot for the state after each, or -1
+
+
+_NONE = np.zeros(0, np.int32)
+NO_STATE_SLOTS = StateSlots(_NONE, _NONE, _NONE, np.zeros(1, np.int32), _NONE, _NONE)  # without recurrent layers
+
+
 class SamplingMetadata(NamedTuple):
     """How to pick a token from each of a step's O output rows.
 
@@ -104,6 +157,7 @@ class Step(NamedTuple):
     outputs: Ints  # [O] rows, ascending
     copies: Ints  # [C, 2] (from, to) KV slots; see `copy_slots`
     sampling: SamplingMetadata
+    states: StateSlots = NO_STATE_SLOTS
 
 
 class SamplerOutput(NamedTuple):

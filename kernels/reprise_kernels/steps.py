@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reprise_kernels.interface import SamplingMetadata, Step
+from reprise_kernels.interface import NO_STATE_SLOTS, SamplingMetadata, StateSlots, Step
 
 
 class Piece(NamedTuple):
@@ -17,6 +17,8 @@ class Piece(NamedTuple):
     blocks: Sequence[int] = (0,)
     cached: int = 0
     parents: Sequence[int] | None = None  # within the piece; None is a chain
+    state: int = 0  # the slot of its recurrent state, which it advances in place
+    drafted: int = 0  # so many of its last tokens leave that state as it is
 
 
 def plain_sampling(rows: int, **given: Any) -> SamplingMetadata:
@@ -40,6 +42,15 @@ def plain_sampling(rows: int, **given: Any) -> SamplingMetadata:
         for name, value in given.items()
     }
     return sampling._replace(**arrays)
+
+
+def _state_slots(pieces: Sequence[Piece]) -> StateSlots:
+    writes: list[int] = []
+    for piece in pieces:
+        known = len(piece.tokens) - piece.drafted
+        writes += [-1] * (known - 1) + [piece.state] + [-1] * piece.drafted
+    reads = [piece.state if piece.cached else -1 for piece in pieces]
+    return NO_STATE_SLOTS._replace(reads=np.array(reads, np.int32), writes=np.array(writes, np.int32))
 
 
 def plain_step(
@@ -69,4 +80,5 @@ def plain_step(
         outputs=rows,
         copies=np.array(copies, np.int32).reshape(-1, 2),
         sampling=plain_sampling(len(rows), **sampling),
+        states=_state_slots(pieces),
     )

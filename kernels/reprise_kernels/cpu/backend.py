@@ -108,8 +108,8 @@ class CpuKernels:
         step, drawn = step._replace(blocks=np.ascontiguousarray(step.blocks)), len(step.outputs)
         chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._slot_mapping, self._chunks)
         self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies)
-        # In the order of a View's fields. A step's last field is `sampling`.
-        given = [np.ascontiguousarray(array) for array in (*step[:-1], *step.sampling)]
+        # In the order of a View's fields. A step's last fields are `sampling` and `states`.
+        given = [np.ascontiguousarray(array) for array in (*step[:-2], *step.sampling)]
         arrays: tuple[Any, ...] = (self._counts, self._chunks, self._slot_mapping, *given, *self._sampler_output)
         self._team.run(self._programs[forward], arrays, step.blocks.shape[1])
         return SamplerOutput._make([array[:drawn] for array in self._sampler_output])
