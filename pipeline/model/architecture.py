@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +13,21 @@ from pipeline.model.layers.layer import Layer
 from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
 from reprise_kernels.interface import Heads
 
-# Fields that change the arithmetic when they are set, in ways that no layer implements.
-_NOT_IMPLEMENTED = (
+# Fields that change the arithmetic when they are set. Each is refused, unless the family `implements` it.
+_OPTIONS = (
     "attn_logit_softcapping",
     "clip_qkv",
     "final_logit_softcapping",
     "lm_head_bias",
     "mlp_bias",
+    "n_routed_experts",
+    "num_experts",
+    "num_local_experts",
+    "per_layer_config",
     "rope_interleaved",
     "use_bidirectional_attention",
 )
-_SUPPORTED = f"Supported are dense, unquantised checkpoints with a model_type of {', '.join(MODEL_TYPES)}."
+_SUPPORTED = f"Supported are unquantised checkpoints with a model_type of {', '.join(MODEL_TYPES)}."
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Architecture:
     eps: float  # of the norms that the decoder runs: each layer's own, and the final one
     embedding_scale: float = 1.0
     logits_divisor: float = 1.0
+    unused: tuple[str, ...] = ()  # how the names begin of stored tensors that generating text does not need
 
     @property
     def vocabulary(self) -> int:
@@ -79,22 +84,31 @@ class Architecture:
         return shapes | self.final_norm.shapes()
 
 
-def read_architecture(config: Mapping[str, Any], max_context: int | None = None) -> Architecture:
-    """Raises UsageError, naming the field, for whatever the decoder would not compute as transformers does."""
+def read_architecture(
+    config: Mapping[str, Any], max_context: int | None = None, tensors: Collection[str] = ()
+) -> Architecture:
+    """Raises UsageError, naming the field, for whatever the decoder would not compute as transformers does.
+
+    `tensors` are the names in the checkpoint, once they are known.
+    """
     model_type = config.get("model_type")
-    if quantisation := config.get("quantization_config") or config.get("quantization"):
-        method = quantisation.get("quant_method", "unnamed method")
-        raise UsageError(f"the checkpoint is quantised (quantization_config: {method}). {_SUPPORTED}")
-    for name in ("num_local_experts", "num_experts", "n_routed_experts"):
-        if config.get(name):
-            raise UsageError(f"{model_type} is a mixture of experts ({name}={config[name]}). {_SUPPORTED}")
     if model_type not in MODEL_TYPES:
         raise UsageError(f"model_type {model_type!r} is not implemented. {_SUPPORTED}")
     for name in config.get("architectures") or ():
-        if not name.endswith("ForCausalLM"):
+        if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise UsageError(f"architectures lists {name}, which is not a causal language model.")
-    for name in _NOT_IMPLEMENTED:
-        if config.get(name):
-            raise UsageError(f"{name}={config[name]!r} is not implemented.")
-    family = find_family(model_type)
-    return family(config, max_context).architecture()
+    return read_text_model(config, max_context, tensors)
+
+
+def read_text_model(config: Mapping[str, Any], max_context: int | None, tensors: Collection[str]) -> Architecture:
+    """From a whole config.json, or from its `text_config`."""
+    if quantisation := config.get("quantization_config") or config.get("quantization"):
+        method = quantisation.get("quant_method", "unnamed method")
+        raise UsageError(f"the checkpoint is quantised (quantization_config: {method}). {_SUPPORTED}")
+    family = find_family(config["model_type"])
+    for name in _OPTIONS:
+        if config.get(name) and name not in family.implements:
+            raise UsageError(f"{name}={config[name]!r} is not implemented for {config['model_type']}.")
+    if config.get("is_causal") is False:
+        raise UsageError("is_causal=False is not implemented: a token attends to earlier ones only.")
+    return family(config, max_context, tensors).architecture()

@@ -75,7 +75,9 @@ def resolve(config: ModelConfig, key: str = "model.name", *, weights: bool = Tru
         raise UsageError(f"{folder / 'config.json'} has a missing or malformed field: {error!r}.") from None
     stored = "bfloat16"
     if weights:
-        stored = check_tensors(list_tensors(fetch_weights(config.name, folder, commit, key)), architecture, folder)
+        tensors = list_tensors(fetch_weights(config.name, folder, commit, key))
+        architecture = read_architecture(config_json, config.max_context, tensors)  # the names may choose a layout
+        stored = check_tensors(tensors, architecture, folder)
     dtype = config.dtype
     if dtype == "auto":
         dtype = "float16" if stored == "float16" else "bfloat16"
@@ -86,10 +88,11 @@ def resolve(config: ModelConfig, key: str = "model.name", *, weights: bool = Tru
 
 
 def _end_tokens(folder: Path, config_json: dict[str, Any], vocabulary: int) -> tuple[int, ...]:
-    """Those of config.json and generation_config.json. Nothing else is taken from the second."""
+    """Those of config.json, its text_config and generation_config.json. Nothing else is taken from the last."""
     generation = folder / "generation_config.json"
     ends = []
-    for source in (config_json, read_json(generation) if generation.is_file() else {}):
+    text_config = config_json.get("text_config") or {}
+    for source in (config_json, text_config, read_json(generation) if generation.is_file() else {}):
         if (listed := source.get("eos_token_id")) is not None:
             ends += listed if isinstance(listed, list) else [listed]
     if any(type(token) is not int or not 0 <= token < vocabulary for token in ends):

@@ -41,8 +41,8 @@ class ConfigJson(dict[str, Any]):
             raise UsageError(f"num_attention_heads ({query}) is no multiple of num_key_value_heads ({kv}).")
         return Heads(query, kv, self.size("head_dim", self.size("hidden_size") // query))
 
-    def context(self, max_context: int | None) -> int:
-        limit = self.size("max_position_embeddings")
+    def context(self, max_context: int | None, stretched: int) -> int:
+        limit = max(self.size("max_position_embeddings"), stretched)
         if max_context and max_context > limit:
             raise UsageError(f"its limit is {limit} tokens, so model.max_context cannot be {max_context}.")
         return max_context or limit

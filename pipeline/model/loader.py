@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
+from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes, Vector
 from pipeline.model.layers.rotary import Rotary, rotary_table
 from pipeline.model.weights import Weights
 from reprise_kernels.interface import Buffer, Kernels, Matrix, Rows, Table
@@ -38,6 +38,11 @@ class Loader:
     def norm(self, norm: RMSNorm, divisor: float = 1.0) -> Table:
         (weight,) = self._read(norm.shapes(), ".weight", torch.float32)
         return self.kernels.table((weight + norm.offset) / divisor)
+
+    def vector(self, vector: Vector) -> Tensor:
+        """In float32, on the host."""
+        (values,) = self._read(vector.shapes(), "", torch.float32)
+        return values
 
     def rotary(self, rotary: Rotary) -> Table:
         if rotary not in self._rotaries:

@@ -19,7 +19,7 @@ from typing import Any, cast
 import tokenizers
 
 from pipeline.errors import UsageError
-from pipeline.model.files import small_files
+from pipeline.model.files import read_json, small_files
 from reprise_kernels.system import user_cache
 
 _ENCODERS = ("encode", "_encode_plus")
@@ -92,6 +92,9 @@ def _load_with_transformers(folder: Path) -> Any:
         raise UsageError(f"Cannot load the tokenizer in {folder}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
         raise UsageError(f"{folder} has no usable tokenizer. It needs a tokenizer.json, as transformers saves it.")
+    processor_template = folder / "chat_template.json"  # some multimodal checkpoints have no other
+    if tokenizer.chat_template is None and processor_template.is_file():
+        tokenizer.chat_template = read_json(processor_template).get("chat_template")
     return tokenizer
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,22 +19,27 @@ if TYPE_CHECKING:
 Weights = Callable[[str, Shape], "Tensor"]  # a tensor on the host, by its name and expected shape
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# Where a multimodal checkpoint has its text model: as transformers 5 names it, and as transformers 4 did.
+_TEXT_MODEL = re.compile(r"(?<=^model\.)language_model\.|^language_model\.")
 
 
 class StoredTensor(NamedTuple):
     file: Path
+    name: str  # in that file
     shape: Shape
     dtype: str
 
 
 def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
+    """By the names that they have in a text-only checkpoint, which are those that families use."""
     tensors = {}
     for file in files:
         try:
             with safe_open(file, "numpy") as opened:
                 for name in opened.keys():  # noqa: SIM118 (not a dict)
                     header = opened.get_slice(name)
-                    tensors[name] = StoredTensor(file, tuple(header.get_shape()), header.get_dtype())
+                    stored = StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
+                    tensors[_TEXT_MODEL.sub("", name)] = stored
         except (SafetensorError, OSError) as error:
             raise UsageError(f"{file} is damaged or incomplete: {error}. Fetch it again.") from None
     return tensors
@@ -49,11 +55,11 @@ def check_tensors(tensors: Mapping[str, StoredTensor], model: Architecture, fold
             raise UsageError(f"{name} in {folder} is {tensors[name].dtype}. Supported are {', '.join(_DTYPES)}.")
         if tensors[name].shape != shape:
             raise UsageError(f"{name} in {folder} has the shape {tensors[name].shape}, but config.json gives {shape}.")
-    for name in tensors:
+    for name, stored in tensors.items():
         # Some checkpoints store a tied head or the rotary frequencies, and transformers needs neither.
         redundant = name in model.head.shapes() or name.endswith("rotary_emb.inv_freq")
-        if name not in expected and not redundant:
-            raise UsageError(f"The weights in {folder} include {name}, which this architecture does not implement.")
+        if name not in expected and not redundant and not name.startswith(model.unused):
+            raise UsageError(f"The weights in {folder} include {stored.name}, which is not implemented for this model.")
     (embedding,) = model.embedding.shapes()
     return _DTYPES[tensors[embedding].dtype]
 
@@ -64,6 +70,6 @@ def reader(files: Iterable[Path]) -> Weights:
 
     def read(name: str, shape: Shape) -> Tensor:
         with safe_open(tensors[name].file, "pt") as opened:
-            return opened.get_tensor(name)
+            return opened.get_tensor(tensors[name].name)
 
     return read

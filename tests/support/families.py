@@ -18,6 +18,18 @@ LONGROPE = {
     "long_factor": [1.5, 2, 4, 8, 9, 16],
     "partial_rotary_factor": 0.75,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 8.0, "original_max_position_embeddings": 64}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER |= {"image_size": 8, "patch_size": 4}
+GEMMA3 = {
+    "sliding_window": 11,
+    "query_pre_attn_scalar": 24,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    },
+}
 FAMILIES = {
     "llama2": ("llama", {"dtype": torch.float16, "num_key_value_heads": 6, "attention_bias": True, "head_dim": 12}),
     "llama3": (
@@ -38,16 +50,15 @@ FAMILIES = {
             "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **LONGROPE},
         },
     ),
-    "gemma3": (
-        "gemma3_text",
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3-vision": ("gemma3", {"text_config": GEMMA3, "vision_config": TOWER, "mm_tokens_per_image": 4}),
+    "mistral-small": (
+        "mistral3",
         {
-            "sliding_window": 11,
-            "query_pre_attn_scalar": 24,
-            "layer_types": ["sliding_attention", "full_attention"],
-            "rope_parameters": {
-                "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
-                "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
-            },
+            "text_config": {"model_type": "mistral", "sliding_window": None, "rope_parameters": YARN},
+            "vision_config": TOWER,
+            "tie_word_embeddings": False,
+            "image_token_index": 2,
         },
     ),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),

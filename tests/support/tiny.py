@@ -1,5 +1,7 @@
 """Tiny checkpoints with seeded random weights, saved by transformers itself."""
 
+import copy
+
 import numpy as np
 import torch
 import transformers
@@ -41,9 +43,22 @@ def tiny_tokenizer():
     )
 
 
+def model_class(config):
+    multimodal = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
 def save_tiny(folder, family="llama", *, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", **config):
-    """Write a model and its tokenizer. The weights come from integers, so they are the same on every machine."""
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | config))
+    """Write a model and its tokenizer. The weights come from integers, so they are the same on every machine.
+
+    A multimodal family takes a `text_config` and a `vision_config`.
+    """
+    if "text_config" in config:
+        config["text_config"] = SHAPE | config["text_config"]
+    else:
+        config = SHAPE | config
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(config))
+    model = model_class(config).from_config(config)
     bits = np.random.PCG64(seed)
     with torch.no_grad():
         for name, weight in sorted(model.named_parameters()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from pipeline.errors import UsageError
@@ -12,7 +12,7 @@ from pipeline.model.config_json import ConfigJson
 from pipeline.model.layers.gated_mlp import GatedMLP
 from pipeline.model.layers.layer import KVState, Layer
 from pipeline.model.layers.parameters import Linear, RMSNorm
-from pipeline.model.layers.rotary import Rotary, read_rotary
+from pipeline.model.layers.rotary import Rotary, read_rotary, stretched_context
 from pipeline.model.layers.self_attention import SelfAttention
 
 SLIDING, FULL = "sliding_attention", "full_attention"  # the entries of `layer_types`
@@ -23,14 +23,16 @@ _ROTARY_FIELDS = ("rope_theta", "partial_rotary_factor", "max_position_embedding
 class Family:
     # What transformers assumes for a field that is left out, where that differs from `_DEFAULTS`.
     defaults: ClassVar[dict[str, Any]] = {}
+    implements: ClassVar[tuple[str, ...]] = ()  # of the options that `architecture.py` otherwise refuses
     activation_field = "hidden_act"
     has_head_norms = False  # an RMSNorm on each query and key head
 
-    def __init__(self, config: Mapping[str, Any], max_context: int | None) -> None:
+    def __init__(self, config: Mapping[str, Any], max_context: int | None, tensors: Collection[str] = ()) -> None:
         self.config = ConfigJson({**_DEFAULTS, **self.defaults, **config})
+        self.tensors = tensors
         self.width = self.config.size("hidden_size")
         self.heads = self.config.heads()
-        self.context = self.config.context(max_context)
+        self.context = self.config.context(max_context, stretched_context(self.rotary_parameters(FULL)))
         self.eps = float(self.config["rms_norm_eps"])
 
     def architecture(self) -> Architecture:

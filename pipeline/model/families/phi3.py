@@ -27,4 +27,7 @@ class Family(mistral.Family):
     def rotary_parameters(self, layer_type: str) -> dict[str, Any]:
         """transformers lets Phi's own field overrule the one among the rotary parameters."""
         name = "original_max_position_embeddings"
-        return super().rotary_parameters(layer_type) | {name: self.config[name]}
+        parameters = super().rotary_parameters(layer_type) | {name: self.config[name]}
+        if "yarn" in (parameters.get("rope_type"), parameters.get("type")):  # Phi's early name for LongRoPE
+            parameters["rope_type"] = "longrope"
+        return parameters

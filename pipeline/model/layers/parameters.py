@@ -27,6 +27,17 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Vector:
+    """A small tensor that is neither a matrix nor a norm's weight."""
+
+    name: str  # in full
+    size: int
+
+    def shapes(self) -> Shapes:
+        return {self.name: (self.size,)}
+
+
+@dataclass(frozen=True)
 class RMSNorm:
     name: str
     width: int

@@ -24,6 +24,8 @@ GOLDEN = {
     "qwen3": "94f79ba2ba3d2ac6",
     "smollm2": "9c2f67a989c87378",
     "smollm3": "86ff5aa49dc9971b",
+    "gemma3-vision": "6007d36782efde2d",
+    "mistral-small": "8c97d89fb6c5d14f",
 }
 
 

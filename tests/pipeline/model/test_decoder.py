@@ -5,18 +5,20 @@ import json
 import pytest
 import torch
 from scipy import stats
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel
 
 from pipeline.data.chat import Renderer
 from pipeline.model.families import MODEL_TYPES
 from pipeline.model.model_config import ModelConfig
 from tests.support.engines import generate, make_engine, opened, request
 from tests.support.families import FAMILIES, after_prefill, logits_of, save_family
+from tests.support.tiny import model_class
 
 
 def expected_logits(folder, tokens):
     with torch.no_grad():
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        kind = model_class(AutoConfig.from_pretrained(folder))
+        model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         return model(torch.tensor([tokens])).logits[0]
 
 
