@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -12,7 +13,10 @@ from typing import Any
 
 from pipeline.errors import UsageError
 
+log = logging.getLogger(__name__)
+
 _INDEX = "model.safetensors.index.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # takes the place of the default one for chats with tools
 _SMALL_FILES = (
     "*config.json",
     "*token*.json",
@@ -20,6 +24,7 @@ _SMALL_FILES = (
     "merges.txt",
     "tokenizer.model",
     "chat_template.*",
+    TOOL_TEMPLATE,
     _INDEX,
 )
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -48,6 +53,7 @@ def fetch_weights(name: str, folder: Path, commit: str | None, key: str) -> list
     """The safetensors files of a located checkpoint, downloaded if they are not here yet."""
     files = weight_files(folder)
     if commit and not all(file.is_file() for file in files):
+        log.info("Downloading the weights of %s into %s.", name, folder.parents[1])
         _download(name, commit, [str(file.relative_to(folder)) for file in files], key, progress=True)
     for file in files:
         if not file.is_file():
@@ -70,7 +76,8 @@ def _download(name: str, revision: str | None, patterns: Sequence[str], key: str
 
     try:
         with nullcontext() if progress else disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"))
+            folder = snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*.json")
+            return Path(folder)
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
         raise UsageError(
@@ -91,8 +98,9 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def sha256(file: Path) -> str:
     """The hub's cache names a large file by this hash, which saves reading many gigabytes."""
-    target = file.resolve()
-    if target.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", target.name):
-        return target.name
+    if file.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", file.name):
+        return file.name
+    if file.is_symlink():  # one link at a time: a blob may be a link too, to a file named by its Xet hash
+        return sha256(file.parent / file.readlink())
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -43,6 +43,12 @@ def tiny_tokenizer():
     )
 
 
+def sentencepiece():
+    """Like Llama 2's: bytes for what it has no piece for, and a space before each text."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    return transformers.LlamaTokenizer({piece: i for i, piece in enumerate(pieces)}, [("▁", "a"), ("a", "b")])
+
+
 def model_class(config):
     multimodal = hasattr(config, "vision_config")
     return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
