@@ -26,8 +26,11 @@ Matrix = Any
 Table = Any
 Buffer = Any
 Cache = Any
+Recurrence = Any
+States = Any
 
 MAX_ALTERNATIVES = 20
+L2_EPS = 1e-6  # added to the sum of squares when Gated DeltaNet gives a query or a key length 1
 NOTHING_ALLOWED = -1  # picked when edits and the mask leave no token
 NOT_FINITE = -2  # picked when a logit of the model's is NaN or infinite
 
@@ -90,12 +93,21 @@ class DeltaHeads(NamedTuple):
         return 4 * self.inputs
 
 
+class DeltaWeights(NamedTuple):
+    """Gated DeltaNet's small tensors, in float32."""
+
+    convolution: Tensor  # [taps, channels] the last tap weighs the token's own input
+    log_rates: Tensor  # [value heads] `A_log` in a checkpoint
+    step_biases: Tensor  # [value heads] `dt_bias`
+    norm: Tensor  # [value size]
+
+
 class StateSlots(NamedTuple):
     """Where a step's recurrent layers read and write their states. A slot holds a sequence's state after some token.
 
-    Each sequence writes at least one slot, and its rows up to the last such write are a chain. Any later rows are
-    its draft: they must be output rows, they change no slot, and their inputs are kept until the next step. That
-    step begins with its A replays, each of which advances a state over a path of those rows.
+    Each sequence writes at least one slot, and none twice. Its rows up to the last such write are a chain. Any later
+    rows are its draft: they must be output rows, they change no slot, and their inputs are kept until the next step
+    with state slots. That begins with its A replays, each of which advances a state over a path of those rows.
 
     A sequence may write the slot that it reads, but none that another sequence reads or writes. The same holds among
     replays. They all end before the first row starts. A slot that was never written may hold anything.
@@ -192,6 +204,9 @@ class Kernels(Protocol):
     def table(self, values: Tensor) -> Table:
         """Keep float32 host values: a norm's weight [width], or a rotary table [context, 2 (cos, sin), pairs]."""
 
+    def recurrence(self, heads: DeltaHeads, weights: DeltaWeights) -> Recurrence:
+        """Keep a Gated DeltaNet layer's host weights."""
+
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
         """Allocate activations. Without `float32` a device may keep them in 16 bits."""
 
@@ -203,6 +218,9 @@ class Kernels(Protocol):
 
     def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
         """Allocate a 16-bit KV cache. A slot that was never written, or is stale, may hold anything, NaN too."""
+
+    def recurrent_states(self, slots: int, heads: DeltaHeads) -> States:
+        """Allocate one layer's state slots, and its room for drafted tokens' inputs."""
 
     def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
         """Upload the step, run `forward` on it and download what was sampled.
@@ -244,6 +262,19 @@ class Kernels(Protocol):
 
     def attend(self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer) -> None:
         """out = softmax(scale * q . k) v, over the last `window` positions, the token's own included; 0 is all."""
+
+    def sigmoid_gate(self, gate: Buffer, x: Buffer) -> None:
+        """x *= sigmoid(gate)."""
+
+    def delta_net(self, x: Buffer, recurrence: Recurrence, states: States, eps: float, out: Buffer) -> None:
+        """Do the replays of the step's `states`, and then its rows. `x` is a buffer without `float32`.
+
+        A row of `x` is its queries, keys and values, then `b` and `a` for each value head, then the gates `z`. The
+        first three pass through a causal convolution and SiLU, and each query and key is scaled to length 1. With
+        `decay = exp(-exp(log_rate) * softplus(a + step_bias))`, a value head's matrix S [key size, value size] becomes
+        `decay * S + outer(k, sigmoid(b) * (v - decay * k @ S))`. Then
+        `out = rms_norm(q @ S / sqrt(key size)) * norm * silu(z)`.
+        """
 
     def take(self, x: Buffer, out: Buffer) -> None:
         """Gather the step's output rows from a TOKENS buffer into an OUTPUTS buffer of the same kind."""

@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from reprise_kernels import noise
-from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, Activation, SamplingMetadata
+from reprise_kernels.interface import (
+    L2_EPS,
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    Activation,
+    DeltaHeads,
+    DeltaWeights,
+    SamplingMetadata,
+)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,6 +50,25 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: 
     age = torch.arange(len(queries))[:, None] - torch.arange(len(keys))
     scores = scores.masked_fill((age < 0) | (age >= (window or len(keys))), -torch.inf)
     return torch.einsum("hts,shd->thd", scores.softmax(-1), values)
+
+
+def delta_net(x: Tensor, heads: DeltaHeads, weights: DeltaWeights, eps: float) -> Tensor:
+    """Gated DeltaNet over rows [T, inputs + gates], from the empty state."""
+    channels, b, a, z = x.double().split([heads.channels, heads.value, heads.value, heads.value * heads.value_size], 1)
+    windows = functional.pad(channels, (0, 0, heads.taps - 1, 0)).unfold(0, heads.taps, 1)
+    mixed = functional.silu((windows * weights.convolution.T).sum(-1))
+    q, k, v = mixed.tensor_split([heads.key * heads.key_size, 2 * heads.key * heads.key_size], 1)
+    q, k = (one.unflatten(1, (heads.key, -1)).repeat_interleave(heads.value // heads.key, 1) for one in (q, k))
+    q, k = (one * torch.rsqrt(one.square().sum(-1, keepdim=True) + L2_EPS) for one in (q, k))
+    v, z = (one.unflatten(1, (heads.value, -1)) for one in (v, z))
+    decay = torch.exp(-weights.log_rates.double().exp() * functional.softplus(a + weights.step_biases))
+    state, read = v.new_zeros(heads.value, heads.key_size, heads.value_size), torch.empty_like(v)
+    for t in range(len(x)):
+        state = state * decay[t, :, None, None]
+        update = (v[t] - torch.einsum("hk,hkv->hv", k[t], state)) * b[t, :, None].sigmoid()
+        state = state + torch.einsum("hk,hv->hkv", k[t], update)
+        read[t] = torch.einsum("hk,hkv->hv", q[t], state) * heads.key_size**-0.5
+    return (rms_norm(read, weights.norm, eps) * functional.silu(z)).flatten(1)
 
 
 def philox(counter: list[np.ndarray], key: int) -> list[np.ndarray]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,23 @@ from reprise_kernels.cpu import attention, kv, matmul, rowwise, sampler
 from reprise_kernels.cpu.gumbel import GROUP
 from reprise_kernels.cpu.program import Count, Program, Team
 from reprise_kernels.cpu.simd import LANES
-from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack, round_up, zeros
+from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack, round_up, table, zeros
 from reprise_kernels.cpu.tile import HEIGHT
-from reprise_kernels.interface import MAX_ALTERNATIVES, Activation, Heads, Limits, Rows, SamplerOutput, Step
+from reprise_kernels.interface import (
+    MAX_ALTERNATIVES,
+    Activation,
+    DeltaHeads,
+    DeltaWeights,
+    Heads,
+    Limits,
+    Recurrence,
+    Rows,
+    SamplerOutput,
+    States,
+    Step,
+)
 from reprise_kernels.system import usable_memory
+from reprise_kernels.walks import NO_WALKS, plan_walks
 
 _GRAIN = 3  # rows in a task of the light kernels
 _ROW_BLOCK_BYTES = 320 << 10  # of activations, to stay in the second-level cache while weights stream past
@@ -49,6 +64,11 @@ def _plan(
     return count
 
 
+def _delta_net() -> ModuleType:
+    """Importing it compiles it, so only a model that needs it does."""
+    return importlib.import_module("reprise_kernels.cpu.delta_net")
+
+
 class CpuKernels:
     numerics = "cpu-1"
     block_size = kv.BLOCK
@@ -61,6 +81,7 @@ class CpuKernels:
         self._arena = Arena()
         self._programs: dict[Callable[[], None], Program] = {}
         self._recording = Program()
+        self._recurrent = False
         self._counts = np.zeros(len(Count), np.int64)
         self._slot_mapping = np.zeros(limits.tokens, np.int64)
         self._chunks = np.zeros((limits.tokens, 3), np.int32)
@@ -83,9 +104,11 @@ class CpuKernels:
         return Packed(panels, gate.dtype == torch.bfloat16)
 
     def table(self, values: Tensor) -> np.ndarray:
-        kept = zeros(tuple(values.shape), np.float32)
-        kept[:] = values.numpy()
-        return kept
+        return table(values.numpy())
+
+    def recurrence(self, heads: DeltaHeads, weights: DeltaWeights) -> Recurrence:
+        self._recurrent = True
+        return _delta_net().pack_weights(heads, weights)
 
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Activations:
         return Activations(zeros((self.limits[rows], round_up(width, GROUP) + LANES), np.float32), rows, width)
@@ -99,6 +122,9 @@ class CpuKernels:
         padded = round_up(heads.size, LANES)
         return Pages(zeros((layers, blocks, heads.kv, 2 * padded * kv.BLOCK), np.uint16), heads, padded)
 
+    def recurrent_states(self, slots: int, heads: DeltaHeads) -> States:
+        return _delta_net().new_states(slots, heads, self.limits)
+
     def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
         if len(step.tokens) > self.limits.tokens or len(step.outputs) > self.limits.outputs:
             raise ValueError(f"{len(step.tokens)} tokens and {len(step.outputs)} outputs are beyond {self.limits}")
@@ -108,9 +134,10 @@ class CpuKernels:
             self._programs[forward] = self._recording
         step, drawn = step._replace(blocks=np.ascontiguousarray(step.blocks)), len(step.outputs)
         chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._slot_mapping, self._chunks)
-        self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies)
+        walks = plan_walks(step) if self._recurrent else NO_WALKS
+        self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies), walks.replays, walks.sequences
         # In the order of a View's fields. A step's last fields are `sampling` and `states`.
-        given = [np.ascontiguousarray(array) for array in (*step[:-2], *step.sampling)]
+        given = [np.ascontiguousarray(array) for array in (walks.starts, walks.visits, *step[:-2], *step.sampling)]
         arrays: tuple[Any, ...] = (self._counts, self._chunks, self._slot_mapping, *given, *self._sampler_output)
         self._team.run(self._programs[forward], arrays, step.blocks.shape[1])
         return SamplerOutput._make([array[:drawn] for array in self._sampler_output])
@@ -227,6 +254,14 @@ class CpuKernels:
         # A tree's KV indices can pass the context's end, though its positions cannot.
         scratch = attention.scratch_floats(arguments.group, cache.padded, limits.context + limits.tokens, limits.tokens)
         self._recording.add(attention.attend, arguments, Count.CHUNKS, 1, heads.kv, scratch)
+
+    def sigmoid_gate(self, gate: Activations, x: Activations) -> None:
+        from reprise_kernels.cpu.gating import Gate, sigmoid_gate  # importing it compiles it
+
+        self._recording.add(sigmoid_gate, Gate(gate.data, x.data, x.width, x.stride, x.rows, _GRAIN), x.rows, _GRAIN)
+
+    def delta_net(self, x: Activations, recurrence: Recurrence, states: States, eps: float, out: Activations) -> None:
+        _delta_net().record(self._recording, x, recurrence, states, eps, out)
 
     def take(self, x: Activations, out: Activations) -> None:
         self._recording.add(rowwise.take, rowwise.Take(x.data, x.stride, _GRAIN, out.data), Count.OUTPUTS, _GRAIN)

@@ -37,6 +37,8 @@ class Count(IntEnum):
     OUTPUTS = 1
     CHUNKS = 2
     COPIES = 3
+    REPLAYS = 4
+    WALKS = 5  # of sequences
 
 
 class View(NamedTuple):
@@ -45,6 +47,8 @@ class View(NamedTuple):
     counts: I64  # by `Count`
     chunks: I32  # [chunks, 3] for an attention task: a sequence, the first of its rows, and their number
     slot_mapping: I64  # [T] the KV slot of each row
+    walk_starts: I32  # this and `visits` as in `Walks`
+    visits: I32
     tokens: I32
     positions: I32
     parents: I32

@@ -31,6 +31,13 @@ def zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     return raw[first : first + size].view(dtype).reshape(shape)
 
 
+def table(values: np.ndarray) -> np.ndarray:
+    """A float32 copy that kernels can read in whole vectors."""
+    kept = zeros(values.shape, np.float32)
+    kept[:] = values
+    return kept
+
+
 class Packed(NamedTuple):
     panels: np.ndarray  # [planes, panels, strips, lines, 16] uint16
     bfloat: bool

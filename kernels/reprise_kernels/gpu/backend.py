@@ -9,12 +9,23 @@ import torch
 import triton
 from torch import Tensor
 
-from reprise_kernels.gpu import invariance, kv, matmul, rowwise, sampler, storage
+from reprise_kernels.gpu import delta_net, invariance, kv, matmul, rowwise, sampler, storage
 from reprise_kernels.gpu.attention import Attention
 from reprise_kernels.gpu.device import GIB, Gpu
 from reprise_kernels.gpu.storage import Buffer, Cache, Matrix
 from reprise_kernels.gpu.transfer import Division, Transfer
-from reprise_kernels.interface import Activation, Dtype, Heads, Limits, Rows, SamplerOutput, Step
+from reprise_kernels.interface import (
+    Activation,
+    DeltaHeads,
+    DeltaWeights,
+    Dtype,
+    Heads,
+    Limits,
+    Rows,
+    SamplerOutput,
+    Step,
+)
+from reprise_kernels.walks import NO_WALKS, plan_walks
 
 VERSION = 1  # of the numerics: raise it with any change that can move a bit
 SMALLEST_BUCKET = 16
@@ -46,6 +57,7 @@ class GpuKernels:
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._transfer = Transfer(gpu, limits)
         self._attention: Attention | None = None
+        self._delta_scratch: dict[DeltaHeads, delta_net.Scratch] = {}
         self._proven_products: set[Hashable] = set()
         self._counts: tuple[int, int] = (0, 0)
         self._bucket: Bucket = (0, 0)
@@ -62,6 +74,11 @@ class GpuKernels:
         with self.gpu.allocating("a table", 4 * values.numel(), "Lower model.max_context."):
             return self.gpu.empty(tuple(values.shape), torch.float32).copy_(values)
 
+    def recurrence(self, heads: DeltaHeads, weights: DeltaWeights) -> DeltaWeights:
+        if heads not in self._delta_scratch:
+            self._delta_scratch[heads] = delta_net.new_scratch(self.gpu, heads, self.limits)
+        return DeltaWeights(*map(self.table, weights))
+
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
         return storage.new_buffer(self.gpu, torch.float32 if float32 else self._dtype, self.limits, rows, width)
 
@@ -77,6 +94,9 @@ class GpuKernels:
             self._graphs.clear()
         return storage.new_cache(self.gpu, self._dtype, layers, blocks, heads)
 
+    def recurrent_states(self, slots: int, heads: DeltaHeads) -> delta_net.States:
+        return delta_net.new_states(self.gpu, self._dtype, slots, heads, self.limits)
+
     def run(self, step: Step, forward: Forward) -> SamplerOutput:
         limits, transfer = self.limits, self._transfer
         tokens, outputs = self._counts = len(step.tokens), len(step.outputs)
@@ -87,7 +107,8 @@ class GpuKernels:
             self._record(forward)
         self._last_forward = forward
         words = transfer.words
-        transfer.upload(step, self._attention.division if self._attention else Division(limits.tokens, 1, 0))
+        walks = plan_walks(step) if self._delta_scratch else NO_WALKS
+        transfer.upload(step, self._attention.division if self._attention else Division(limits.tokens, 1, 0), walks)
         if transfer.words is not words:
             self._graphs.clear()
         bucket = _bucket(tokens, limits.tokens), _bucket(outputs, limits.outputs)
@@ -168,6 +189,15 @@ class GpuKernels:
         if self._attention is None or self._attention.heads != cache.heads:
             raise ValueError(f"Steps are planned for the heads of the newest cache, which are not {cache.heads}.")
         self._attention(self._transfer.words, self._bucket[Rows.TOKENS], qkv, cache, layer, scale, window, out)
+
+    def sigmoid_gate(self, gate: Buffer, x: Buffer) -> None:
+        if rows := self._bucket[x.rows]:
+            rowwise.sigmoid_gate(self.gpu, self._transfer.count(x.rows), rows, gate, x)
+
+    def delta_net(self, x: Buffer, recurrence: DeltaWeights, states: delta_net.States, eps: float, out: Buffer) -> None:
+        rows, scratch = self._bucket[Rows.TOKENS], self._delta_scratch[states.heads]
+        bucket = rows, min(rows, self.limits.sequences)
+        delta_net.delta_net(self.gpu, self._transfer.words, bucket, x, recurrence, states, scratch, eps, out)
 
     def take(self, x: Buffer, out: Buffer) -> None:
         if rows := self._bucket[Rows.OUTPUTS]:

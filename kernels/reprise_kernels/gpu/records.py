@@ -15,7 +15,24 @@ def _words(count: int) -> list[constexpr]:
 
 
 # The row counts are 16 bytes apart, so that a pointer to either is aligned and compiles to the same kernel.
-TOKENS, TASKS, MERGES, COPY_GROUPS, OUTPUTS, SAMPLING_AT, TASKS_AT, MERGES_AT, TABLES_AT, COPIES_AT, HEADER = _words(10)
+# REPLAYS, WALKS (of sequences) and the sections at WALKS_AT and VISITS_AT are the fields of a `Walks`.
+(
+    TOKENS,
+    TASKS,
+    MERGES,
+    COPY_GROUPS,
+    OUTPUTS,
+    SAMPLING_AT,
+    TASKS_AT,
+    MERGES_AT,
+    TABLES_AT,
+    COPIES_AT,
+    REPLAYS,
+    WALKS,
+    WALKS_AT,
+    VISITS_AT,
+    HEADER,
+) = _words(14)
 
 # One for each token, straight after the header. ROUTE is its path among those of its attention task.
 TOKEN, POSITION, SLOT, ROUTE, TOKEN_WORDS = _words(4)

@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone: the embedding, the residual with its norm, and the choice of output rows."""
+"""Kernels that treat each row alone: the embedding, the residual and its norm, a gate, and taking output rows."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ def _cells(count: tl.tensor, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, SPAN: tl
 def inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Each row is summed in one tree, whose shape is set by the tile and the warps."""
     return tl.rsqrt(tl.sum(squares, axis=1) * (1.0 / WIDTH) + eps)[:, None]
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(-x))
 
 
 @triton.jit
@@ -79,6 +84,24 @@ def add_norm_kernel(
 
 
 @triton.jit
+def sigmoid_gate_kernel(
+    count: tl.tensor,
+    gate: tl.tensor,
+    x: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    row, column, _, cells = _cells(tl.load(count), WIDTH, HEIGHT, SPAN)
+    offsets = row * STRIDE + column
+    opened = sigmoid(tl.load(gate + offsets, mask=cells, other=0.0).to(tl.float32))
+    gated = tl.load(x + offsets, mask=cells, other=0.0).to(tl.float32) * opened
+    tl.debug_barrier()  # as in `add_norm_kernel`
+    tl.store(x + offsets, gated, mask=cells)
+
+
+@triton.jit
 def take_kernel(
     step: tl.tensor,
     x: tl.tensor,
@@ -119,6 +142,10 @@ def add_norm(
 ) -> None:
     change = None if delta is None else delta.values
     _launch(gpu, add_norm_kernel, rows, out, count, residual.values, change, *weights, out.values, float(eps))
+
+
+def sigmoid_gate(gpu: Gpu, count: Tensor, rows: int, gate: Buffer, x: Buffer) -> None:
+    _launch(gpu, sigmoid_gate_kernel, rows, x, count, gate.values, x.values)
 
 
 def take(gpu: Gpu, step: Tensor, rows: int, x: Buffer, out: Buffer) -> None:

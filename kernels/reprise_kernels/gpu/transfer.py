@@ -12,6 +12,7 @@ from reprise_kernels.gpu import records as r
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.plan import group_copies, plan_attention
 from reprise_kernels.interface import MAX_ALTERNATIVES, Ints, Limits, Rows, SamplerOutput, Step
+from reprise_kernels.walks import NO_WALKS, Walks
 
 OUTPUT_WORDS = r.ALTERNATIVES.value + 2 * MAX_ALTERNATIVES
 WORDS_PER_TOKEN = 512  # the first size of the upload's buffer, which grows when a step needs more
@@ -25,7 +26,7 @@ class Division(NamedTuple):
     partials: int
 
 
-def pack(step: Step, division: Division) -> list[Ints]:
+def pack(step: Step, division: Division, walks: Walks = NO_WALKS) -> list[Ints]:
     """The header and the sections of `records.py`, in order."""
     sampling = step.sampling
     rows, tasks, merges, tables = plan_attention(
@@ -36,10 +37,12 @@ def pack(step: Step, division: Division) -> list[Ints]:
     outputs = np.empty((len(step.outputs), r.SAMPLING_WORDS.value), np.int32)
     edits = sampling.edit_values.view(np.int32)
     sections = [header, rows, outputs, tasks, merges, tables, copies, sampling.edit_tokens, edits, sampling.masks]
+    sections += [walks.starts, walks.visits]
     starts = [0]
     for section in sections:
         starts.append(starts[-1] + section.size)
-    header[:] = len(rows), len(tasks), len(merges), len(copies), len(outputs), *starts[2:7]
+    header[: r.REPLAYS.value] = len(rows), len(tasks), len(merges), len(copies), len(outputs), *starts[2:7]
+    header[r.REPLAYS.value :] = walks.replays, walks.sequences, *starts[-3:-1]
     edited_at, edits_at, masks_at = starts[7:10]
 
     fields, floats = outputs.T, outputs.view(np.float32).T
@@ -86,8 +89,8 @@ class Transfer:
         """Make the step on the device an empty one, on which kernels change nothing."""
         self.words[: r.HEADER.value].zero_()
 
-    def upload(self, step: Step, division: Division) -> None:
-        sections = pack(step, division)
+    def upload(self, step: Step, division: Division, walks: Walks = NO_WALKS) -> None:
+        sections = pack(step, division, walks)
         size = sum(section.size for section in sections)
         if size > len(self.words):
             self._reserve(2 * size)
