@@ -20,6 +20,9 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Activation = Literal["silu", "gelu_tanh"]
 Dtype = Literal["bfloat16", "float16"]
+# Whether a row has queries, keys and values. Without values, the keys serve as they are before their norm and their
+# rotation. With queries alone nothing is stored, as in a layer that reads another's KV.
+QkvParts = Literal["qkv", "qk", "q"]
 
 # Handles that only the back end which made them can look into.
 Matrix = Any
@@ -123,6 +126,18 @@ class StateSlots(NamedTuple):
 
 _NONE = np.zeros(0, np.int32)
 NO_STATE_SLOTS = StateSlots(_NONE, _NONE, _NONE, np.zeros(1, np.int32), _NONE, _NONE)  # without recurrent layers
+
+
+class QkvOptions(NamedTuple):
+    """What `rotate_store` does in some models only."""
+
+    parts: QkvParts = "qkv"
+    norms_values: bool = False  # an RMSNorm without a weight on each value head
+    pairs_halves: bool = False  # element `i` is rotated with `i + size / 2`, however few the pairs are
+    query_scales: Table | None = None  # [context] by position, applied after the rotation
+
+
+PLAIN_QKV = QkvOptions()
 
 
 class SamplingMetadata(NamedTuple):
@@ -241,9 +256,19 @@ class Kernels(Protocol):
         """out = matrix[token] * scale. The same matrix may serve as the output head."""
 
     def add_norm(
-        self, residual: Buffer, delta: Buffer | None, delta_weight: Table | None, weight: Table, eps: float, out: Buffer
+        self,
+        residual: Buffer,
+        delta: Buffer | None,
+        delta_weight: Table | None,
+        weight: Table | None,
+        eps: float,
+        out: Buffer,
+        scale: float = 1.0,
     ) -> None:
-        """residual += delta, itself RMS-normed first if it has a weight; then out = rms_norm(residual) * weight."""
+        """Given a delta, residual = (residual + delta) * scale. Then out = residual.
+
+        The delta and `out` are each RMS-normed if they have a weight.
+        """
 
     def linear(self, x: Buffer, matrix: Matrix, out: Buffer) -> None:
         """out = x @ matrix.T + bias."""
@@ -252,7 +277,14 @@ class Kernels(Protocol):
         """out = activation(x @ gate.T) * (x @ up.T)."""
 
     def rotate_store(
-        self, qkv: Buffer, cache: Cache, layer: int, rotary: Table | None, norms: tuple[Table, Table] | None, eps: float
+        self,
+        qkv: Buffer,
+        cache: Cache,
+        layer: int,
+        rotary: Table | None,
+        norms: tuple[Table, Table] | None,
+        eps: float,
+        options: QkvOptions = PLAIN_QKV,
     ) -> None:
         """Prepare the queries in place, and store keys and values. A row of `qkv` is its queries, keys and values.
 
@@ -260,8 +292,13 @@ class Kernels(Protocol):
         `i + pairs` are rotated for every `i < pairs`; any beyond `2 * pairs` stay as they are.
         """
 
-    def attend(self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer) -> None:
-        """out = softmax(scale * q . k) v, over the last `window` positions, the token's own included; 0 is all."""
+    def attend(
+        self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer, sinks: Table | None = None
+    ) -> None:
+        """out = softmax(scale * q . k) v, over the last `window` positions, the token's own included; 0 is all.
+
+        `sinks` [query heads] gives each head's softmax one more score, which is not scaled and has no value.
+        """
 
     def sigmoid_gate(self, gate: Buffer, x: Buffer) -> None:
         """x *= sigmoid(gate)."""
@@ -278,6 +315,9 @@ class Kernels(Protocol):
 
     def take(self, x: Buffer, out: Buffer) -> None:
         """Gather the step's output rows from a TOKENS buffer into an OUTPUTS buffer of the same kind."""
+
+    def soft_cap(self, x: Buffer, cap: float) -> None:
+        """x = cap * tanh(x / cap). What is not finite becomes NaN, so that the sampler still finds it."""
 
     def sample(self, logits: Buffer) -> None:
         """Sample the step's tokens from float32 logits, which it may overwrite in rows that have edits or masks."""

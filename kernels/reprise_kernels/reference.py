@@ -42,14 +42,19 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, sinks: Tensor | None = None
+) -> Tensor:
     """Causal attention of queries [T, H, size] over keys and values [T, KV, size]."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
     scores = torch.einsum("thd,shd->hts", queries.double(), keys) * scale
     age = torch.arange(len(queries))[:, None] - torch.arange(len(keys))
     scores = scores.masked_fill((age < 0) | (age >= (window or len(keys))), -torch.inf)
-    return torch.einsum("hts,shd->thd", scores.softmax(-1), values)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.double()[:, None, None])
+    return torch.einsum("hts,shd->thd", (scores - total).exp(), values)
 
 
 def delta_net(x: Tensor, heads: DeltaHeads, weights: DeltaWeights, eps: float) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes, Vector
-from pipeline.model.layers.rotary import Rotary, rotary_table
+from pipeline.model.layers.rotary import QueryScale, Rotary, query_scale_table, rotary_table
 from pipeline.model.weights import Weights
 from reprise_kernels.interface import Buffer, Kernels, Matrix, Rows, Table
 
@@ -21,7 +21,7 @@ class Loader:
     max_context: int
     prefix: str = ""  # of the tensors' names
     # A copy with another prefix shares these two, and so all layers do.
-    _rotaries: dict[Rotary, Table] = field(default_factory=dict)
+    _tables: dict[Rotary | QueryScale, Table] = field(default_factory=dict)
     _buffers: dict[tuple[str, Rows, int], Buffer] = field(default_factory=dict)
 
     def matrix(self, linear: Linear) -> Matrix:
@@ -45,9 +45,14 @@ class Loader:
         return values
 
     def rotary(self, rotary: Rotary) -> Table:
-        if rotary not in self._rotaries:
-            self._rotaries[rotary] = self.kernels.table(torch.from_numpy(rotary_table(rotary, self.max_context)))
-        return self._rotaries[rotary]
+        if rotary not in self._tables:
+            self._tables[rotary] = self.kernels.table(torch.from_numpy(rotary_table(rotary, self.max_context)))
+        return self._tables[rotary]
+
+    def query_scales(self, scale: QueryScale) -> Table:
+        if scale not in self._tables:
+            self._tables[scale] = self.kernels.table(torch.from_numpy(query_scale_table(scale, self.max_context)))
+        return self._tables[scale]
 
     def buffer(self, name: str, rows: Rows, width: int) -> Buffer:
         """Room for activations. Layers run in turn, so all that ask for the same one get the same memory."""

@@ -61,6 +61,15 @@ FAMILIES = {
             "image_token_index": 2,
         },
     ),
+    "ministral3": (
+        "ministral3",
+        {
+            "sliding_window": 50,
+            "rope_parameters": YARN
+            | {"factor": 32.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.2}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+    ),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "granite": (
         "granite",

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from reprise_kernels import reference
-from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, Heads, Limits, Rows
+from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, Heads, Limits, QkvOptions, Rows
 from reprise_kernels.steps import Piece, plain_step
 
 LIMITS = Limits(tokens=256, outputs=256, sequences=8, context=1024)
@@ -30,9 +30,15 @@ def sample(kernels, logits, **sampling):
 class Layer:
     """One layer's attention, fed with rows of queries, keys and values, over a cache that starts full of NaN."""
 
-    def __init__(self, kernels, heads, *, window=0, pairs=None, norms=False, places=256):
+    def __init__(
+        self, kernels, heads, *, window=0, pairs=None, norms=False, places=256, sinks=False, scaled=False, **options
+    ):
         self.kernels, self.heads, self.window = kernels, heads, window
-        self.width = (heads.query + 2 * heads.kv) * heads.size
+        self.sinks = noise(6, heads.query) * 2 if sinks else None
+        self.sinks_table = kernels.table(self.sinks) if sinks else None
+        self.scales = noise(7, LIMITS.context) / 4 + 1 if scaled else None
+        self.options = QkvOptions(**options, query_scales=kernels.table(self.scales) if scaled else None)
+        self.width = (heads.query + (len(self.options.parts) - 1) * heads.kv) * heads.size
         angles = noise(1, LIMITS.context, heads.size // 2 if pairs is None else pairs)
         self.angles = torch.stack([angles.cos(), angles.sin()], 1)
         self.norms = (noise(2, heads.size) / 8 + 1, noise(3, heads.size) / 8 + 1) if norms else None
@@ -49,11 +55,11 @@ class Layer:
 
     def store(self):
         self.kernels.copy_slots(self.cache)
-        self.kernels.rotate_store(self.qkv, self.cache, 1, self.rotary, self.tables, 1e-5)
+        self.kernels.rotate_store(self.qkv, self.cache, 1, self.rotary, self.tables, 1e-5, self.options)
 
     def forward(self):
         self.store()
-        self.kernels.attend(self.qkv, self.cache, 1, 0.2, self.window, self.out)
+        self.kernels.attend(self.qkv, self.cache, 1, 0.2, self.window, self.out, self.sinks_table)
 
     def run(self, rows, *pieces, copies=()):
         self.kernels.write(self.qkv, rows)
@@ -62,11 +68,20 @@ class Layer:
 
     def expected(self, rows):
         heads = self.heads
-        q, k, v = rows.view(len(rows), -1, heads.size).split([heads.query, heads.kv, heads.kv], 1)
+        rows = rows.view(len(rows), -1, heads.size)
+        q, k, v = rows[:, : heads.query], rows[:, heads.query :][:, : heads.kv], rows[:, -heads.kv :]
+        if self.options.norms_values:
+            v = reference.rms_norm(v, 1, 1e-5)
         if self.norms:
             q, k = (reference.rms_norm(x, weight, 1e-5) for x, weight in zip((q, k), self.norms, strict=True))
-        q, k = (reference.rotate(x, self.angles[: len(rows)]) for x in (q, k))
-        return reference.attend(q, k, v, 0.2, self.window).flatten(1)
+        angles = self.angles[: len(rows)]
+        if self.options.pairs_halves:  # the other pairs turn by no angle
+            still = torch.tensor([[1.0], [0.0]]).expand(len(rows), 2, heads.size // 2 - angles.shape[2])
+            angles = torch.cat([angles, still], 2)
+        q, k = (reference.rotate(x, angles) for x in (q, k))
+        if self.scales is not None:
+            q = q * self.scales[: len(rows), None, None]
+        return reference.attend(q, k, v, 0.2, self.window, self.sinks).flatten(1)
 
 
 class KernelSuite:
@@ -168,6 +183,49 @@ class KernelSuite:
             found = layer.run(torch.cat([other, rows[cached : cached + count]]), *pieces)
             assert same_bits(found[4:], whole[cached : cached + count]), cached
             cached += count
+
+    @pytest.mark.parametrize(
+        ("heads", "options"),
+        [
+            (Heads(4, 2, 24), {"window": 5, "sinks": True, "scaled": True, "norms_values": True}),
+            (Heads(2, 1, 512), {"parts": "qk", "norms": True, "norms_values": True, "pairs": 64, "pairs_halves": True}),
+        ],
+    )
+    def test_attentions_options_are_right_and_decode_as_they_prefill(self, kernels, heads, options):
+        layer = Layer(kernels, heads, places=32, **options)
+        rows = noise(4, 19, layer.width)
+        whole = layer.run(rows, Piece([0] * 19, layer.blocks))
+        self.close_to(whole, layer.expected(rows), self.attention_tolerance)
+        assert same_bits(layer.run(rows[-1:], Piece([0], layer.blocks, 18)), whole[-1:])
+
+    def test_queries_alone_read_what_another_layer_stored(self, kernels):
+        layer = Layer(kernels, Heads(4, 2, 24), norms=True, places=32)
+        rows, piece = noise(4, 19, layer.width), Piece([0] * 19, layer.blocks)
+        expected = layer.run(rows, piece)
+        layer.qkv, layer.options = kernels.buffer(Rows.TOKENS, 4 * 24), QkvOptions("q")
+        kernels.write(layer.qkv, rows[:, : 4 * 24])
+        kernels.write(layer.out, torch.zeros(19, 4 * 24))
+        kernels.run(plain_step([piece], []), lambda: layer.forward())  # a new pass, not the recorded one
+        assert same_bits(kernels.read(layer.out), expected)
+
+    def test_add_norm_scales_the_sum_and_copies_it_if_there_is_no_weight(self, kernels):
+        x, delta = noise(0, 5, 75), noise(1, 5, 75)
+        residual, change, out = (kernels.buffer(Rows.TOKENS, 75, float32=True) for _ in range(3))
+        kernels.write(residual, x)
+        kernels.write(change, delta)
+        step = plain_step([Piece([0] * 5, [0])], [])
+        kernels.run(step, lambda: kernels.add_norm(residual, change, None, None, 1e-5, out, 0.75))
+        for buffer in (residual, out):
+            assert torch.equal(kernels.read(buffer).cpu(), (x + delta) * 0.75)
+
+    def test_soft_cap_is_right_and_hides_nothing_that_is_not_finite(self, kernels):
+        x = noise(0, 3, 2100) * torch.tensor([[0.01], [20], [5000]])
+        x[0, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+        logits = kernels.buffer(Rows.OUTPUTS, 2100, float32=True)
+        kernels.write(logits, x)
+        kernels.run(plain_step([Piece([0] * 3, [0])]), lambda: kernels.soft_cap(logits, 30))
+        expected = torch.where(x.isfinite(), 30 * torch.tanh(x / 30), torch.nan)
+        torch.testing.assert_close(kernels.read(logits).cpu(), expected, atol=1e-5, rtol=0, equal_nan=True)
 
     @pytest.mark.parametrize("window", [0, 2, 19])
     def test_a_tree_node_has_the_bits_of_its_path_and_copies_commit_it(self, kernels, window):

@@ -4,6 +4,7 @@ For one query head of one token, over its visible logical positions t:
 
 - score[t] is the chain of fused multiply-adds of q[d] * key[t, d] over ascending d, times the scale;
 - p[t] = exp(score[t] - max score), and lane t % 16 adds p[t] over ascending t, before `total` adds the lanes;
+- a sink's exp(sink - max score) is added to that sum last;
 - out[d] is the chain of p[t] * value[t, d] over ascending t, divided by that sum.
 
 A task is one KV head for a few tokens of a sequence, so a page is read once for all the heads and tokens that
@@ -55,6 +56,8 @@ class Attention(NamedTuple):
     padded: int
     scale: float
     window: int  # positive
+    has_sinks: int
+    sinks: F32
     out: F32
     out_stride: int
 
@@ -241,7 +244,10 @@ def attend(arguments: Any, view: Any, number: int, scratch: F32) -> None:
             _add_values(task, top, op.group, kv_index, kv_index + 1, moved)
         for member in range(op.group):
             target = at(op.out, (first_row + token) * op.out_stride + (head * op.group + member) * op.size)
-            divisor = total(load(sums, (top + member) * LANES))
+            divisor = floats(total(load(sums, (top + member) * LANES)))
+            if op.has_sinks:
+                sink = floats(op.sinks[head * op.group + member])
+                divisor = divisor + exp(sink - load(maxima, (top + member) * LANES))
             for i in range(0, op.size, LANES):
                 quotients = load(weighted, (top + member) * op.padded + i) / divisor
                 if i + LANES <= op.size:

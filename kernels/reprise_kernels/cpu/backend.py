@@ -22,11 +22,13 @@ from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack,
 from reprise_kernels.cpu.tile import HEIGHT
 from reprise_kernels.interface import (
     MAX_ALTERNATIVES,
+    PLAIN_QKV,
     Activation,
     DeltaHeads,
     DeltaWeights,
     Heads,
     Limits,
+    QkvOptions,
     Recurrence,
     Rows,
     SamplerOutput,
@@ -163,9 +165,10 @@ class CpuKernels:
         residual: Activations,
         delta: Activations | None,
         delta_weight: np.ndarray | None,
-        weight: np.ndarray,
+        weight: np.ndarray | None,
         eps: float,
         out: Activations,
+        scale: float = 1.0,
     ) -> None:
         arguments = rowwise.Norm(
             residual=residual.data,
@@ -173,7 +176,9 @@ class CpuKernels:
             delta=0 if delta is None else delta.data,
             norms_delta=delta_weight is not None,
             delta_weight=0 if delta_weight is None else delta_weight,
-            weight=weight,
+            scale=float(scale),
+            norms_out=weight is not None,
+            weight=0 if weight is None else weight,
             eps=float(eps),
             width=out.width,
             stride=out.stride,
@@ -217,26 +222,42 @@ class CpuKernels:
         rotary: np.ndarray | None,
         norms: tuple[np.ndarray, np.ndarray] | None,
         eps: float,
+        options: QkvOptions = PLAIN_QKV,
     ) -> None:
+        heads, pairs = cache.heads, 0 if rotary is None else rotary.shape[2]
         arguments = kv.Store(
             qkv=qkv.data,
             stride=qkv.stride,
             layer=cache.data[layer],
-            query_heads=cache.heads.query,
-            kv_heads=cache.heads.kv,
-            size=cache.heads.size,
+            query_heads=heads.query,
+            kv_heads=0 if options.parts == "q" else heads.kv,
+            to_value=heads.kv * heads.size if options.parts == "qkv" else 0,
+            size=heads.size,
             padded=cache.padded,
             rotary=0 if rotary is None else rotary,
-            pairs=0 if rotary is None else rotary.shape[2],
+            pairs=pairs,
+            to_partner=heads.size // 2 if options.pairs_halves else pairs,
             norms=norms is not None,
             query_weight=0 if norms is None else norms[0],
             key_weight=0 if norms is None else norms[1],
+            norms_values=options.norms_values,
+            scales_queries=options.query_scales is not None,
+            query_scales=0 if options.query_scales is None else options.query_scales,
             eps=float(eps),
             grain=_GRAIN,
         )
         self._recording.add(kv.rotate_store, arguments, Count.TOKENS, _GRAIN, scratch=LANES)
 
-    def attend(self, qkv: Activations, cache: Pages, layer: int, scale: float, window: int, out: Activations) -> None:
+    def attend(
+        self,
+        qkv: Activations,
+        cache: Pages,
+        layer: int,
+        scale: float,
+        window: int,
+        out: Activations,
+        sinks: np.ndarray | None = None,
+    ) -> None:
         heads, limits = cache.heads, self.limits
         arguments = attention.Attention(
             qkv=qkv.data,
@@ -248,6 +269,8 @@ class CpuKernels:
             padded=cache.padded,
             scale=float(scale),
             window=window or _ALL,
+            has_sinks=sinks is not None,
+            sinks=0 if sinks is None else sinks,
             out=out.data,
             out_stride=out.stride,
         )
@@ -265,6 +288,11 @@ class CpuKernels:
 
     def take(self, x: Activations, out: Activations) -> None:
         self._recording.add(rowwise.take, rowwise.Take(x.data, x.stride, _GRAIN, out.data), Count.OUTPUTS, _GRAIN)
+
+    def soft_cap(self, x: Activations, cap: float) -> None:
+        from reprise_kernels.cpu.soft_cap import Cap, soft_cap
+
+        self._recording.add(soft_cap, Cap(x.data, x.stride, x.width, float(cap)), x.rows, 1)
 
     def sample(self, logits: Activations) -> None:
         arguments = sampler.Sample(logits.data, logits.stride, logits.width)

@@ -14,7 +14,7 @@ import numpy as np
 from reprise_kernels.compiling import inlined
 from reprise_kernels.cpu.halves import store_float16
 from reprise_kernels.cpu.program import Count, kernel
-from reprise_kernels.cpu.rowwise import rms_norm
+from reprise_kernels.cpu.rowwise import inverse_rms, rms_norm
 from reprise_kernels.cpu.simd import F32, LANES, U16, at, lanes, load, prefetch, retyped, store, where
 
 BLOCK = LANES
@@ -26,13 +26,23 @@ def _page(layer: U16, slot: int, head: int, kv_heads: int, padded: int) -> U16:
 
 
 @inlined
-def _rotate(x: F32, angles: F32, pairs: int) -> None:
-    """Two rounded products and their sum for each element."""
+def _norm_and_rotate(op: Any, x: F32, weight: F32, position: int) -> None:
+    """A rotation is two rounded products and their sum for each element."""
+    if op.norms:
+        rms_norm(x, op.size, weight, op.eps, x)
+    pairs, partners = op.pairs, at(x, op.to_partner)
+    angles = at(op.rotary, position * 2 * pairs)
     for i in range(0, pairs, LANES):
         inside = lanes() < pairs - i
-        cos, sin, first, second = load(angles, i), load(angles, pairs + i), load(x, i), load(x, pairs + i)
+        cos, sin, first, second = load(angles, i), load(angles, pairs + i), load(x, i), load(partners, i)
         store(x, i, where(inside, first * cos - second * sin, first))
-        store(x, pairs + i, where(inside, second * cos + first * sin, load(x, pairs + i)))
+        store(partners, i, where(inside, second * cos + first * sin, load(partners, i)))
+
+
+@inlined
+def _scale(x: F32, width: int, factor: float) -> None:
+    for i in range(0, width, LANES):
+        store(x, i, where(lanes() < width - i, load(x, i) * factor, load(x, i)))
 
 
 class Store(NamedTuple):
@@ -40,14 +50,19 @@ class Store(NamedTuple):
     stride: int
     layer: U16
     query_heads: int
-    kv_heads: int
+    kv_heads: int  # 0 stores nothing
+    to_value: int  # from a key
     size: int
     padded: int
     rotary: F32
     pairs: int
+    to_partner: int  # from a pair's first element
     norms: int
     query_weight: F32
     key_weight: F32
+    norms_values: int
+    scales_queries: int
+    query_scales: F32
     eps: float
     grain: int
 
@@ -63,23 +78,25 @@ def rotate_store(arguments: Any, view: Any, task: int, scratch: F32) -> None:
             for i in range(0, op.padded * BLOCK, 2 * BLOCK):
                 for head in range(op.kv_heads):
                     prefetch(_page(op.layer, following, head, op.kv_heads, op.padded), i)
-        heads = at(op.qkv, row * op.stride)
-        for head in range(op.query_heads + op.kv_heads):
-            x = at(heads, head * op.size)
-            if op.norms:
-                rms_norm(x, op.size, op.query_weight if head < op.query_heads else op.key_weight, op.eps, x)
-            _rotate(x, at(op.rotary, step.positions[row] * 2 * op.pairs), op.pairs)
+        heads, position = at(op.qkv, row * op.stride), step.positions[row]
+        for head in range(op.query_heads):
+            _norm_and_rotate(op, at(heads, head * op.size), op.query_weight, position)
+        if op.scales_queries:
+            _scale(heads, op.query_heads * op.size, op.query_scales[position])
         slot = step.slot_mapping[row]
         for head in range(op.kv_heads):
             page = _page(op.layer, slot, head, op.kv_heads, op.padded)
             key = at(heads, (op.query_heads + head) * op.size)
-            value = at(key, op.kv_heads * op.size)
+            value = at(key, op.to_value)  # it goes first, as it may be the key
+            scale = inverse_rms(value, op.size, op.eps) if op.norms_values else np.float32(1)
             for i in range(0, op.padded, LANES):
-                inside = lanes() < op.size - i
-                store_float16(halves, 0, where(inside, load(key, i), 0.0))
+                part = where(lanes() < op.size - i, load(value, i) * scale, 0.0)
+                store_float16(page, (op.padded + i + slot % BLOCK) * LANES, part)
+            _norm_and_rotate(op, key, op.key_weight, position)
+            for i in range(0, op.padded, LANES):
+                store_float16(halves, 0, where(lanes() < op.size - i, load(key, i), 0.0))
                 for lane in range(LANES):
                     page[(i + lane) * BLOCK + slot % BLOCK] = halves[lane]
-                store_float16(page, (op.padded + i + slot % BLOCK) * LANES, where(inside, load(value, i), 0.0))
 
 
 class Copy(NamedTuple):

@@ -4,7 +4,7 @@ A query's order of summation is set by logical positions alone. Keys come in til
 The tiles of a segment, which starts at a multiple of SEGMENT, go through an online softmax from an empty state, and
 the segments are folded from left to right. A tile or segment that a query cannot see leaves its state unchanged,
 bit for bit, so it does not matter which other queries share the task. Whether one program folds all the segments,
-or many write theirs out for `merge_kernel`, the arithmetic is the same.
+or many write theirs out for `merge_kernel`, the arithmetic is the same. A sink's weight joins the sum last.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from reprise_kernels.interface import Heads, Limits
 
 PARTIALS = 4096  # rows of scratch for the sums of single segments
 _SEGMENT, _BLOCK_SIZE = tl.constexpr(SEGMENT), tl.constexpr(BLOCK_SIZE)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _EMPTY = tl.constexpr(-1e30)  # the maximum of no scores: finite, so that the difference of two is 0 and not NaN
 
 
@@ -44,7 +45,8 @@ def _fold(
 
 
 @triton.jit
-def _normalise(row_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
+def _normalise(row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, sink: tl.tensor) -> tl.tensor:
+    row_sum += tl.exp2(sink * _LOG2_E - row_max)
     return acc * tl.div_rn(tl.full(row_sum.shape, 1.0, tl.float32), row_sum)[:, None]
 
 
@@ -54,6 +56,7 @@ def attend_kernel(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     partial_totals: tl.tensor,
     partial_scales: tl.tensor,
@@ -130,7 +133,9 @@ def attend_kernel(
         partial = tl.load(task + r.PARTIAL)
         if partial < 0:
             offsets = ((first + row).to(tl.int64) * OUT_STRIDE + head * SIZE)[:, None] + element
-            tl.store(out + offsets, _normalise(row_sum, acc), mask=live[:, None] & inside)
+            tl.store(
+                out + offsets, _normalise(row_max, row_sum, acc, tl.load(sinks + head)), mask=live[:, None] & inside
+            )
         else:
             part = (partial + row).to(tl.int64) * (KV * GROUP) + head
             tl.store(partial_totals + part[:, None] * SIZE + element, acc, mask=live[:, None] & inside)
@@ -143,6 +148,7 @@ def merge_kernel(
     step: tl.tensor,
     partial_totals: tl.tensor,
     partial_scales: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     OUT_STRIDE: tl.constexpr,
     QUERY: tl.constexpr,
@@ -170,7 +176,8 @@ def merge_kernel(
                 new_sum = tl.load(partial_scales + 2 * part + 1, mask=there, other=0.0)
                 row_max, row_sum, acc = _fold(row_max, row_sum, acc, new_max, new_sum, new_acc)
         offsets = tl.load(merge + r.MERGED_ROW, mask=live).to(tl.int64) * OUT_STRIDE + head * SIZE
-        tl.store(out + offsets[:, None] + element, _normalise(row_sum, acc), mask=live[:, None] & (element < SIZE))
+        result = _normalise(row_max, row_sum, acc, tl.load(sinks + head))
+        tl.store(out + offsets[:, None] + element, result, mask=live[:, None] & (element < SIZE))
 
 
 class Attention:
@@ -180,7 +187,8 @@ class Attention:
         self._gpu, self.heads, self._sequences = gpu, heads, limits.sequences
         self._group, self._span = heads.query // heads.kv, max(power_of_two(heads.size), 16)
         # Two programs should fit on a processor, each with two states in registers and its tiles in shared memory.
-        self._keys = 64 if self._span <= 128 else 32
+        self._keys = min(max(8192 // self._span, 16), 64)
+        self._warps = 4 if self._span <= 256 else 8
         if gpu.chip.architecture == 90 and self._span <= 128:
             lanes = 64
         else:
@@ -193,16 +201,28 @@ class Attention:
         with gpu.allocating("attention's partial sums", size, "Lower engine.kv_cache_gb."):
             self._totals = gpu.empty((partials, heads.query, heads.size), torch.float32)
             self._scales = gpu.empty((partials, heads.query, 2), torch.float32)
+        # These weigh nothing. Layers with sinks and without thus run the same code, which start-up has proven.
+        self._no_sinks = gpu.empty((heads.query,), torch.float32).fill_(-math.inf)
 
     def __call__(
-        self, step: Tensor, rows: int, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer
+        self,
+        step: Tensor,
+        rows: int,
+        qkv: Buffer,
+        cache: Cache,
+        layer: int,
+        scale: float,
+        window: int,
+        out: Buffer,
+        sinks: Tensor | None = None,
     ) -> None:
         heads, scratch = self.heads, (self._totals, self._scales)
+        sinks = self._no_sinks if sinks is None else sinks
         whole_tasks = min(rows, self._sequences + rows // self.division.task_rows)
         self._gpu.launch(
             attend_kernel,
             (max(whole_tasks * heads.kv, self._resident),),
-            *(step, qkv.values, *cache.values[layer], out.values, *scratch),
+            *(step, qkv.values, *cache.values[layer], sinks, out.values, *scratch),
             *(scale * math.log2(math.e), min(window or NEVER, NEVER), cache.slots),
             IN_STRIDE=qkv.stride,
             OUT_STRIDE=out.stride,
@@ -212,14 +232,14 @@ class Attention:
             SPAN=self._span,
             LANES=self._lanes,
             KEYS=self._keys,
-            num_warps=4,
+            num_warps=self._warps,
             num_stages=5,  # the table's entries load two visits ahead of the keys, and those two ahead of their use
         )
         lanes = max(512 // self._span, 1)
         self._gpu.launch(
             merge_kernel,
             (min(-(-rows * heads.query // lanes), 2 * self._resident),),
-            *(step, *scratch, out.values),
+            *(step, *scratch, sinks, out.values),
             OUT_STRIDE=out.stride,
             QUERY=heads.query,
             SIZE=heads.size,

@@ -15,12 +15,14 @@ from reprise_kernels.gpu.device import GIB, Gpu
 from reprise_kernels.gpu.storage import Buffer, Cache, Matrix
 from reprise_kernels.gpu.transfer import Division, Transfer
 from reprise_kernels.interface import (
+    PLAIN_QKV,
     Activation,
     DeltaHeads,
     DeltaWeights,
     Dtype,
     Heads,
     Limits,
+    QkvOptions,
     Rows,
     SamplerOutput,
     Step,
@@ -145,13 +147,14 @@ class GpuKernels:
         residual: Buffer,
         delta: Buffer | None,
         delta_weight: Tensor | None,
-        weight: Tensor,
+        weight: Tensor | None,
         eps: float,
         out: Buffer,
+        scale: float = 1.0,
     ) -> None:
         if rows := self._bucket[out.rows]:
             count = self._transfer.count(out.rows)
-            rowwise.add_norm(self.gpu, count, rows, residual, delta, (delta_weight, weight), eps, out)
+            rowwise.add_norm(self.gpu, count, rows, residual, delta, (delta_weight, weight), eps, out, scale)
 
     def linear(self, x: Buffer, matrix: Matrix, out: Buffer) -> None:
         self._multiply(x, matrix, None, out)
@@ -181,14 +184,17 @@ class GpuKernels:
         rotary: Tensor | None,
         norms: tuple[Tensor, Tensor] | None,
         eps: float,
+        options: QkvOptions = PLAIN_QKV,
     ) -> None:
         rows = self._bucket[Rows.TOKENS]
-        kv.rotate_store(self.gpu, self._transfer.words, rows, qkv, cache, layer, rotary, norms, eps)
+        kv.rotate_store(self.gpu, self._transfer.words, rows, qkv, cache, layer, rotary, norms, eps, options)
 
-    def attend(self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer) -> None:
+    def attend(
+        self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer, sinks: Tensor | None = None
+    ) -> None:
         if self._attention is None or self._attention.heads != cache.heads:
             raise ValueError(f"Steps are planned for the heads of the newest cache, which are not {cache.heads}.")
-        self._attention(self._transfer.words, self._bucket[Rows.TOKENS], qkv, cache, layer, scale, window, out)
+        self._attention(self._transfer.words, self._bucket[Rows.TOKENS], qkv, cache, layer, scale, window, out, sinks)
 
     def sigmoid_gate(self, gate: Buffer, x: Buffer) -> None:
         if rows := self._bucket[x.rows]:
@@ -202,6 +208,10 @@ class GpuKernels:
     def take(self, x: Buffer, out: Buffer) -> None:
         if rows := self._bucket[Rows.OUTPUTS]:
             rowwise.take(self.gpu, self._transfer.words, rows, x, out)
+
+    def soft_cap(self, x: Buffer, cap: float) -> None:
+        if rows := self._bucket[x.rows]:
+            rowwise.soft_cap(self.gpu, self._transfer.count(x.rows), rows, x, cap)
 
     def sample(self, logits: Buffer) -> None:
         if rows := self._bucket[Rows.OUTPUTS]:

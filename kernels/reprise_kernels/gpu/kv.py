@@ -10,6 +10,7 @@ from reprise_kernels.gpu import records as r
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.rowwise import inverse_rms
 from reprise_kernels.gpu.storage import Buffer, Cache, power_of_two
+from reprise_kernels.interface import QkvOptions
 
 
 @triton.jit
@@ -19,12 +20,13 @@ def _gains(norms: tl.tuple, is_key: tl.tensor, element: tl.tensor, inside: tl.te
 
 @triton.jit
 def _put(
-    x: tl.tensor, pointers: tl.tuple, is_key: tl.tensor, element: tl.tensor, cells: tl.tensor, TO_VALUE: tl.constexpr
+    x: tl.tensor, pointers: tl.tuple, scales: tl.tuple, is_key: tl.tensor, element: tl.tensor, cells: tl.tensor
 ) -> None:
     """Write part of each head: a query in place, or a key and its value into the cache."""
-    source, keys, values = pointers
-    tl.store(source + element, x, mask=cells & ~is_key)
-    value = tl.load(source + TO_VALUE + element, mask=cells & is_key, other=0.0)
+    source, value_source, keys, values = pointers
+    query_scale, value_scale = scales
+    tl.store(source + element, x * query_scale, mask=cells & ~is_key)
+    value = tl.load(value_source + element, mask=cells & is_key, other=0.0).to(tl.float32) * value_scale
     value = value.to(values.dtype.element_ty).to(tl.float32)
     # Attention weighs a later token's value by zero, which would not hide a NaN from earlier tokens. A key's is
     # selected away, so the key carries it: to exactly the tokens that attend to this one.
@@ -42,25 +44,33 @@ def rotate_store_kernel(
     rotary: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    query_scales: tl.tensor,
     eps: tl.tensor,
     slots: tl.tensor,
     STRIDE: tl.constexpr,
     QUERY: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
+    TO_VALUE: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     PAIRS: tl.constexpr,
+    ROTATED: tl.constexpr,
     HEIGHT: tl.constexpr,
     SPAN: tl.constexpr,
     REST_SPAN: tl.constexpr,
+    HEAD_SPAN: tl.constexpr,
 ) -> None:
-    """A program takes HEIGHT of the step's query and key heads. Each is a low half, a high half and a rest."""
+    """A program takes HEIGHT of the step's query and key heads. Each is a low half, a high half and a rest.
+
+    The halves have PAIRS elements, of which the first ROTATED turn. With a KV of 0 nothing is stored.
+    """
     index = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
     row, head = index // (QUERY + KV), index % (QUERY + KV)
     live, is_key = row < r.header(step, r.TOKENS), head >= QUERY
     record = step + r.HEADER + row * r.TOKEN_WORDS
     source = qkv + row.to(tl.int64) * STRIDE + head * SIZE
     target = ((head - QUERY).to(tl.int64) * slots + tl.load(record + r.SLOT, mask=live, other=0)) * SIZE
-    pointers = (source, keys + target, values + target)
+    pointers = (source, source + TO_VALUE, keys + target, values + target)
 
     pair, extra = tl.arange(0, SPAN)[None, :], 2 * PAIRS + tl.arange(0, REST_SPAN)[None, :]
     paired, unpaired = live & (pair < PAIRS), live & (extra < SIZE)
@@ -78,16 +88,25 @@ def rotate_store_kernel(
         high = high * scale * _gains(norms, is_key, PAIRS + pair, pair < PAIRS)
         if 2 * PAIRS < SIZE:
             rest = rest * scale * _gains(norms, is_key, extra, extra < SIZE)
+    position = tl.load(record + r.POSITION, mask=live, other=0).to(tl.int64)
     if rotary is not None:
-        angles = rotary + tl.load(record + r.POSITION, mask=live, other=0).to(tl.int64) * (2 * PAIRS) + pair
-        cos, sin = tl.load(angles, mask=paired), tl.load(angles + PAIRS, mask=paired)
+        angles, turns = rotary + position * (2 * ROTATED) + pair, live & (pair < ROTATED)
+        cos, sin = tl.load(angles, mask=turns, other=1.0), tl.load(angles + ROTATED, mask=turns, other=0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
+    query_scale, value_scale = 1.0, 1.0
+    if query_scales is not None:
+        query_scale = tl.load(query_scales + position, mask=live)
+    if NORMS_VALUES:
+        element = tl.arange(0, HEAD_SPAN)[None, :]
+        value = tl.load(source + TO_VALUE + element, mask=live & is_key & (element < SIZE), other=0.0).to(tl.float32)
+        value_scale = inverse_rms(value * value, eps, SIZE)
+    scales = (query_scale, value_scale)
     # In a small tile several threads load each cell, and all must have done so before one overwrites it.
     tl.debug_barrier()
-    _put(low, pointers, is_key, pair, paired, KV * SIZE)
-    _put(high, pointers, is_key, PAIRS + pair, paired, KV * SIZE)
+    _put(low, pointers, scales, is_key, pair, paired)
+    _put(high, pointers, scales, is_key, PAIRS + pair, paired)
     if 2 * PAIRS < SIZE:
-        _put(rest, pointers, is_key, extra, unpaired, KV * SIZE)
+        _put(rest, pointers, scales, is_key, extra, unpaired)
 
 
 @triton.jit
@@ -116,22 +135,30 @@ def rotate_store(
     rotary: Tensor | None,
     norms: tuple[Tensor, Tensor] | None,
     eps: float,
+    options: QkvOptions,
 ) -> None:
     heads = cache.heads
-    pairs = heads.size // 2 if rotary is None else rotary.shape[2]
+    stored = 0 if options.parts == "q" else heads.kv
+    rotated = 0 if rotary is None else rotary.shape[2]
+    pairs = heads.size // 2 if rotary is None or options.pairs_halves else rotated
     height = min(2048 // power_of_two(heads.size), 128)
     gpu.launch(
         rotate_store_kernel,
-        (-(-rows * (heads.query + heads.kv) // height),),
-        *(step, qkv.values, *cache.values[layer], rotary, *(norms or (None, None)), float(eps), cache.slots),
+        (-(-rows * (heads.query + stored) // height),),
+        *(step, qkv.values, *cache.values[layer], rotary, *(norms or (None, None))),
+        *(options.query_scales, float(eps), cache.slots),
         STRIDE=qkv.stride,
         QUERY=heads.query,
-        KV=heads.kv,
+        KV=stored,
         SIZE=heads.size,
+        TO_VALUE=heads.kv * heads.size if options.parts == "qkv" else 0,
+        NORMS_VALUES=options.norms_values,
         PAIRS=pairs,
+        ROTATED=rotated,
         HEIGHT=height,
         SPAN=power_of_two(pairs),
         REST_SPAN=power_of_two(heads.size - 2 * pairs),
+        HEAD_SPAN=power_of_two(heads.size),
         num_warps=4,
     )
 

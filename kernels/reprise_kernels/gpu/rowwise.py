@@ -60,6 +60,7 @@ def add_norm_kernel(
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    scale: tl.tensor,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -67,15 +68,18 @@ def add_norm_kernel(
 ) -> None:
     row, column, _, cells = _cells(tl.load(count), WIDTH, HEIGHT, SPAN)
     offsets = row * STRIDE + column
-    gain = tl.load(weight + column, mask=column < WIDTH)
+    if weight is not None:
+        gain = tl.load(weight + column, mask=column < WIDTH)
     x = tl.load(residual + offsets, mask=cells, other=0.0).to(tl.float32)
     if delta is not None:
         change = tl.load(delta + offsets, mask=cells, other=0.0).to(tl.float32)
         if delta_weight is not None:
             change *= inverse_rms(change * change, eps, WIDTH)
             change *= tl.load(delta_weight + column, mask=column < WIDTH, other=0.0)
-        x += change
-    normed = x * inverse_rms(x * x, eps, WIDTH) * gain
+        x = (x + change) * scale
+    normed = x
+    if weight is not None:
+        normed = x * inverse_rms(x * x, eps, WIDTH) * gain
     # In a small tile several threads load each cell, and all must have done so before one overwrites it.
     tl.debug_barrier()
     if delta is not None:
@@ -117,6 +121,16 @@ def take_kernel(
     tl.store(out + row * STRIDE + column, tl.load(x + source * STRIDE + column, mask=cells), mask=cells)
 
 
+@triton.jit
+def soft_cap_kernel(count: tl.tensor, x: tl.tensor, cap: tl.tensor, STRIDE: tl.constexpr, SPAN: tl.constexpr) -> None:
+    """A program takes SPAN cells. tanh(y) = 1 - 2 / (exp(2y) + 1), which keeps the padding's zeros."""
+    cell = tl.program_id(0).to(tl.int64) * SPAN + tl.arange(0, SPAN)
+    live = cell < tl.load(count).to(tl.int64) * STRIDE
+    values = tl.load(x + cell, mask=live, other=0.0).to(tl.float32)
+    capped = cap * (1.0 - 2.0 / (tl.exp(values * (2.0 / cap)) + 1.0))
+    tl.store(x + cell, tl.where(tl.abs(values) < float("inf"), capped, float("nan")), mask=live)
+
+
 def _launch(gpu: Gpu, kernel: object, rows: int, out: Buffer, *args: object) -> None:
     """The tile and the warps follow from the width alone."""
     span = power_of_two(out.width)
@@ -136,12 +150,22 @@ def add_norm(
     rows: int,
     residual: Buffer,
     delta: Buffer | None,
-    weights: tuple[Tensor | None, Tensor],
+    weights: tuple[Tensor | None, Tensor | None],
     eps: float,
     out: Buffer,
+    scale: float,
 ) -> None:
     change = None if delta is None else delta.values
-    _launch(gpu, add_norm_kernel, rows, out, count, residual.values, change, *weights, out.values, float(eps))
+    _launch(
+        gpu, add_norm_kernel, rows, out, count, residual.values, change, *weights, out.values, float(eps), float(scale)
+    )
+
+
+def soft_cap(gpu: Gpu, count: Tensor, rows: int, x: Buffer, cap: float) -> None:
+    """A row of logits is too wide for one program."""
+    span = 4096
+    grid = (-(-rows * x.stride // span),)
+    gpu.launch(soft_cap_kernel, grid, count, x.values, float(cap), STRIDE=x.stride, SPAN=span, num_warps=4)
 
 
 def sigmoid_gate(gpu: Gpu, count: Tensor, rows: int, gate: Buffer, x: Buffer) -> None:

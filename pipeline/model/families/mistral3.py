@@ -4,5 +4,5 @@ from pipeline.model import multimodal
 
 
 class Family(multimodal.Family):
-    text_types = ("mistral",)
+    text_types = ("mistral", "ministral3")
     towers = ("vision_tower.", "multi_modal_projector.")

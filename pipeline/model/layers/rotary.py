@@ -19,7 +19,7 @@ from pipeline.errors import UsageError
 
 _TURN = Decimal("6.283185307179586476925286766559")
 _DIGITS = decimal.Context(prec=30, rounding=decimal.ROUND_HALF_EVEN)
-_KINDS = ("default", "linear", "llama3", "longrope", "yarn")
+_KINDS = ("default", "linear", "llama3", "longrope", "yarn", "proportional")
 _ROWS_AT_ONCE = 1024
 # The Taylor series of cos(x) and of sin(x) / x, as polynomials in -x^2 with the highest power first.
 _COSINE_SERIES = [1 / math.factorial(power) for power in range(22, -1, -2)]
@@ -29,6 +29,14 @@ _SINE_SERIES = [1 / math.factorial(power) for power in range(23, 0, -2)]
 class Rotary(NamedTuple):
     turns: tuple[float, ...]  # each pair's frequency, in turns for each position
     scale: float  # of the cosines and sines
+    pairs_halves: bool = False  # a pair is half a head apart, even if only the first few pairs turn
+
+
+class QueryScale(NamedTuple):
+    """Llama 4's scaling of the queries at far positions: 1 + beta * ln(1 + position // period)."""
+
+    beta: float
+    period: int
 
 
 @lru_cache(maxsize=16)
@@ -57,7 +65,10 @@ def read_rotary(parameters: Mapping[str, Any], head_size: int, context: int) -> 
     pairs = int(head_size * parameters.get("partial_rotary_factor", 1)) // 2
     with decimal.localcontext(_DIGITS):
         turns, scale = list(_plain_turns(parameters["rope_theta"], pairs)), 1.0
-        if kind == "linear":
+        if kind == "proportional":  # the frequencies of a whole head, of which only the highest are used
+            turns = list(_plain_turns(parameters["rope_theta"], head_size // 2)[:pairs])
+            turns = [turn / Decimal(parameters.get("factor", 1)) for turn in turns]
+        elif kind == "linear":
             turns = [turn / Decimal(parameters["factor"]) for turn in turns]
         elif kind == "llama3":
             turns = [_llama3(turn, parameters) for turn in turns]
@@ -70,7 +81,7 @@ def read_rotary(parameters: Mapping[str, Any], head_size: int, context: int) -> 
             scale = float(parameters.get("attention_factor") or default_scale)
         elif kind == "yarn":
             turns, scale = _yarn(turns, parameters)
-    return Rotary(tuple(map(float, turns)), scale)
+    return Rotary(tuple(map(float, turns)), scale, kind == "proportional")
 
 
 def _llama3(turn: Decimal, parameters: Mapping[str, Any]) -> Decimal:
@@ -118,6 +129,14 @@ def rotary_table(rotary: Rotary, context: int) -> np.ndarray:
         rows[:, 0] = _horner(_COSINE_SERIES, angle * -angle) * rotary.scale
         rows[:, 1] = _horner(_SINE_SERIES, angle * -angle) * angle * rotary.scale
     return table
+
+
+def query_scale_table(scale: QueryScale, context: int) -> np.ndarray:
+    """[context] in float32."""
+    periods = np.arange(context) // scale.period
+    with decimal.localcontext(_DIGITS):
+        values = [float(1 + Decimal(scale.beta) * Decimal(1 + period).ln()) for period in range(periods[-1] + 1)]
+    return np.array(values, np.float32)[periods]
 
 
 def _horner(coefficients: list[float], x: np.ndarray) -> np.ndarray:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pipeline.model.layers.layer import KVState, RunMixer
-from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
-from pipeline.model.layers.rotary import Rotary
-from reprise_kernels.interface import Buffer, Cache, Rows
+from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes, Vector
+from pipeline.model.layers.rotary import QueryScale, Rotary
+from reprise_kernels.interface import Buffer, Cache, QkvOptions, QkvParts, Rows
 
 if TYPE_CHECKING:
     from pipeline.model.loader import Loader
@@ -23,23 +23,34 @@ class SelfAttention:
     scale: float  # of the scores
     head_norms: tuple[RMSNorm, RMSNorm] | None  # on each query head, and on each key head
     eps: float  # of those norms
+    qkv_parts: QkvParts = "qkv"  # which of the three `qkv` gives
+    norms_values: bool = False  # an RMSNorm without a weight on each value head
+    query_scale: QueryScale | None = None
+    sinks: Vector | None = None  # for each query head, a score that joins the softmax and has no value
 
     def shapes(self) -> Shapes:
         shapes = self.qkv.shapes() | self.output.shapes()
         for norm in self.head_norms or ():
             shapes |= norm.shapes()
-        return shapes
+        return shapes | (self.sinks.shapes() if self.sinks else {})
 
     def load(self, loader: Loader, cache_layer: int) -> RunMixer:
         kernels = loader.kernels
         matrix = loader.matrix(self.qkv)
         rotary = loader.rotary(self.rotary) if self.rotary else None
         norms = (loader.norm(self.head_norms[0]), loader.norm(self.head_norms[1])) if self.head_norms else None
+        options = QkvOptions(
+            parts=self.qkv_parts,
+            norms_values=self.norms_values,
+            pairs_halves=bool(self.rotary and self.rotary.pairs_halves),
+            query_scales=loader.query_scales(self.query_scale) if self.query_scale else None,
+        )
+        sinks = kernels.table(loader.vector(self.sinks)) if self.sinks else None
         qkv = loader.buffer("qkv", Rows.TOKENS, self.qkv.outputs)
 
         def forward(x: Buffer, cache: Cache, out: Buffer) -> None:
             kernels.linear(x, matrix, qkv)
-            kernels.rotate_store(qkv, cache, cache_layer, rotary, norms, self.eps)
-            kernels.attend(qkv, cache, cache_layer, self.scale, self.state.window, out)
+            kernels.rotate_store(qkv, cache, cache_layer, rotary, norms, self.eps, options)
+            kernels.attend(qkv, cache, cache_layer, self.scale, self.state.window, out, sinks)
 
         return forward

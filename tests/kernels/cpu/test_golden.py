@@ -26,6 +26,7 @@ GOLDEN = {
     "smollm3": "86ff5aa49dc9971b",
     "gemma3-vision": "6007d36782efde2d",
     "mistral-small": "8c97d89fb6c5d14f",
+    "ministral3": "b66f123c845a4922",
 }
 
 

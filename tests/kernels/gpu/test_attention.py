@@ -27,17 +27,17 @@ def merges(layer):
     return int(layer.kernels._transfer.words[attention.r.MERGES.value])
 
 
-@pytest.mark.parametrize("window", [0, 300, 70])
-def test_segments_folded_by_one_program_or_by_many_give_the_same_bits(gpu, monkeypatch, window):
+@pytest.mark.parametrize(("window", "sinks"), [(0, False), (300, False), (70, True)])
+def test_segments_folded_by_one_program_or_by_many_give_the_same_bits(gpu, monkeypatch, window, sinks):
     rows = noise(0, 2 * SEGMENT + 90, 5 * 16)
     with monkeypatch.context() as patch:
         patch.setattr(attention, "PARTIALS", 1)  # too few to split any task
-        whole = open_layer(gpu, Heads(3, 1, 16), window=window, places=len(rows))
+        whole = open_layer(gpu, Heads(3, 1, 16), window=window, sinks=sinks, places=len(rows))
     expected = prefill(whole, rows, whole.blocks)
     assert merges(whole) == 0
     torch.testing.assert_close(expected.double(), whole.expected(rows), atol=0.04, rtol=0)
 
-    split = open_layer(gpu, Heads(3, 1, 16), window=window, places=len(rows))
+    split = open_layer(gpu, Heads(3, 1, 16), window=window, sinks=sinks, places=len(rows))
     split.cache.values.copy_(whole.cache.values)
     for cached, count in ((SEGMENT, 1), (SEGMENT - 3, 7), (2 * SEGMENT - 1, 1), (2 * SEGMENT - 9, 30), (601, 1)):
         found = split.run(rows[cached : cached + count], Piece([0] * count, split.blocks, cached))
