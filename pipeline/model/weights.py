@@ -32,8 +32,13 @@ class StoredTensor(NamedTuple):
     dtype: str
 
 
+def text_model_name(stored: str) -> str:
+    """The name that a tensor has in a text-only checkpoint, which is the one that families use."""
+    return _TEXT_MODEL.sub("", stored)
+
+
 def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
-    """By the names that they have in a text-only checkpoint, which are those that families use."""
+    """By `text_model_name`."""
     tensors = {}
     for file in files:
         try:
@@ -41,7 +46,7 @@ def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
                 for name in opened.keys():  # noqa: SIM118 (not a dict)
                     header = opened.get_slice(name)
                     stored = StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
-                    tensors[_TEXT_MODEL.sub("", name)] = stored
+                    tensors[text_model_name(name)] = stored
         except (SafetensorError, OSError) as error:
             raise UsageError(f"{file} is damaged or incomplete: {error}. Fetch it again.") from None
     return tensors

@@ -1,0 +1,50 @@
+"""Real checkpoints, by the values of their config.json and the names of their tensors in tests/fixtures/published/."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from pipeline.errors import UsageError
+from pipeline.model.architecture import read_architecture
+from pipeline.model.weights import text_model_name
+
+FILES = sorted((Path(__file__).parents[2] / "fixtures" / "published").glob("*.json"))
+PUBLISHED = {file.stem: json.loads(file.read_text()) for file in FILES}
+
+
+def having(key):
+    return [name for name, one in PUBLISHED.items() if key in one or key in one["config"]]
+
+
+def stored_names(name):
+    return {text_model_name(tensor) for tensor in PUBLISHED[name].get("tensors", ())}
+
+
+def unquantised(name):
+    config = {key: value for key, value in PUBLISHED[name]["config"].items() if key != "quantization_config"}
+    return read_architecture(config, None, {tensor.replace(".N.", ".0.") for tensor in stored_names(name)})
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_config_is_accepted_and_gives_the_known_shapes(name):
+    config, model = PUBLISHED[name]["config"], unquantised(name)
+    assert len(model.layers) == config.get("text_config", config)["num_hidden_layers"]
+    shapes = model.shapes()
+    for tensor, shape in PUBLISHED[name].get("shapes", {}).items():
+        assert shapes[text_model_name(tensor)] == tuple(shape)
+
+
+@pytest.mark.parametrize("name", having("tensors"))
+def test_the_stored_tensors_are_those_that_we_read_or_pass_over(name):
+    model = unquantised(name)
+    read = {re.sub(r"\.\d+\.", ".N.", tensor) for tensor in model.shapes()}
+    assert {tensor for tensor in stored_names(name) if not tensor.startswith(model.unused)} == read
+
+
+@pytest.mark.parametrize("name", having("quantization_config"))
+def test_a_quantised_form_is_refused_by_its_method(name):
+    config = PUBLISHED[name]["config"]
+    with pytest.raises(UsageError, match=f"quantization_config: {config['quantization_config']['quant_method']}"):
+        read_architecture(config)
