@@ -35,6 +35,7 @@ class Scale(NamedTuple):
         "test_backend.py",
         "test_kv.py",
         "test_engine.py",
+        "test_experts.py",
         "test_invariance.py",
         "test_matmul.py",
         "test_gumbel.py",

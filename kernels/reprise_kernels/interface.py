@@ -6,7 +6,7 @@ weights, and never on what else is in the step, how the sequence was chunked, or
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -31,6 +31,7 @@ Buffer = Any
 Cache = Any
 Recurrence = Any
 States = Any
+Experts = Any
 
 MAX_ALTERNATIVES = 20
 L2_EPS = 1e-6  # added to the sum of squares when Gated DeltaNet gives a query or a key length 1
@@ -140,6 +141,33 @@ class QkvOptions(NamedTuple):
 PLAIN_QKV = QkvOptions()
 
 
+class ClampedGate(NamedTuple):
+    """gpt-oss's activation: g * sigmoid(alpha * g) * (u + 1), with g = min(gate, limit) and u = up within ±limit."""
+
+    alpha: float
+    limit: float
+
+
+class Mixture(NamedTuple):
+    """The shape of a layer's routed experts. Each is a gated MLP from `width` to `inner` and back."""
+
+    experts: int
+    top_k: int  # the experts that a token goes through
+    width: int
+    inner: int
+    activation: Activation | ClampedGate
+    normalise: bool  # whether the router's softmax is over the chosen experts, or else over all
+
+
+class ExpertWeights(NamedTuple):
+    """One expert's 16-bit host weights."""
+
+    gate: Tensor  # [inner, width]
+    up: Tensor  # [inner, width]
+    down: Tensor  # [width, inner]
+    biases: tuple[Tensor, Tensor, Tensor] | None = None  # float32, in the same order
+
+
 class SamplingMetadata(NamedTuple):
     """How to pick a token from each of a step's O output rows.
 
@@ -216,6 +244,9 @@ class Kernels(Protocol):
     def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
         """Pack the two 16-bit host weights [N, K] of a gated MLP."""
 
+    def experts(self, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None) -> Experts:
+        """Pack the experts, one at a time. `scales` [experts] are float32 factors of their outputs."""
+
     def table(self, values: Tensor) -> Table:
         """Keep float32 host values: a norm's weight [width], or a rotary table [context, 2 (cos, sin), pairs]."""
 
@@ -275,6 +306,14 @@ class Kernels(Protocol):
 
     def gated(self, x: Buffer, matrix: Matrix, activation: Activation, out: Buffer) -> None:
         """out = activation(x @ gate.T) * (x @ up.T)."""
+
+    def mix_experts(self, x: Buffer, logits: Buffer, experts: Experts, shared: Buffer | None, out: Buffer) -> None:
+        """out = the sum of softmax(logits)[e] * scales[e] * expert_e(x) over a row's `top_k` largest logits.
+
+        Ties go to the lowest expert, and NaN counts as largest. The terms are added in that order, the largest logit's
+        first. An expert takes any number of rows. `logits` is float32. With `shared`, the output of an expert that all
+        rows go through, it has one more column, and the last term is sigmoid(logits[-1]) * shared.
+        """
 
     def rotate_store(
         self,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,8 +15,11 @@ from reprise_kernels.interface import (
     NOT_FINITE,
     NOTHING_ALLOWED,
     Activation,
+    ClampedGate,
     DeltaHeads,
     DeltaWeights,
+    ExpertWeights,
+    Mixture,
     SamplingMetadata,
 )
 
@@ -23,10 +28,37 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x.double(), weight.double(), None if bias is None else bias.double())
 
 
+def _activate(gate: Tensor, up: Tensor, activation: Activation | ClampedGate) -> Tensor:
+    if isinstance(activation, ClampedGate):
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
+    return up * (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh"))
+
+
 def gated(x: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    opened = linear(x, gate)
-    opened = functional.silu(opened) if activation == "silu" else functional.gelu(opened, approximate="tanh")
-    return opened * linear(x, up)
+    return _activate(linear(x, gate), linear(x, up), activation)
+
+
+def mix_experts(
+    x: Tensor,
+    logits: Tensor,
+    mixture: Mixture,
+    experts: Sequence[ExpertWeights],
+    scales: Tensor | None = None,
+    shared: Tensor | None = None,
+) -> Tensor:
+    """Every row goes through every expert, and those that were not chosen weigh nothing."""
+    routing = logits[:, : mixture.experts].double()
+    passed_over = routing.argsort(dim=1, descending=True, stable=True)[:, mixture.top_k :]
+    if mixture.normalise:
+        routing = routing.scatter(1, passed_over, -torch.inf)
+    weights = routing.softmax(1).scatter(1, passed_over, 0) * (1 if scales is None else scales)
+    out = torch.zeros_like(x).double()
+    for expert, weight in zip(experts, weights.T, strict=True):
+        gate_bias, up_bias, down_bias = expert.biases or (None, None, None)
+        inner = _activate(linear(x, expert.gate, gate_bias), linear(x, expert.up, up_bias), mixture.activation)
+        out += weight[:, None] * linear(inner, expert.down, down_bias)
+    return out if shared is None else out + logits[:, mixture.experts :].double().sigmoid() * shared
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -41,6 +41,13 @@ class ConfigJson(dict[str, Any]):
             raise UsageError(f"num_attention_heads ({query}) is no multiple of num_key_value_heads ({kv}).")
         return Heads(query, kv, self.size("head_dim", self.size("hidden_size") // query))
 
+    def experts(self, count_name: str, top_k_name: str = "num_experts_per_tok") -> tuple[int, int]:
+        """How many a layer has, and how many a token goes through."""
+        count, top_k = self.size(count_name), self.size(top_k_name)
+        if top_k > count:
+            raise UsageError(f"{top_k_name} ({top_k}) is more than {count_name} ({count}).")
+        return count, top_k
+
     def context(self, max_context: int | None, stretched: int) -> int:
         limit = max(self.size("max_position_embeddings"), stretched)
         if max_context and max_context > limit:

@@ -89,7 +89,7 @@ class Decoder:
                 x = self._sampled
             kernels.linear(layer.output_input, layer.output, x.delta)
             kernels.add_norm(x.residual, x.delta, layer.post_mixer_norm, layer.feed_forward_norm, eps, x.normed)
-            layer.feed_forward(x.normed, x.delta)
+            layer.feed_forward(x.normed, x.residual, x.delta)
             delta, delta_norm = x.delta, layer.post_feed_forward_norm
         kernels.add_norm(x.residual, delta, delta_norm, self._final_norm, eps, x.normed)
         kernels.linear(x.normed, self._head, self._logits)

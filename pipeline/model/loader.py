@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes, Vector
+from pipeline.model.layers.parameters import Linear, RMSNorm, Shape, Shapes, Vector
 from pipeline.model.layers.rotary import QueryScale, Rotary, query_scale_table, rotary_table
 from pipeline.model.weights import Weights
 from reprise_kernels.interface import Buffer, Kernels, Matrix, Rows, Table
@@ -22,7 +22,7 @@ class Loader:
     prefix: str = ""  # of the tensors' names
     # A copy with another prefix shares these two, and so all layers do.
     _tables: dict[Rotary | QueryScale, Table] = field(default_factory=dict)
-    _buffers: dict[tuple[str, Rows, int], Buffer] = field(default_factory=dict)
+    _buffers: dict[tuple[str, Rows, int, bool], Buffer] = field(default_factory=dict)
 
     def matrix(self, linear: Linear) -> Matrix:
         parts = self._read(linear.shapes(), ".weight", self.dtype)
@@ -54,12 +54,17 @@ class Loader:
             self._tables[scale] = self.kernels.table(torch.from_numpy(query_scale_table(scale, self.max_context)))
         return self._tables[scale]
 
-    def buffer(self, name: str, rows: Rows, width: int) -> Buffer:
+    def buffer(self, name: str, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
         """Room for activations. Layers run in turn, so all that ask for the same one get the same memory."""
-        if (name, rows, width) not in self._buffers:
-            self._buffers[name, rows, width] = self.kernels.buffer(rows, width)
-        return self._buffers[name, rows, width]
+        key = name, rows, width, float32
+        if key not in self._buffers:
+            self._buffers[key] = self.kernels.buffer(rows, width, float32=float32)
+        return self._buffers[key]
+
+    def tensor(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
+        """As the checkpoint has it, and not yet on the device."""
+        return self.weights(self.prefix + name, shape).to(dtype)
 
     def _read(self, shapes: Shapes, suffix: str, dtype: torch.dtype) -> list[Tensor]:
         names = [name for name in shapes if name.endswith(suffix)]
-        return [self.weights(self.prefix + name, shapes[name]).to(dtype) for name in names]
+        return [self.tensor(name, shapes[name], dtype) for name in names]

@@ -82,6 +82,23 @@ FAMILIES = {
             "attention_bias": True,
         },
     ),
+    "granitemoe": (
+        "granitemoe",
+        {
+            "num_local_experts": 7,
+            "num_experts_per_tok": 3,
+            "embedding_multiplier": 1.5,
+            "attention_multiplier": 0.15,
+            "residual_multiplier": 0.22,
+            "logits_scaling": 6,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 19, "router_jitter_noise": 0.01}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"num_experts": 18, "num_experts_per_tok": 4, "moe_intermediate_size": 24, "norm_topk_prob": True},
+    ),
 }
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
@@ -16,18 +16,19 @@ from torch import Tensor
 from reprise_kernels.compiling import compiled
 from reprise_kernels.cpu import attention, kv, matmul, rowwise, sampler
 from reprise_kernels.cpu.gumbel import GROUP
-from reprise_kernels.cpu.program import Count, Program, Team
+from reprise_kernels.cpu.program import ALL, Count, Program, Team
 from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack, round_up, table, zeros
-from reprise_kernels.cpu.tile import HEIGHT
 from reprise_kernels.interface import (
     MAX_ALTERNATIVES,
     PLAIN_QKV,
     Activation,
     DeltaHeads,
     DeltaWeights,
+    ExpertWeights,
     Heads,
     Limits,
+    Mixture,
     QkvOptions,
     Recurrence,
     Rows,
@@ -38,9 +39,10 @@ from reprise_kernels.interface import (
 from reprise_kernels.system import usable_memory
 from reprise_kernels.walks import NO_WALKS, plan_walks
 
+if TYPE_CHECKING:
+    from reprise_kernels.cpu.experts import Experts, Workspace
+
 _GRAIN = 3  # rows in a task of the light kernels
-_ROW_BLOCK_BYTES = 320 << 10  # of activations, to stay in the second-level cache while weights stream past
-_ALL = 1 << 40  # a grain or a window that holds everything
 _SMALL_CACHE_BYTES = 3 << 29
 
 
@@ -81,6 +83,7 @@ class CpuKernels:
         self.limits = limits
         self._threads, self._team = threads, Team(threads)
         self._arena = Arena()
+        self._workspaces: dict[Mixture, Workspace] = {}
         self._programs: dict[Callable[[], None], Program] = {}
         self._recording = Program()
         self._recurrent = False
@@ -104,6 +107,15 @@ class CpuKernels:
         pack([gate], panels[:, 0::2])
         pack([up], panels[:, 1::2])
         return Packed(panels, gate.dtype == torch.bfloat16)
+
+    def experts(self, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None) -> Experts:
+        from reprise_kernels.cpu import experts  # importing it compiles kernels, which a dense model has no use for
+
+        if mixture not in self._workspaces:
+            self._workspaces[mixture] = experts.new_workspace(mixture, self.limits.tokens)
+        gate_up, down = experts.pack_experts(self._arena, mixture, weights)
+        factors = self.table(torch.ones(mixture.experts) if scales is None else scales)
+        return experts.Experts(mixture, gate_up, down, factors, self._workspaces[mixture])
 
     def table(self, values: Tensor) -> np.ndarray:
         return table(values.numpy())
@@ -152,7 +164,7 @@ class CpuKernels:
 
     def copy_slots(self, cache: Pages) -> None:
         arguments = kv.Copy(cache.data, cache.data[0].size, cache.heads.kv, cache.padded)
-        self._recording.add(kv.copy_slots, arguments, Count.COPIES, _ALL, across=len(cache.data))
+        self._recording.add(kv.copy_slots, arguments, Count.COPIES, ALL, across=len(cache.data))
 
     def embed(self, matrix: Packed, scale: float, out: Activations) -> None:
         arguments = matmul.Lookup(
@@ -189,30 +201,18 @@ class CpuKernels:
         self._recording.add(rowwise.add_norm, arguments, out.rows, _GRAIN, scratch=out.stride)
 
     def linear(self, x: Activations, matrix: Packed, out: Activations) -> None:
-        self._product(x, matrix, matmul.PLAIN if matrix.bias is None else matmul.BIASED, out)
+        self._product(matmul.describe(x, matrix, None, out))
 
     def gated(self, x: Activations, matrix: Packed, activation: Activation, out: Activations) -> None:
-        self._product(x, matrix, {"silu": matmul.SILU, "gelu_tanh": matmul.GELU}[activation], out)
+        self._product(matmul.describe(x, matrix, activation, out))
 
-    def _product(self, x: Activations, matrix: Packed, epilogue: int, out: Activations) -> None:
-        across, depth = matrix.panels.shape[1] // matmul.TASK_PANELS, matrix.depth
-        grain = round_up(min(max(_ROW_BLOCK_BYTES // (4 * depth), 48), 192), HEIGHT)
-        arguments = matmul.Product(
-            x=x.data,
-            x_stride=x.stride,
-            panels=matrix.panels,
-            plane=matrix.plane,
-            depth=depth,
-            bfloat=matrix.bfloat,
-            across=across,
-            rows=x.rows,
-            grain=grain,
-            epilogue=epilogue,
-            bias=0 if matrix.bias is None else matrix.bias,
-            out=out.data,
-            out_stride=out.stride,
-        )
-        self._recording.add(matmul.product, arguments, x.rows, grain, across, matmul.scratch_floats(grain, depth))
+    def _product(self, op: matmul.Product) -> None:
+        self._recording.add(matmul.product, op, op.rows, op.grain, op.across, matmul.scratch_floats(op))
+
+    def mix_experts(
+        self, x: Activations, logits: Activations, experts: Experts, shared: Activations | None, out: Activations
+    ) -> None:
+        experts.record(self._recording, self._threads, x, logits, shared, out)
 
     def rotate_store(
         self,
@@ -268,7 +268,7 @@ class CpuKernels:
             size=heads.size,
             padded=cache.padded,
             scale=float(scale),
-            window=window or _ALL,
+            window=window or ALL,
             has_sinks=sinks is not None,
             sinks=0 if sinks is None else sinks,
             out=out.data,

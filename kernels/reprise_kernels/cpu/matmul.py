@@ -13,43 +13,87 @@ from reprise_kernels.compiling import called, inlined
 from reprise_kernels.cpu.arithmetic import exp
 from reprise_kernels.cpu.halves import load_halves, read_bfloat16, read_float16
 from reprise_kernels.cpu.program import Count, kernel
-from reprise_kernels.cpu.simd import F32, LANES, U16, Vec, at, fma, load, store
+from reprise_kernels.cpu.simd import F32, I32, LANES, U16, Vec, at, fma, load, store, where
+from reprise_kernels.cpu.storage import Activations, Packed, round_up
 from reprise_kernels.cpu.tile import HEIGHT, PANELS, PLANE_LINES, PLANE_STRIP, PLANES, panel_product
+from reprise_kernels.interface import Activation, ClampedGate
 
-PLAIN, BIASED, SILU, GELU = range(4)
+PLAIN, SILU, GELU, CLAMPED = range(4)
 TASK_PANELS = 2  # a gate's panel and its partner, or any two
+_TASK_COLUMNS = TASK_PANELS * LANES
+_ROW_BLOCK_BYTES = 320 << 10  # of activations, to stay in the second-level cache while weights stream past
 _multiply_bfloat16, _multiply_float16 = panel_product(read_bfloat16), panel_product(read_float16)
 
 
 class Product(NamedTuple):
+    """The work comes in units: a block of rows times TASK_PANELS panels. With one matrix, a task is one unit.
+
+    With experts, the matrix is theirs stacked along N, and each block names its expert. Only the router knows how many
+    blocks there are, so a fixed number of tasks divide the units among them.
+    """
+
     x: F32
     x_stride: int
     panels: U16
     plane: int  # elements from one to the next
     depth: int
     bfloat: int
-    across: int  # tasks for each block of rows
+    across: int  # units for each block of rows
     rows: int  # a `Count`
     grain: int  # the most rows in a block
-    epilogue: int  # PLAIN, BIASED, SILU or GELU
-    bias: F32
+    epilogue: int  # PLAIN, SILU, GELU or CLAMPED
+    biased: int
+    bias: F32  # in the order of the panels
     out: F32
     out_stride: int
+    alpha: float = 0.0  # of a `ClampedGate`
+    limit: float = 0.0
+    expert_tasks: int = 0  # 0 without experts
+    blocks: I32 = 0  # their number, and then the first row, the rows and the expert of each
+    gathers: int = 0
+    sources: I32 = 0  # if it gathers: the row of `x` for each row of `out`
 
 
-def scratch_floats(grain: int, depth: int) -> int:
-    return LANES + grain * (depth + TASK_PANELS * LANES)
+def block_rows(depth: int) -> int:
+    return round_up(min(max(_ROW_BLOCK_BYTES // (4 * depth), 48), 192), HEIGHT)
+
+
+def describe(x: Activations, matrix: Packed, activation: Activation | ClampedGate | None, out: Activations) -> Product:
+    plain = Product(
+        x=x.data,
+        x_stride=x.stride,
+        panels=matrix.panels,
+        plane=matrix.plane,
+        depth=matrix.depth,
+        bfloat=matrix.bfloat,
+        across=matrix.panels.shape[1] // TASK_PANELS,
+        rows=x.rows,
+        grain=block_rows(matrix.depth),
+        epilogue=PLAIN,
+        biased=matrix.bias is not None,
+        bias=0 if matrix.bias is None else matrix.bias,
+        out=out.data,
+        out_stride=out.stride,
+    )
+    if isinstance(activation, ClampedGate):
+        return plain._replace(epilogue=CLAMPED, alpha=float(activation.alpha), limit=float(activation.limit))
+    return plain._replace(epilogue={None: PLAIN, "silu": SILU, "gelu_tanh": GELU}[activation])
+
+
+def scratch_floats(op: Product) -> int:
+    return LANES + op.grain * (op.depth + _TASK_COLUMNS)
 
 
 @inlined
-def _interleave(op: Any, x: F32, rows: int, strips: F32) -> None:
+def _interleave(op: Any, top: int, rows: int, strips: F32) -> None:
     """Copy the rows into strips, tile by tile. The tiles are of even height, as a short one is bound by latency."""
     tiles, index = (rows + HEIGHT - 1) // HEIGHT, 0
     for tile in range(tiles):
-        first, stop = rows * tile // tiles, rows * (tile + 1) // tiles
+        first, stop = top + rows * tile // tiles, top + rows * (tile + 1) // tiles
         for k in range(0, op.depth, LANES):
             for row in range(first, stop):
-                store(strips, index, load(x, row * op.x_stride + k))
+                source = op.sources[row] if op.gathers else row
+                store(strips, index, load(op.x, source * op.x_stride + k))
                 index += LANES
 
 
@@ -71,36 +115,58 @@ def _multiply_panels(op: Any, strips: F32, rows: int, panel: U16, out: F32, out_
 
 
 @inlined
-def _activate(x: Vec, epilogue: int) -> Vec:
-    """x * sigmoid(y), where y is x for SiLU, and twice the argument of tanh for GELU."""
-    negated = x * -1.0 if epilogue == SILU else x * fma(x * x, -0.07135481627, -1.5957691216)
-    return x / (exp(negated) + 1.0)
+def _activate(op: Any, gate: Vec, up: Vec) -> Vec:
+    """gate * sigmoid(y) * up, where y is the gate for SiLU, and twice the argument of tanh for GELU."""
+    if op.epilogue == SILU:
+        negated = gate * -1.0
+    elif op.epilogue == GELU:
+        negated = gate * fma(gate * gate, -0.07135481627, -1.5957691216)
+    else:
+        gate = where(gate > op.limit, op.limit, gate)
+        up = where(up > op.limit, op.limit, where(up < -op.limit, -op.limit, up)) + 1.0
+        negated = gate * -op.alpha
+    return gate / (exp(negated) + 1.0) * up
+
+
+@inlined
+def _multiply_unit(op: Any, unit: int, count: int, scratch: F32) -> None:
+    block, column = unit // op.across, unit % op.across
+    if op.expert_tasks:
+        first, rows, expert = op.blocks[3 * block + 1], op.blocks[3 * block + 2], op.blocks[3 * block + 3]
+    else:
+        blocks = (count + op.grain - 1) // op.grain
+        first, expert = count * block // blocks, 0
+        rows = count * (block + 1) // blocks - first
+    out, both = at(op.out, first * op.out_stride), at(scratch, LANES)
+    strips = at(both, op.grain * _TASK_COLUMNS)
+    if scratch[0] != block + 1:  # the block whose strips this thread holds
+        scratch[0] = block + 1
+        _interleave(op, first, rows, strips)
+    left, gated = (expert * op.across + column) * _TASK_COLUMNS, op.epilogue != PLAIN
+    target, stride = (both, _TASK_COLUMNS) if gated else (at(out, column * _TASK_COLUMNS), op.out_stride)
+    for offset in range(0, _TASK_COLUMNS, PANELS * LANES):
+        panel = at(op.panels, (left + offset) * op.depth // PLANES)
+        _multiply_panels(op, strips, rows, panel, at(target, offset), stride)
+    if op.biased:
+        for row in range(rows):
+            for offset in range(0, _TASK_COLUMNS, LANES):
+                index = row * stride + offset
+                store(target, index, load(target, index) + load(op.bias, left + offset))
+    if gated:
+        for row in range(rows):
+            gate, up = load(both, 2 * row * LANES), load(both, (2 * row + 1) * LANES)
+            store(out, row * op.out_stride + column * LANES, _activate(op, gate, up))
 
 
 @kernel(Product)
 def product(arguments: Any, view: Any, task: int, scratch: F32) -> None:
     op = arguments[0]
-    count = view[0].counts[op.rows]
-    blocks, block, column = (count + op.grain - 1) // op.grain, task // op.across, task % op.across
-    first = count * block // blocks
-    rows = count * (block + 1) // blocks - first
-    out, both = at(op.out, first * op.out_stride), at(scratch, LANES)
-    strips, left = at(both, op.grain * TASK_PANELS * LANES), column * TASK_PANELS * LANES
-    if scratch[0] != block + 1:  # the block whose strips this thread holds
-        scratch[0] = block + 1
-        _interleave(op, at(op.x, first * op.x_stride), rows, strips)
-    target, stride = (both, TASK_PANELS * LANES) if op.epilogue >= SILU else (at(out, left), op.out_stride)
-    for offset in range(0, TASK_PANELS * LANES, PANELS * LANES):
-        panel = at(op.panels, (left + offset) * op.depth // PLANES)
-        _multiply_panels(op, strips, rows, panel, at(target, offset), stride)
-    if op.epilogue == BIASED:
-        for row in range(rows):
-            for index in range(left, left + TASK_PANELS * LANES, LANES):
-                store(out, row * stride + index, load(out, row * stride + index) + load(op.bias, index))
-    if op.epilogue >= SILU:
-        for row in range(rows):
-            gate, up = load(both, 2 * row * LANES), load(both, (2 * row + 1) * LANES)
-            store(out, row * op.out_stride + column * LANES, _activate(gate, op.epilogue) * up)
+    first, stop = task, task + 1
+    if op.expert_tasks:
+        units = op.blocks[0] * op.across
+        first, stop = units * task // op.expert_tasks, units * (task + 1) // op.expert_tasks
+    for unit in range(first, stop):
+        _multiply_unit(op, unit, view[0].counts[op.rows], scratch)
 
 
 class Lookup(NamedTuple):

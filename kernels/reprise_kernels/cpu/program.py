@@ -26,6 +26,7 @@ from reprise_kernels.compiling import cached, compiled
 from reprise_kernels.cpu.simd import F32, I32, I64, call
 from reprise_kernels.cpu.storage import zeros
 
+ALL = 1 << 40  # a grain or a window that holds everything
 _LINE = 8  # counters are a cache line apart
 _SPINS = 4096  # before a waiting thread gives way
 

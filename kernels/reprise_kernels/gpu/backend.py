@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from reprise_kernels.gpu import delta_net, invariance, kv, matmul, rowwise, sampler, storage
 from reprise_kernels.gpu.attention import Attention
 from reprise_kernels.gpu.device import GIB, Gpu
+from reprise_kernels.gpu.experts import Experts, Workspace, mix_experts, new_workspace, pack_experts
 from reprise_kernels.gpu.storage import Buffer, Cache, Matrix
 from reprise_kernels.gpu.transfer import Division, Transfer
 from reprise_kernels.interface import (
@@ -20,8 +21,10 @@ from reprise_kernels.interface import (
     DeltaHeads,
     DeltaWeights,
     Dtype,
+    ExpertWeights,
     Heads,
     Limits,
+    Mixture,
     QkvOptions,
     Rows,
     SamplerOutput,
@@ -61,6 +64,7 @@ class GpuKernels:
         self._attention: Attention | None = None
         self._delta_scratch: dict[DeltaHeads, delta_net.Scratch] = {}
         self._proven_products: set[Hashable] = set()
+        self._workspaces: dict[Mixture, Workspace] = {}
         self._counts: tuple[int, int] = (0, 0)
         self._bucket: Bucket = (0, 0)
         self._last_forward: Forward | None = None
@@ -71,6 +75,13 @@ class GpuKernels:
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
         return storage.pack_matrix(self.gpu, self._dtype, [gate, up], alternate=True)
+
+    def experts(self, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None) -> Experts:
+        if mixture not in self._workspaces:
+            self._workspaces[mixture] = new_workspace(self.gpu, self._dtype, mixture, self.limits)
+        gate_up, down = pack_experts(self.gpu, self._dtype, mixture, weights)
+        factors = self.table(torch.ones(mixture.experts) if scales is None else scales)
+        return Experts(mixture, gate_up, down, factors, self._workspaces[mixture])
 
     def table(self, values: Tensor) -> Tensor:
         with self.gpu.allocating("a table", 4 * values.numel(), "Lower model.max_context."):
@@ -170,11 +181,21 @@ class GpuKernels:
             )
         kind = (x.values.dtype, x.width, matrix.bias is None, activation, out.values.dtype, out.width, out.rows)
         if kind not in self._proven_products:
-            sizes = {bucket[out.rows] for bucket in buckets(self.limits)} - {0}
-            invariance.prove_matmul(self.gpu, sizes, x, matrix, activation, out)
+            invariance.prove_matmul(self.gpu, self._bucket_sizes(out.rows), x, matrix, activation, out)
             self._proven_products.add(kind)
         if rows := self._bucket[out.rows]:
             matmul.multiply(self.gpu, self._transfer.count(out.rows), rows, x, matrix, activation, out)
+
+    def _bucket_sizes(self, rows: Rows) -> set[int]:
+        return {bucket[rows] for bucket in buckets(self.limits)} - {0}
+
+    def mix_experts(self, x: Buffer, logits: Buffer, experts: Experts, shared: Buffer | None, out: Buffer) -> None:
+        kind = (experts.mixture, experts.down.bias is None, out.rows)
+        if kind not in self._proven_products:
+            invariance.prove_experts(self.gpu, self._bucket_sizes(out.rows), experts)
+            self._proven_products.add(kind)
+        if rows := self._bucket[out.rows]:
+            mix_experts(self.gpu, self._transfer.count(out.rows), rows, x, logits, experts, shared, out)
 
     def rotate_store(
         self,

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from reprise_kernels.gpu import matmul
+from reprise_kernels.gpu import experts, matmul
 from reprise_kernels.gpu.attention import Attention
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.plan import NEVER, SEGMENT
@@ -56,6 +56,37 @@ def prove_matmul(
     for tile in smaller:
         found = product(sizes[tile])
         _require_equal(gpu, found, expected[: len(found)], f"the matmul's {tile} and {largest}")
+
+
+def prove_experts(gpu: Gpu, bucket_sizes: Iterable[int], layer: experts.Experts) -> None:
+    """Compare each pair of tiles that the buckets choose for these experts with the largest.
+
+    The others run on the later rows alone, so each row also has another place in its tile, and other neighbours.
+    """
+    mixture, work = layer.mixture, layer.workspace
+    sizes = {experts.choose_tiles(gpu.chip, size, layer): size for size in sorted(bucket_sizes)}
+    rows = min(max(tile.height for tiles in sizes for tile in tiles) + 1, max(sizes.values()))
+
+    def buffer(dtype: torch.dtype, width: int) -> Buffer:
+        return new_buffer(gpu, dtype, Limits(rows, rows, 1, 1), Rows.TOKENS, width)
+
+    x, logits = buffer(work.terms.values.dtype, mixture.width), buffer(torch.float32, mixture.experts)
+    _randomise(x.values[:, : x.width])
+    _randomise(logits.values)
+    logits.values[:, 0] = 10  # every row goes to this expert, and so fills its tiles
+
+    def mix(size: int, first: int) -> Tensor:
+        out = buffer(x.values.dtype, mixture.width)
+        count = torch.tensor([rows - first], dtype=torch.int32, device=gpu.device)
+        own_x, own_logits = (one._replace(values=one.values[first:]) for one in (x, logits))
+        experts.mix_experts(gpu, count, size, own_x, own_logits, layer, None, out)
+        return out.values[: rows - first]
+
+    *_, largest = sizes
+    expected = mix(sizes[largest], 0)
+    for tiles, size in sizes.items():
+        first = max(rows - size, min(1, rows - 1))
+        _require_equal(gpu, mix(size, first), expected[first:], f"the experts' {tiles} and {largest}")
 
 
 def prove_attention(gpu: Gpu, dtype: torch.dtype, attention: Attention) -> None:

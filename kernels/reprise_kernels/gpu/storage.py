@@ -16,6 +16,7 @@ PANEL = 32  # outputs whose weights lie together
 WIDEST_TILE = 256
 BLOCK_SIZE = 16
 SLAB = 4096  # outputs reordered at a time, which bounds the scratch memory
+_SMALLER_MODEL = "Use a smaller model, or a GPU with more free memory."
 
 
 class Matrix(NamedTuple):
@@ -60,14 +61,17 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def pack_matrix(
-    gpu: Gpu, dtype: torch.dtype, parts: Sequence[Tensor], bias: Tensor | None = None, *, alternate: bool = False
-) -> Matrix:
+def empty_matrix(gpu: Gpu, dtype: torch.dtype, outputs: int, inputs: int, height: int) -> Matrix:
+    """Zeros, with room for `height` outputs."""
+    depth = round_up(inputs, DEPTH)
+    with gpu.allocating("a weight matrix", 2 * height * depth, _SMALLER_MODEL):
+        return Matrix(gpu.empty((height, depth), dtype).zero_(), None, outputs, inputs)
+
+
+def fill_panels(gpu: Gpu, panels: Tensor, parts: Sequence[Tensor], *, alternate: bool = False) -> None:
     """Stack or alternate the parts' rows. Each goes to the device as it is, and is reordered there."""
-    outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
-    height, depth = round_up(outputs, WIDEST_TILE), round_up(inputs, DEPTH)
-    with gpu.allocating("a weight matrix", 2 * height * depth, "Use a smaller model, or a GPU with more free memory."):
-        panels = gpu.empty((height, depth), dtype).zero_()
+    outputs, inputs, depth = sum(len(part) for part in parts), parts[0].shape[1], panels.shape[1]
+    with gpu.allocating("a weight matrix", 2 * panels.numel(), _SMALLER_MODEL):
         start = 0
         for index, part in enumerate(parts):
             rows = slice(index, outputs, len(parts)) if alternate else slice(start, start + len(part))
@@ -76,9 +80,22 @@ def pack_matrix(
             start += len(part)
         for slab in panels.split(SLAB):
             slab.view(-1).copy_(slab.view(-1, PANEL, depth // DEPTH, DEPTH).transpose(1, 2).flatten())
-        if bias is not None:
-            bias = torch.nn.functional.pad(bias.to(gpu.device, torch.float32), (0, height - outputs))
-    return Matrix(panels, bias, outputs, inputs)
+
+
+def pad_bias(gpu: Gpu, bias: Tensor, height: int) -> Tensor:
+    """Along its last dimension."""
+    with gpu.allocating("a bias", 4 * bias.numel(), _SMALLER_MODEL):
+        return torch.nn.functional.pad(bias.to(gpu.device, torch.float32), (0, height - bias.shape[-1]))
+
+
+def pack_matrix(
+    gpu: Gpu, dtype: torch.dtype, parts: Sequence[Tensor], bias: Tensor | None = None, *, alternate: bool = False
+) -> Matrix:
+    outputs = sum(len(part) for part in parts)
+    height = round_up(outputs, WIDEST_TILE)
+    matrix = empty_matrix(gpu, dtype, outputs, parts[0].shape[1], height)
+    fill_panels(gpu, matrix.panels, parts, alternate=alternate)
+    return matrix if bias is None else matrix._replace(bias=pad_bias(gpu, bias, height))
 
 
 def new_buffer(gpu: Gpu, dtype: torch.dtype, limits: Limits, rows: Rows, width: int) -> Buffer:

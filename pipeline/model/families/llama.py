@@ -10,7 +10,7 @@ from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture
 from pipeline.model.config_json import ConfigJson
 from pipeline.model.layers.gated_mlp import GatedMLP
-from pipeline.model.layers.layer import KVState, Layer
+from pipeline.model.layers.layer import FeedForward, KVState, Layer
 from pipeline.model.layers.parameters import Linear, RMSNorm
 from pipeline.model.layers.rotary import Rotary, read_rotary, stretched_context
 from pipeline.model.layers.self_attention import SelfAttention
@@ -52,11 +52,18 @@ class Family:
             mixer_norm=self.norm("input_layernorm", self.width),
             mixer=self.attention(index),
             feed_forward_norm=self.norm("post_attention_layernorm", self.width),
-            feed_forward=self.mlp(),
+            feed_forward=self.feed_forward(index),
         )
 
     def norm(self, name: str, width: int) -> RMSNorm:
         return RMSNorm(name, width)
+
+    def stores(self, name: str) -> bool:
+        """Whether the checkpoint has a tensor of this name in any layer."""
+        return any(stored.startswith("model.layers.") and stored.endswith(f".{name}") for stored in self.tensors)
+
+    def feed_forward(self, index: int) -> FeedForward:
+        return self.mlp()
 
     def mlp(self) -> GatedMLP:
         inner = self.config.size("intermediate_size")

@@ -32,7 +32,7 @@ class GatedMLP:
         down = loader.matrix(self.down)
         inner = loader.buffer("inner", rows, self.width)
 
-        def forward(x: Buffer, out: Buffer) -> None:
+        def forward(x: Buffer, residual: Buffer, out: Buffer) -> None:
             kernels.gated(x, gate_up, self.activation, inner)
             kernels.linear(inner, down, out)
 

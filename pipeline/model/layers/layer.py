@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # A part's kernel calls, once its weights are on a device.
 RunMixer = Callable[[Buffer, Cache, Buffer], None]  # (x, cache, out)
-RunFeedForward = Callable[[Buffer, Buffer], None]  # (x, out)
+RunFeedForward = Callable[[Buffer, Buffer, Buffer], None]  # (x, the residual of which x is the norm, out)
 
 
 class KVState(NamedTuple):

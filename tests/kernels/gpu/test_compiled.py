@@ -26,6 +26,7 @@ QWEN |= {"intermediate_size": 4864, "vocab_size": 151_665}
 @pytest.fixture(autouse=True)
 def _nothing_runs(monkeypatch):
     monkeypatch.setattr(invariance, "prove_matmul", lambda *_: None)
+    monkeypatch.setattr(invariance, "prove_experts", lambda *_: None)
     monkeypatch.setattr(invariance, "prove_attention", lambda *_: None)
 
 

@@ -12,6 +12,7 @@ from pipeline.model.families import MODEL_TYPES
 from pipeline.model.model_config import ModelConfig
 from tests.support.engines import generate, make_engine, opened, request
 from tests.support.families import FAMILIES, after_prefill, logits_of, save_family
+from tests.support.near_ties import RouterMargins
 from tests.support.tiny import model_class
 
 
@@ -23,7 +24,10 @@ def expected_logits(folder, tokens):
 
 
 def assert_matches(folder, tokens, **config):
-    found, expected = logits_of(folder, tokens, **config), expected_logits(folder, tokens)
+    with RouterMargins() as routers:
+        expected = expected_logits(folder, tokens)
+    found, expected = logits_of(folder, tokens, **config)[: routers.first_tie()], expected[: routers.first_tie()]
+    assert len(found) >= 30, "a router's near tie comes before any window has moved far: choose other weights"
     assert (found - expected).abs().max() < 4e-3 * expected.abs().max()  # the KV cache has 16 bits
 
 
