@@ -7,6 +7,7 @@ from math import ceil
 from typing import NamedTuple
 
 from pipeline.model.architecture import Architecture
+from pipeline.model.layers.layer import KVState
 
 
 class Need(NamedTuple):
@@ -20,7 +21,7 @@ def need(model: Architecture, prompts: Sequence[Sequence[int]], lengths: Sequenc
     A prefix that prompts share is computed once. Where no token is sampled, the last layer gives only keys and values.
     """
     heads, layers = model.heads, len(model.layers)
-    windows = [layer.mixer.state.window for layer in model.layers]
+    windows = [layer.mixer.state.window for layer in model.layers if isinstance(layer.mixer.state, KVState)]
     keys_and_values = 2 * heads.kv * heads.size * model.width
     layer = keys_and_values + (2 * heads.query * heads.size + 3 * model.mlp_width) * model.width
     head = model.vocabulary * model.width

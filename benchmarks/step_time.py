@@ -37,8 +37,9 @@ def main() -> None:
     print(
         f"Loading added {(peak - before) / size:.2f} times that at its peak, to {before / 1e6:.0f} MB of libraries.\n"
     )
-    decoder.allocate_cache(most)
-    steps = [plain_step([Piece([100 + i], [i]) for i in range(n)], temperature=0.7, seeds=range(n)) for n in ROWS]
+    groups, pieces = len(model.cache_layout.groups), [Piece([100 + i], [i], state=i) for i in range(most)]
+    decoder.allocate_cache(most * groups, most)
+    steps = [plain_step(pieces[:n], groups=groups, temperature=0.7, seeds=range(n)) for n in ROWS]
     decoder.run(steps[-1])
     watch, gauge = Stopwatch(decoder), Gauge()
     found: list[list[tuple[float, ...]]] = [[] for _ in ROWS]

@@ -17,7 +17,7 @@ from pipeline.model.architecture import Architecture, read_architecture
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.storage import BLOCK_SIZE, Buffer
-from reprise_kernels.interface import Limits, Rows, Step
+from reprise_kernels.interface import KVGroup, Limits, Rows, Step
 from reprise_kernels.steps import Piece, plain_step
 
 TOLERANCE = 0.03  # of the largest value, between two bfloat16 results
@@ -106,10 +106,10 @@ class KernelBench:
         kernels, heads, length = self._kernels, self._model.heads, cached + new
         blocks, rows = -(-length // BLOCK_SIZE), sequences * new
         layers = self._copies(sequences * length * heads.kv * heads.size * 4)
-        cache = kernels.cache(layers, sequences * blocks, heads)
+        cache = kernels.cache([KVGroup(layers, heads)], sequences * blocks)
         values = self._random(rows, (heads.query + 2 * heads.kv) * heads.size)
         qkv, out = self._filled(Rows.TOKENS, values), kernels.buffer(Rows.TOKENS, heads.query * heads.size)
-        paged = cache.values.normal_().view(layers, 2, heads.kv, sequences, -1, heads.size)
+        paged = cache.planes.normal_().view(layers, 2, heads.kv, sequences, -1, heads.size)
         plain = paged[..., :length, :].transpose(2, 3).contiguous()
         queries = values.view(sequences, new, -1, heads.size)[:, :, : heads.query].transpose(1, 2)
         step = plain_step([Piece([0] * new, range(s * blocks, (s + 1) * blocks), cached) for s in range(sequences)], [])
@@ -161,7 +161,7 @@ class KernelBench:
             "top_k and top_p": ({"temperature": 1, "top_k": 50, "top_p": 0.9}, lambda: nucleus(x.topk(50).values)),
         }
         for name, (sampling, theirs) in cases.items():
-            step = plain_step([Piece([0] * rows, range(rows))], None, (), seeds=range(rows), **sampling)
+            step = plain_step([Piece([0] * rows, range(rows))], None, (), 1, seeds=range(rows), **sampling)
             self._row(f"sampler, {name}", f"{rows} x {x.shape[1]}", step, ours, [theirs])
 
 

@@ -67,6 +67,17 @@ class Heads(NamedTuple):
     size: int
 
 
+class KVGroup(NamedTuple):
+    """Layers of one shape that share a block table. A block of the cache holds 16 tokens of any one group."""
+
+    layers: int
+    heads: Heads
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layers * 2 * 2 * self.heads.kv * self.heads.size
+
+
 class DeltaHeads(NamedTuple):
     """The shape of Gated DeltaNet. Value head `h` reads the query and key head `h // (value // key)`."""
 
@@ -196,11 +207,11 @@ class SamplingMetadata(NamedTuple):
 class Step(NamedTuple):
     """One pass through the model: T tokens of S sequences, of which O are sampled from. O may be 0.
 
-    Row `starts[s] + i` has the KV index `n = cached[s] + i` in its sequence, and its key and value are stored in the
-    slot `blocks[s, n // block_size] * block_size + n % block_size`. It attends to the sequence's cached tokens, to its
-    ancestors in this step and to itself, in the order of their positions. A parent comes before its children. Where a
-    row's position equals its KV index, all earlier rows of the sequence are its ancestors, as in a prefill or a
-    drafted path; only a tree has other rows.
+    Row `starts[s] + i` has the KV index `n = cached[s] + i` in its sequence. A layer of group `g` stores its key and
+    value in the slot `blocks[s, g, n // block_size] * block_size + n % block_size`. It attends to the sequence's cached
+    tokens, to its ancestors in this step and to itself, in the order of their positions. A parent comes before its
+    children. Where a row's position equals its KV index, all earlier rows of the sequence are its ancestors, as in a
+    prefill or a drafted path; only a tree has other rows.
     """
 
     tokens: Ints  # [T]
@@ -208,9 +219,9 @@ class Step(NamedTuple):
     parents: Ints  # [T] the parent's row, or -1 for a sequence's first row
     starts: Ints  # [S + 1] every sequence has at least one row
     cached: Ints  # [S]
-    blocks: Ints  # [S, W] entries past a sequence's last block are arbitrary
+    blocks: Ints  # [S, groups, W] entries past a sequence's last block, or before every row's window, are arbitrary
     outputs: Ints  # [O] rows, ascending
-    copies: Ints  # [C, 2] (from, to) KV slots; see `copy_slots`
+    copies: Ints  # [C, 3] (group, from, to) for two KV slots; see `copy_slots`
     sampling: SamplingMetadata
     states: StateSlots = NO_STATE_SLOTS
 
@@ -262,8 +273,12 @@ class Kernels(Protocol):
         With 0, it is all the memory that is free.
         """
 
-    def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
-        """Allocate a 16-bit KV cache. A slot that was never written, or is stale, may hold anything, NaN too."""
+    def cache(self, groups: Sequence[KVGroup], blocks: int) -> Cache:
+        """Allocate a 16-bit KV cache, whose blocks are as large as the largest group needs.
+
+        Its layers are numbered through the groups in order. A slot that was never written, or is stale, may hold
+        anything, NaN too.
+        """
 
     def recurrent_states(self, slots: int, heads: DeltaHeads) -> States:
         """Allocate one layer's state slots, and its room for drafted tokens' inputs."""
@@ -281,7 +296,7 @@ class Kernels(Protocol):
         """Set a buffer's first rows from float32 host values."""
 
     def copy_slots(self, cache: Cache) -> None:
-        """Apply the step's copies in every layer, as if one after another."""
+        """Apply the step's copies, each in every layer of its group, as if one after another."""
 
     def embed(self, matrix: Matrix, scale: float, out: Buffer) -> None:
         """out = matrix[token] * scale. The same matrix may serve as the output head."""

@@ -7,7 +7,7 @@ import hashlib
 import numpy as np
 import torch
 
-from reprise_kernels.interface import Dtype, Heads, Kernels, Limits, Rows
+from reprise_kernels.interface import Dtype, Heads, Kernels, KVGroup, Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
 
 _LONG_CONTEXT = 512
@@ -31,7 +31,7 @@ def probe(kernels: Kernels, dtype: Dtype) -> str:
     mlp = kernels.gated_matrix(weights(width, width), weights(width, width))
     norm, rotary = kernels.table(values(width) + 1), kernels.table(4 * values(LIMITS.context, 2, 32))
     blocks = -(-tokens // kernels.block_size)
-    cache = kernels.cache(1, blocks, heads)
+    cache = kernels.cache([KVGroup(1, heads)], blocks)
     residual = kernels.buffer(Rows.TOKENS, width, float32=True)
     x, y, qkv = (kernels.buffer(Rows.TOKENS, size) for size in (width, width, 2 * width))
     last, logits = kernels.buffer(Rows.OUTPUTS, width), kernels.buffer(Rows.OUTPUTS, vocabulary, float32=True)

@@ -57,9 +57,14 @@ def plain_step(
     pieces: Sequence[Piece],
     outputs: Sequence[int] | None = None,
     copies: Sequence[tuple[int, int]] = (),
+    groups: int = 1,
     **sampling: Any,
 ) -> Step:
-    """A step of these pieces that samples from the given rows, or from all."""
+    """A step of these pieces that samples from the given rows, or from all.
+
+    With several KV groups, group `g` has the cache's block `b * groups + g` for a piece's block `b`. The copies are
+    between slots of the first group.
+    """
     positions: list[int] = []
     parents: list[int] = []
     blocks = np.zeros((len(pieces), max(len(piece.blocks) for piece in pieces)), np.int32)
@@ -76,9 +81,9 @@ def plain_step(
         parents=np.array(parents, np.int32),
         starts=np.cumsum([0, *(len(piece.tokens) for piece in pieces)], dtype=np.int32),
         cached=np.array([piece.cached for piece in pieces], np.int32),
-        blocks=blocks,
+        blocks=blocks[:, None] * groups + np.arange(groups, dtype=np.int32)[:, None],
         outputs=rows,
-        copies=np.array(copies, np.int32).reshape(-1, 2),
+        copies=np.array([(0, *copy) for copy in copies], np.int32).reshape(-1, 3),
         sampling=plain_sampling(len(rows), **sampling),
         states=_state_slots(pieces),
     )

@@ -25,8 +25,7 @@ from pipeline.engine.scheduler import RequestState, SchedulerOutput
 from pipeline.engine.sequences import Sequences
 from pipeline.engine.speculation.spec_decoder import SpecDecoder
 from pipeline.model.tokenizer import Tokenizer
-from reprise_kernels.interface import SamplerOutput, Step
-from reprise_kernels.steps import plain_sampling
+from reprise_kernels.interface import SamplerOutput
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -138,7 +137,7 @@ class _ForcingRunner(ModelRunner):
         if not differing:
             return output
         sampled = SamplerOutput._make(array.copy() for array in output.sampler_output)
-        logits, sampling = self._unedited_logits(output.step), output.step.sampling
+        logits, sampling = self.decoder.unedited_logits(output.step).cpu(), output.step.sampling
         for forced, position, row in differing:
             token = int(forced.tokens[position])
             lost_by = margin(logits[row], sampling, row, token)
@@ -164,9 +163,3 @@ class _ForcingRunner(ModelRunner):
             drawn = output.sampler_output.tokens[first_row : first_row + len(forced)]
             for k in np.flatnonzero((drawn != forced) & (drawn >= 0)).tolist():  # a negative one is an error's code
                 yield self._drafter.by_seq_id[seq_id], self._drafter.output_length(seq_id) + k, first_row + k
-
-    def _unedited_logits(self, step: Step) -> Tensor:
-        """A sampler may overwrite rows that have edits or masks. The step is then run again without them."""
-        if len(step.sampling.edit_tokens) or len(step.sampling.masks):
-            self.decoder.run(step._replace(copies=step.copies[:0], sampling=plain_sampling(len(step.outputs))))
-        return self.decoder.logits().cpu()

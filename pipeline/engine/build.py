@@ -8,7 +8,8 @@ from drafters.model import ModelDrafter
 from drafters.protocol import Drafter, DrafterError
 from pipeline.engine.engine import Engine
 from pipeline.engine.engine_config import EngineConfig
-from pipeline.engine.kv.block_manager import BlockManager
+from pipeline.engine.kv.block_manager import BlockManager, CacheShape
+from pipeline.engine.kv.memory_budget import cache_shapes, check_model_fits
 from pipeline.engine.model_runner import ModelRunner
 from pipeline.engine.request import Request
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
@@ -34,7 +35,6 @@ from reprise_kernels.devices import open_kernels, resolve_device
 from reprise_kernels.interface import DeviceError, Limits
 from reprise_kernels.system import usable_cores
 
-_GIB = 2**30
 _DEFAULT_LIMITS = {"cpu": (128, 512), "cuda": (256, 8192)}  # sequences, and tokens in a step
 _DRAFT_ROWS = 768  # each has a row of logits, so they are bounded apart from the step's tokens
 
@@ -85,8 +85,7 @@ def assemble(
     kernels = decoder.kernels
     description = (
         f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.dtype} weights; "
-        f"KV cache of {runner.block_manager.pool.size * kernels.block_size:,} tokens; "
-        f"up to {limits.sequences} sequences"
+        f"{_describe_cache(runner.block_manager.shape)}; up to {limits.sequences} sequences"
     )
     return Engine(runner, spec_decoder, compiler, tokenizer, proof, description)
 
@@ -111,37 +110,25 @@ def _prove(checkpoint: Checkpoint, device: str, threads: int) -> str:
 
 def _load(checkpoint: Checkpoint, weights: Weights, device: str, limits: Limits, threads: int) -> Decoder:
     kernels = open_kernels(device, checkpoint.dtype, limits, threads)
-    needed, free = checkpoint.architecture.weight_bytes, kernels.cache_budget(0)
-    if needed > free:
-        raise UsageError(
-            f"{checkpoint.name} needs {needed / _GIB:.1f} GiB for its weights, and the {device} device has "
-            f"{max(free, 0) / _GIB:.1f} GiB free. Choose a smaller model, or a device with more memory."
-        )
+    check_model_fits(checkpoint, kernels, device)
     return Decoder(checkpoint.architecture, weights, checkpoint.dtype, kernels)
 
 
 def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> list[ModelRunner]:
-    """Divide the KV memory so that the target and any draft model hold the same number of tokens."""
-    kernels, size = decoders[0].kernels, decoders[0].kernels.block_size
-    block_bytes = size * sum(decoder.model.kv_bytes for decoder in decoders)
-    free = kernels.cache_budget(0)
-    budget = min(kernels.cache_budget(decoders[0].model.weight_bytes), free) * share  # the two readings may differ
-    if engine.kv_cache_gb is not None:
-        budget = engine.kv_cache_gb * _GIB
-    if not block_bytes <= budget <= free:
-        raise UsageError(
-            f"The KV cache cannot be {budget / _GIB:.3g} GiB: one block takes {block_bytes / _GIB:.3g} GiB, and "
-            f"{max(free, 0) / _GIB:.3g} GiB is free beside the model. Change engine.kv_cache_gb, or the model."
-        )
-    limits = kernels.limits
-    full_batch_blocks = limits.sequences * (limits.context // size + 2)
-    blocks = min(int(budget // block_bytes), 2 * full_batch_blocks)  # at most as much again for the prefix cache
+    kernels = decoders[0].kernels
+    shapes = cache_shapes([decoder.model for decoder in decoders], kernels, engine.kv_cache_gb, share)
     runners = []
-    for decoder in decoders:
-        decoder.allocate_cache(blocks)
-        sequences = Sequences(limits.sequences, decoder.model.max_context, decoder.model.vocabulary)
-        runners.append(ModelRunner(decoder, BlockManager(sequences, blocks, size, prefix_cache=engine.prefix_cache)))
+    for decoder, shape in zip(decoders, shapes, strict=True):
+        decoder.allocate_cache(shape.blocks, shape.slots)
+        sequences = Sequences(kernels.limits.sequences, decoder.model.max_context, decoder.model.vocabulary)
+        runners.append(ModelRunner(decoder, BlockManager(sequences, shape, prefix_cache=engine.prefix_cache)))
     return runners
+
+
+def _describe_cache(shape: CacheShape) -> str:
+    tokens = f"KV cache of {shape.blocks // len(shape.windows) * shape.block_size:,} tokens"
+    windows = ", and more past a window" if any(shape.windows) else ""
+    return tokens + windows + (f"; {shape.slots:,} recurrent states" if shape.slots else "")
 
 
 def _throwaway_drafter(config: DrafterConfig) -> Drafter | None:

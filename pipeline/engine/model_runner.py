@@ -91,8 +91,8 @@ class ModelRunner:
             mask_rows=grammar.mask_rows,
             masks=grammar.masks,
         )
-        blocks = manager.block_tables[scheduled.seq_ids, : manager.num_blocks[scheduled.seq_ids].max()]
-        step = Step(tokens, positions, parents, starts, cached, blocks, outputs, manager.take_copies(), sampling)
+        blocks, copies, states = manager.begin_step(scheduled.seq_ids, scheduled.counts, starts)
+        step = Step(tokens, positions, parents, starts, cached, blocks, outputs, copies, sampling, states)
         return ModelRunnerOutput(step, self.decoder.run(step), output_starts, grammar.drafts, grammar.errors)
 
     def _logit_edits(

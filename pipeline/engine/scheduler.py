@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection, Container, Hashable
 from dataclasses import dataclass
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.engine.kv.block_manager import BlockManager, CachedPrefix
+from pipeline.engine.kv.block_manager import BlockManager, CachedPrefix, PendingPrefix
 from pipeline.engine.request import EngineStats, Request
 from pipeline.engine.sampling.compiled_params import CompiledParams
 from pipeline.errors import JobError
@@ -63,18 +64,18 @@ class Scheduler:
         self.started: dict[int, RequestState] = {}  # running or preempted, by seq_id
         self._block_manager, self._sequences = block_manager, block_manager.sequences
         self._step_tokens, self._on_start, self._counters = step_tokens, on_start, counters
-        self._running = np.empty(0, np.int32)  # seq_ids, oldest first, so only the last ones can be in their prefill
+        self._running = np.empty(0, np.int32)  # seq_ids, oldest first
         self._preempted: deque[RequestState] = deque()
         self._free_ids = list(reversed(range(self._sequences.capacity)))
 
     def schedule(self) -> SchedulerOutput:
-        self._grow_or_preempt()
+        chunks = self._reserve_or_preempt()
         if self._preempted or (self.waiting and self._free_ids):
-            self._admit(self._step_tokens - int(self._uncomputed().sum()))
-        uncomputed = self._uncomputed()
-        counts = grant_in_order(uncomputed, self._step_tokens)
+            self._admit(self._step_tokens - int(chunks.sum()))
+            chunks = self._block_manager.reserve(self._running)
+        counts = grant_in_order(chunks, self._step_tokens)
         taken = np.count_nonzero(counts)
-        return SchedulerOutput(self._running[:taken], counts[:taken], (counts == uncomputed)[:taken])
+        return SchedulerOutput(self._running[:taken], counts[:taken], (counts == self._uncomputed())[:taken])
 
     def finish(self, seq_id: int) -> None:
         state = self.started.pop(seq_id)
@@ -94,12 +95,12 @@ class Scheduler:
     def _uncomputed(self) -> np.ndarray:
         return (self._sequences.length - self._block_manager.computed)[self._running]
 
-    def _grow_or_preempt(self) -> None:
-        """Preempt the youngest sequences until the others have blocks for their tokens."""
+    def _reserve_or_preempt(self) -> np.ndarray:
+        """Preempt the youngest sequences until the others have blocks. Returns how many tokens each can compute."""
         while True:
-            lengths = self._sequences.length[self._running]
-            if (self._block_manager.grow(self._running, lengths) >= lengths).all():
-                return
+            chunks = self._block_manager.reserve(self._running)
+            if chunks.all():
+                return chunks
             youngest, self._running = int(self._running[-1]), self._running[:-1]
             self._block_manager.release(youngest)
             self._preempted.appendleft(self.started[youngest])
@@ -113,9 +114,10 @@ class Scheduler:
             state = queue[0]
             is_new = state.seq_id == _NOT_STARTED
             tokens = state.prompt if is_new else self._sequences.all_tokens(state.seq_id)
-            prefix = self._block_manager.find_prefix(tokens)
-            if is_new and self._should_defer(state, prefix):
-                state.waits_for = self.started[prefix.pending_seq_id]
+            prefix, pending = self._block_manager.find_prefix(tokens)
+            if is_new and self._should_defer(state, prefix, pending):
+                self._block_manager.expect_branch(pending)
+                state.waits_for = self.started[pending.seq_id]
                 deferred.append(queue.popleft())
                 continue
             if not self._fits(prefix, len(tokens)):
@@ -132,28 +134,28 @@ class Scheduler:
             token_budget -= len(tokens) - prefix.length
         self.waiting.extendleft(reversed(deferred))
 
-    def _should_defer(self, state: RequestState, prefix: CachedPrefix) -> bool:
+    def _should_defer(self, state: RequestState, prefix: CachedPrefix, pending: PendingPrefix) -> bool:
         """Whether to wait for another sequence's prefill, and share it.
 
         It pays for a block or more, and for the whole prompt. That other sequence may finish in its first step, and
         its partial block is then lost. So a request waits for less than a block behind one sequence only: otherwise
         children of one token each would run one at a time.
         """
-        gain = prefix.pending_length - prefix.length
+        gain = pending.length - prefix.length
         if gain <= 0:
             return False
         if gain >= self._block_manager.block_size and self._block_manager.prefix_cache:
             return True
-        whole_prompt = prefix.pending_length == len(state.prompt) - 1
-        return whole_prompt and state.waits_for in (None, self.started[prefix.pending_seq_id])
+        whole_prompt = pending.length == len(state.prompt) - 1
+        return whole_prompt and state.waits_for in (None, self.started[pending.seq_id])
 
     def _fits(self, prefix: CachedPrefix, length: int) -> bool:
         """A spare block for each running sequence keeps a new one from being preempted at once."""
         manager = self._block_manager
-        if manager.blocks_for(length) > manager.pool.size:
+        if length > manager.max_length:
+            short = ceil(100 * (manager.peak_blocks(length) / manager.pool.size - 1))
             raise JobError(
-                f"A sequence of {length} tokens does not fit in the KV cache, which holds "
-                f"{manager.pool.size * manager.block_size}. "
-                "Raise engine.kv_cache_gb, and run the job again to resume it."
+                f"A sequence of {length} tokens does not fit in the KV cache, which holds {manager.max_length}. "
+                f"Raise engine.kv_cache_gb by {short}% or more, and run the job again to resume it."
             )
-        return manager.blocks_needed(prefix, length) + len(self._running) <= manager.pool.free
+        return manager.has_room(prefix, length, spare_blocks=len(self._running))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pipeline.errors import UsageError
+from pipeline.model.cache_layout import CacheLayout, lay_out
 from pipeline.model.families import MODEL_TYPES, find_family
 from pipeline.model.layers.layer import Layer
 from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
@@ -57,14 +59,17 @@ class Architecture:
 
     @property
     def heads(self) -> Heads:
-        """One KV cache serves all layers, so they must agree."""
-        (heads,) = {layer.mixer.state.heads for layer in self.layers}
-        return heads
+        """Of the first attention layer."""
+        return self.cache_layout.groups[0].heads
+
+    @cached_property
+    def cache_layout(self) -> CacheLayout:
+        return lay_out([layer.mixer.state for layer in self.layers])
 
     @property
     def kv_bytes(self) -> int:
-        """For one token."""
-        return sum(layer.mixer.state.token_bytes for layer in self.layers)
+        """For one token, while every layer holds it."""
+        return len(self.cache_layout.groups) * self.cache_layout.token_bytes
 
     @property
     def weight_bytes(self) -> int:

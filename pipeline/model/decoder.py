@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from pipeline.model.architecture import Architecture
-from pipeline.model.layers.layer import Layer
+from pipeline.model.layers.layer import Layer, RecurrentState
 from pipeline.model.loader import Loader
 from pipeline.model.weights import Weights
-from reprise_kernels.interface import Buffer, Cache, Dtype, Kernels, Rows, SamplerOutput, Step
+from reprise_kernels.interface import NO_STATE_SLOTS, Buffer, Cache, Dtype, Kernels, Rows, SamplerOutput, Step
 
 
 class _LoadedLayer:
     """A `Layer` on a device. Its output projection and its feed-forward run on `rows`."""
 
-    def __init__(self, layer: Layer, loader: Loader, index: int, rows: Rows) -> None:
+    def __init__(self, layer: Layer, loader: Loader, cache_layer: int, rows: Rows) -> None:
         self.mixer_norm = loader.norm(layer.mixer_norm)
-        self.mixer = layer.mixer.load(loader, index)
+        self.mixer = layer.mixer.load(loader, cache_layer)
+        self.cache: Cache = None  # where its mixer keeps its state
         self.mixed = loader.buffer("mixed", Rows.TOKENS, layer.mixer.output.inputs)
         self.output_input = loader.buffer("mixed", rows, layer.mixer.output.inputs)  # `mixed`, or its sampled rows
         self.output = loader.matrix(layer.mixer.output)
@@ -50,7 +51,8 @@ class Decoder:
         self._layers = []
         for index, layer in enumerate(model.layers):
             rows = Rows.OUTPUTS if index == len(model.layers) - 1 else Rows.TOKENS
-            self._layers.append(_LoadedLayer(layer, replace(loader, prefix=model.layer_prefix(index)), index, rows))
+            prefixed = replace(loader, prefix=model.layer_prefix(index))
+            self._layers.append(_LoadedLayer(layer, prefixed, model.cache_layout.cache_layers[index], rows))
         # The head is linear, so dividing its input divides the logits, and the norm's weight is in float32.
         self._final_norm = loader.norm(model.final_norm, model.logits_divisor)
         self._all, self._sampled = self._stream(Rows.TOKENS), self._stream(Rows.OUTPUTS)
@@ -61,8 +63,14 @@ class Decoder:
         width, buffer = self.model.width, self.kernels.buffer
         return _Stream(buffer(rows, width, float32=True), buffer(rows, width), buffer(rows, width))
 
-    def allocate_cache(self, blocks: int) -> None:
-        self._cache = self.kernels.cache(len(self._layers), blocks, self.model.heads)
+    def allocate_cache(self, blocks: int, slots: int = 1) -> None:
+        """So many KV blocks, for all groups together, and so many slots in each recurrent layer."""
+        self._cache = self.kernels.cache(self.model.cache_layout.groups, blocks)
+        for layer, loaded in zip(self.model.layers, self._layers, strict=True):
+            if isinstance(state := layer.mixer.state, RecurrentState):
+                loaded.cache = self.kernels.recurrent_states(slots, state.heads)
+            else:
+                loaded.cache = self._cache
 
     def run(self, step: Step) -> SamplerOutput:
         return self.kernels.run(step, self._forward)
@@ -75,6 +83,12 @@ class Decoder:
         """Of the last step's output rows. Those with edits or masks may have been overwritten."""
         return self.kernels.read(self._logits)
 
+    def unedited_logits(self, step: Step) -> Tensor:
+        """Of the last step, which is given. Only the head is run again: a recurrent state cannot take a step twice."""
+        if len(step.sampling.edit_tokens) or len(step.sampling.masks):
+            self.kernels.run(step._replace(states=NO_STATE_SLOTS), self._project)
+        return self.logits()
+
     def _forward(self) -> None:
         kernels, eps, x = self.kernels, self.model.eps, self._all
         kernels.copy_slots(self._cache)
@@ -82,7 +96,7 @@ class Decoder:
         delta = delta_norm = None
         for layer in self._layers:
             kernels.add_norm(x.residual, delta, delta_norm, layer.mixer_norm, eps, x.normed)
-            layer.mixer(x.normed, self._cache, layer.mixed)
+            layer.mixer(x.normed, layer.cache, layer.mixed)
             if layer is self._layers[-1]:  # no mixer follows, so only the sampled rows go on
                 kernels.take(x.residual, self._sampled.residual)
                 kernels.take(layer.mixed, layer.output_input)
@@ -92,5 +106,8 @@ class Decoder:
             layer.feed_forward(x.normed, x.residual, x.delta)
             delta, delta_norm = x.delta, layer.post_feed_forward_norm
         kernels.add_norm(x.residual, delta, delta_norm, self._final_norm, eps, x.normed)
-        kernels.linear(x.normed, self._head, self._logits)
+        self._project()
         kernels.sample(self._logits)
+
+    def _project(self) -> None:
+        self.kernels.linear(self._sampled.normed, self._head, self._logits)

@@ -26,10 +26,12 @@ def opened(name, max_context=None):
 
 
 def make_engine(name, drafter=None, *, kv_blocks=None, max_context=None, max_draft=8, adaptive=False, **engine):
-    """`drafter` is a config, or a drafter itself. `kv_blocks` counts blocks of 16 tokens."""
+    """`drafter` is a config, or a drafter itself. `kv_blocks` counts blocks of 16 tokens, in every layer."""
     checkpoint, tokenizer = opened(name, max_context)
     if kv_blocks:
-        engine["kv_cache_gb"] = kv_blocks * 16 * checkpoint.architecture.kv_bytes / 2**30
+        model = checkpoint.architecture
+        blocks, slot = kv_blocks * 16 * model.kv_bytes, model.cache_layout.slot_bytes
+        engine["kv_cache_gb"] = (blocks + (slot and max(blocks, 2 * slot))) / 2**30
     config = EngineConfig(**{"device": "cpu", "threads": 1, "max_sequences": 16} | engine)
     if drafter is None or isinstance(drafter, DrafterConfig):
         return load_engine(checkpoint, tokenizer, config, drafter or DrafterConfig())

@@ -113,8 +113,9 @@ def after_prefill(folder, tokens, device="cpu", **config):
     kernels = open_kernels(device, checkpoint.dtype, limits, 2)
     decoder = Decoder(checkpoint.architecture, reader(weight_files(checkpoint.folder)), checkpoint.dtype, kernels)
     blocks = -(-len(tokens) // kernels.block_size)
-    decoder.allocate_cache(blocks)
-    decoder.run(plain_step([Piece(tokens, range(blocks))]))
+    groups = len(checkpoint.architecture.cache_layout.groups)
+    decoder.allocate_cache(blocks * groups)
+    decoder.run(plain_step([Piece(tokens, range(blocks))], groups=groups))
     return decoder
 
 

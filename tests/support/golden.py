@@ -9,7 +9,7 @@ import torch
 
 from reprise_kernels.cpu.backend import CpuKernels
 from reprise_kernels.cpu.gumbel import noise
-from reprise_kernels.interface import Heads, Limits, Rows
+from reprise_kernels.interface import Heads, KVGroup, Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
 from tests.support.engines import generate, make_engine, request
 from tests.support.families import logits_of
@@ -30,7 +30,8 @@ def through_the_cache(values):
     """What attention gives back for each row of 64 values, when it is all that there is to attend to."""
     rows = len(values)
     kernels = CpuKernels(Limits(rows, rows, rows, 16), threads=1)
-    cache, qkv, out = kernels.cache(1, rows, Heads(1, 1, 64)), *(kernels.buffer(Rows.TOKENS, n) for n in (192, 64))
+    cache = kernels.cache([KVGroup(1, Heads(1, 1, 64))], rows)
+    qkv, out = (kernels.buffer(Rows.TOKENS, n) for n in (192, 64))
 
     def forward():
         kernels.rotate_store(qkv, cache, 0, None, None, 0)

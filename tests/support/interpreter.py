@@ -199,7 +199,8 @@ class InterpretedGpu(Gpu):
 
     def _interpret(self, kernel, programs, named):
         tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
-        _builder.bounds = np.array([(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors], np.uint64)
+        ends = [x.data_ptr() + (1 + np.dot(np.subtract(x.shape, 1), x.stride())) * x.itemsize for x in tensors]
+        _builder.bounds = np.array([(x.data_ptr(), end) for x, end in zip(tensors, ends, strict=True)], np.uint64)
         _builder.rule = tensor_core.HOPPER if self.chip.architecture >= 90 else tensor_core.AMPERE
         _builder.set_grid_dim(programs, 1, 1)
         function = _rewritten(kernel.fn)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from reprise_kernels import reference
-from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, Heads, Limits, QkvOptions, Rows
+from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, Heads, KVGroup, Limits, QkvOptions, Rows
 from reprise_kernels.steps import Piece, plain_step
 
 LIMITS = Limits(tokens=256, outputs=256, sequences=8, context=1024)
@@ -43,7 +43,7 @@ class Layer:
         self.angles = torch.stack([angles.cos(), angles.sin()], 1)
         self.norms = (noise(2, heads.size) / 8 + 1, noise(3, heads.size) / 8 + 1) if norms else None
         self.blocks = list(range(-(-places // kernels.block_size)))
-        self.cache = kernels.cache(2, len(self.blocks), heads)
+        self.cache = kernels.cache([KVGroup(2, heads)], len(self.blocks))
         self.qkv = kernels.buffer(Rows.TOKENS, self.width)
         self.out = kernels.buffer(Rows.TOKENS, heads.query * heads.size)
         self.rotary = kernels.table(self.angles) if pairs != 0 else None
@@ -245,6 +245,35 @@ class KernelSuite:
             assert same_bits(tree[path], plain[29:-1]), leaf
         copies = [(29 + node, 29 + depth) for depth, node in enumerate(path) if node != depth]
         assert same_bits(layer.run(nodes[-1:], Piece([0], blocks, 29 + len(path)), copies=copies), plain[-1:])
+
+    @pytest.mark.parametrize("other", [Heads(2, 1, 16), Heads(2, 1, 40)], ids=["one-size", "two-sizes"])
+    def test_groups_share_one_pool_of_blocks_and_have_the_bits_of_caches_of_their_own(self, kernels, other):
+        layers, parents = [Layer(kernels, Heads(4, 2, 16), places=32), Layer(kernels, other, places=32)], [-1, 0, 0]
+        inputs = [noise(seed, 22, layer.width) for seed, layer in enumerate(layers)]
+        path = [*range(19), 20, 21]  # the second of two drafted tokens is accepted
+        expected = []
+        for layer, rows in zip(layers, inputs, strict=True):
+            layer.cache = kernels.cache([KVGroup(2, layer.heads)], 2)
+            expected.append(layer.run(rows[path], Piece([0] * 21, [0, 1]))[-1:])
+        cache = kernels.cache([KVGroup(3, layers[0].heads), KVGroup(2, other)], 4)
+
+        def forward():
+            kernels.copy_slots(cache)
+            for layer, index in zip(layers, (2, 4), strict=True):
+                kernels.rotate_store(layer.qkv, cache, index, layer.rotary, None, 1e-5)
+            for layer, index in zip(layers, (2, 4), strict=True):
+                kernels.attend(layer.qkv, cache, index, 0.2, 0, layer.out)
+
+        def run(rows, piece, copies):
+            for layer, values in zip(layers, inputs, strict=True):
+                kernels.write(layer.qkv, values[rows])
+            kernels.run(plain_step([piece], [], groups=2)._replace(copies=np.int32(copies).reshape(-1, 3)), forward)
+
+        run(slice(18), Piece([0] * 18, [0, 1]), [])
+        run(slice(18, 21), Piece([0] * 3, [0, 1], 18, parents), [])
+        run(slice(21, 22), Piece([0], [0, 1], 20), [(0, 2 * 16 + 4, 2 * 16 + 3), (1, 3 * 16 + 4, 3 * 16 + 3)])
+        for layer, wanted in zip(layers, expected, strict=True):
+            assert same_bits(kernels.read(layer.out), wanted)
 
     @pytest.mark.parametrize("vocabulary", [5, 333, 2100])
     def test_mixed_draws_match_the_reference(self, kernels, vocabulary):

@@ -50,6 +50,9 @@ class Attention(NamedTuple):
     qkv: F32
     stride: int
     layer: U16
+    block_stride: int
+    kv_group: int  # of the layer
+    kv_groups: int  # of the cache
     group: int  # query heads for each KV head
     kv_heads: int
     size: int
@@ -90,6 +93,11 @@ def _offset(task: Any, row: int, kv_index: int) -> int:
 
 
 @inlined
+def _block_table(op: Any, step: Any, sequence: int) -> I32:
+    return at(step.blocks, (sequence * op.kv_groups + op.kv_group) * step.blocks_stride)
+
+
+@inlined
 def _update_maxima(task: Any, index: int) -> None:
     strip = at(task.scores, index * task.rows * BLOCK)
     for i in range(0, task.rows * LANES, LANES):
@@ -101,10 +109,7 @@ def _plan_prefetch(op: Any, step: Any, number: int, task: Any, first: int, stop:
     """Have the blocks [first, stop) prefetch the last pages of the task `number`: its first may well be cached."""
     chunk = at(step.chunks, 3 * min(number // op.kv_heads, step.counts[Count.CHUNKS.value] - 1))
     last = (chunk[1] + chunk[2] + step.cached[chunk[0]] - step.starts[chunk[0]] - 1) // BLOCK
-    blocks, pages = (
-        at(step.blocks, chunk[0] * step.blocks_stride),
-        at(op.layer, number % op.kv_heads * 2 * op.padded * BLOCK),
-    )
+    blocks, pages = _block_table(op, step, chunk[0]), at(op.layer, number % op.kv_heads * 2 * op.padded * BLOCK)
     for index in range(first // STREAMS * STREAMS, stop + STREAMS):
         task.next_pages[index] = address_of(
             at(pages, blocks[min(max(index + last + 1 - stop, 0), last)] * task.block_stride)
@@ -187,9 +192,9 @@ def attend(arguments: Any, view: Any, number: int, scratch: F32) -> None:
     maxima, scores = at(sums, rows * LANES), at(sums, 2 * rows * LANES)
     next_pages = retyped(at(scores, rows * (stop // BLOCK + 1) * BLOCK), np.int64)
     branch = retyped(at(next_pages, stop // BLOCK + 2 * STREAMS), np.int32)
-    blocks = at(step.blocks, sequence * step.blocks_stride)
+    blocks = _block_table(op, step, sequence)
     task = _Task(
-        at(op.layer, head * page), blocks, op.kv_heads * page, op.padded, rows, scores, maxima, weighted, next_pages
+        at(op.layer, head * page), blocks, op.block_stride, op.padded, rows, scores, maxima, weighted, next_pages
     )
 
     # Every token sees the KV indices [shared_first, shared_stop), and has them in logical order.

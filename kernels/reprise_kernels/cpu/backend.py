@@ -18,7 +18,7 @@ from reprise_kernels.cpu import attention, kv, matmul, rowwise, sampler
 from reprise_kernels.cpu.gumbel import GROUP
 from reprise_kernels.cpu.program import ALL, Count, Program, Team
 from reprise_kernels.cpu.simd import LANES
-from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack, round_up, table, zeros
+from reprise_kernels.cpu.storage import Activations, Arena, Cache, Packed, new_cache, pack, round_up, table, zeros
 from reprise_kernels.interface import (
     MAX_ALTERNATIVES,
     PLAIN_QKV,
@@ -26,7 +26,7 @@ from reprise_kernels.interface import (
     DeltaHeads,
     DeltaWeights,
     ExpertWeights,
-    Heads,
+    KVGroup,
     Limits,
     Mixture,
     QkvOptions,
@@ -48,24 +48,21 @@ _SMALL_CACHE_BYTES = 3 << 29
 
 @compiled
 def _plan(
-    starts: np.ndarray,
-    cached: np.ndarray,
-    blocks: np.ndarray,
-    threads: int,
-    slot_mapping: np.ndarray,
-    chunks: np.ndarray,
-) -> int:
-    """Find each row's KV slot, and divide the rows into attention's chunks, enough for every thread. Counts them."""
+    starts: np.ndarray, cached: np.ndarray, blocks: np.ndarray, threads: int, chunks: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """Find each row's KV slots, and divide the rows into attention's chunks, enough for every thread. Counts them."""
+    slot_mapping = np.empty((blocks.shape[1], starts[-1]), np.int64)
     count, size = 0, min((starts[-1] + threads - 1) // threads, attention.CHUNK)
     for sequence in range(len(cached)):
         first, stop = starts[sequence], starts[sequence + 1]
         for row in range(first, stop):
-            kv_index = cached[sequence] + row - first
-            slot_mapping[row] = blocks[sequence, kv_index // kv.BLOCK] * kv.BLOCK + kv_index % kv.BLOCK
+            index, offset = divmod(cached[sequence] + row - first, kv.BLOCK)
+            for group in range(blocks.shape[1]):
+                slot_mapping[group, row] = blocks[sequence, group, index] * kv.BLOCK + offset
             if (row - first) % size == 0:
                 chunks[count, 0], chunks[count, 1], chunks[count, 2] = sequence, row, min(size, stop - row)
                 count += 1
-    return count
+    return slot_mapping, count
 
 
 def _delta_net() -> ModuleType:
@@ -88,7 +85,6 @@ class CpuKernels:
         self._recording = Program()
         self._recurrent = False
         self._counts = np.zeros(len(Count), np.int64)
-        self._slot_mapping = np.zeros(limits.tokens, np.int64)
         self._chunks = np.zeros((limits.tokens, 3), np.int32)
         one, several = (limits.outputs,), (limits.outputs, MAX_ALTERNATIVES)
         self._sampler_output = SamplerOutput(
@@ -132,9 +128,8 @@ class CpuKernels:
         free = usable_memory(psutil.virtual_memory().available)
         return min(free // 2, max(_SMALL_CACHE_BYTES, 2 * weight_bytes)) if weight_bytes else free
 
-    def cache(self, layers: int, blocks: int, heads: Heads) -> Pages:
-        padded = round_up(heads.size, LANES)
-        return Pages(zeros((layers, blocks, heads.kv, 2 * padded * kv.BLOCK), np.uint16), heads, padded)
+    def cache(self, groups: Sequence[KVGroup], blocks: int) -> Cache:
+        return new_cache(groups, blocks)
 
     def recurrent_states(self, slots: int, heads: DeltaHeads) -> States:
         return _delta_net().new_states(slots, heads, self.limits)
@@ -147,13 +142,13 @@ class CpuKernels:
             forward()
             self._programs[forward] = self._recording
         step, drawn = step._replace(blocks=np.ascontiguousarray(step.blocks)), len(step.outputs)
-        chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._slot_mapping, self._chunks)
+        slot_mapping, chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._chunks)
         walks = plan_walks(step) if self._recurrent else NO_WALKS
         self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies), walks.replays, walks.sequences
         # In the order of a View's fields. A step's last fields are `sampling` and `states`.
         given = [np.ascontiguousarray(array) for array in (walks.starts, walks.visits, *step[:-2], *step.sampling)]
-        arrays: tuple[Any, ...] = (self._counts, self._chunks, self._slot_mapping, *given, *self._sampler_output)
-        self._team.run(self._programs[forward], arrays, step.blocks.shape[1])
+        arrays: tuple[Any, ...] = (self._counts, self._chunks, slot_mapping, *given, *self._sampler_output)
+        self._team.run(self._programs[forward], arrays, step.blocks.shape[2])
         return SamplerOutput._make([array[:drawn] for array in self._sampler_output])
 
     def read(self, buffer: Activations) -> Tensor:
@@ -162,9 +157,9 @@ class CpuKernels:
     def write(self, buffer: Activations, values: Tensor) -> None:
         buffer.data[: len(values), : buffer.width] = values.numpy()
 
-    def copy_slots(self, cache: Pages) -> None:
-        arguments = kv.Copy(cache.data, cache.data[0].size, cache.heads.kv, cache.padded)
-        self._recording.add(kv.copy_slots, arguments, Count.COPIES, ALL, across=len(cache.data))
+    def copy_slots(self, cache: Cache) -> None:
+        arguments = kv.Copy(cache.memory, cache.groups, cache.planes)
+        self._recording.add(kv.copy_slots, arguments, Count.COPIES, ALL, across=cache.planes)
 
     def embed(self, matrix: Packed, scale: float, out: Activations) -> None:
         arguments = matmul.Lookup(
@@ -217,23 +212,26 @@ class CpuKernels:
     def rotate_store(
         self,
         qkv: Activations,
-        cache: Pages,
+        cache: Cache,
         layer: int,
         rotary: np.ndarray | None,
         norms: tuple[np.ndarray, np.ndarray] | None,
         eps: float,
         options: QkvOptions = PLAIN_QKV,
     ) -> None:
-        heads, pairs = cache.heads, 0 if rotary is None else rotary.shape[2]
+        pages = cache.layers[layer]
+        heads, pairs = pages.heads, 0 if rotary is None else rotary.shape[2]
         arguments = kv.Store(
             qkv=qkv.data,
             stride=qkv.stride,
-            layer=cache.data[layer],
+            layer=pages.data,
+            block_stride=pages.block_stride,
+            kv_group=pages.group,
             query_heads=heads.query,
             kv_heads=0 if options.parts == "q" else heads.kv,
             to_value=heads.kv * heads.size if options.parts == "qkv" else 0,
             size=heads.size,
-            padded=cache.padded,
+            padded=pages.padded,
             rotary=0 if rotary is None else rotary,
             pairs=pairs,
             to_partner=heads.size // 2 if options.pairs_halves else pairs,
@@ -251,22 +249,26 @@ class CpuKernels:
     def attend(
         self,
         qkv: Activations,
-        cache: Pages,
+        cache: Cache,
         layer: int,
         scale: float,
         window: int,
         out: Activations,
         sinks: np.ndarray | None = None,
     ) -> None:
-        heads, limits = cache.heads, self.limits
+        pages, limits = cache.layers[layer], self.limits
+        heads = pages.heads
         arguments = attention.Attention(
             qkv=qkv.data,
             stride=qkv.stride,
-            layer=cache.data[layer],
+            layer=pages.data,
+            block_stride=pages.block_stride,
+            kv_group=pages.group,
+            kv_groups=len(cache.groups),
             group=heads.query // heads.kv,
             kv_heads=heads.kv,
             size=heads.size,
-            padded=cache.padded,
+            padded=pages.padded,
             scale=float(scale),
             window=window or ALL,
             has_sinks=sinks is not None,
@@ -275,7 +277,7 @@ class CpuKernels:
             out_stride=out.stride,
         )
         # A tree's KV indices can pass the context's end, though its positions cannot.
-        scratch = attention.scratch_floats(arguments.group, cache.padded, limits.context + limits.tokens, limits.tokens)
+        scratch = attention.scratch_floats(arguments.group, pages.padded, limits.context + limits.tokens, limits.tokens)
         self._recording.add(attention.attend, arguments, Count.CHUNKS, 1, heads.kv, scratch)
 
     def sigmoid_gate(self, gate: Activations, x: Activations) -> None:

@@ -15,14 +15,14 @@ from reprise_kernels.compiling import inlined
 from reprise_kernels.cpu.halves import store_float16
 from reprise_kernels.cpu.program import Count, kernel
 from reprise_kernels.cpu.rowwise import inverse_rms, rms_norm
-from reprise_kernels.cpu.simd import F32, LANES, U16, at, lanes, load, prefetch, retyped, store, where
+from reprise_kernels.cpu.simd import F32, I64, LANES, U16, at, lanes, load, prefetch, retyped, store, where
 
 BLOCK = LANES
 
 
 @inlined
-def _page(layer: U16, slot: int, head: int, kv_heads: int, padded: int) -> U16:
-    return at(layer, (slot // BLOCK * kv_heads + head) * 2 * padded * BLOCK)
+def _page(layer: U16, slot: int, head: int, block_stride: int, padded: int) -> U16:
+    return at(layer, slot // BLOCK * block_stride + head * 2 * padded * BLOCK)
 
 
 @inlined
@@ -49,6 +49,8 @@ class Store(NamedTuple):
     qkv: F32
     stride: int
     layer: U16
+    block_stride: int
+    kv_group: int
     query_heads: int
     kv_heads: int  # 0 stores nothing
     to_value: int  # from a key
@@ -72,20 +74,21 @@ def rotate_store(arguments: Any, view: Any, task: int, scratch: F32) -> None:
     op, step = arguments[0], view[0]
     halves = retyped(scratch, np.uint16)
     rows = step.counts[Count.TOKENS.value]
+    slots = at(step.slot_mapping, op.kv_group * rows)
     for row in range(task * op.grain, min((task + 1) * op.grain, rows)):
-        following = step.slot_mapping[min(row + 1, rows - 1)]
-        if following // BLOCK != step.slot_mapping[row] // BLOCK:  # a key is spread over all the lines of its half page
+        following = slots[min(row + 1, rows - 1)]
+        if following // BLOCK != slots[row] // BLOCK:  # a key is spread over all the lines of its half page
             for i in range(0, op.padded * BLOCK, 2 * BLOCK):
                 for head in range(op.kv_heads):
-                    prefetch(_page(op.layer, following, head, op.kv_heads, op.padded), i)
+                    prefetch(_page(op.layer, following, head, op.block_stride, op.padded), i)
         heads, position = at(op.qkv, row * op.stride), step.positions[row]
         for head in range(op.query_heads):
             _norm_and_rotate(op, at(heads, head * op.size), op.query_weight, position)
         if op.scales_queries:
             _scale(heads, op.query_heads * op.size, op.query_scales[position])
-        slot = step.slot_mapping[row]
+        slot = slots[row]
         for head in range(op.kv_heads):
-            page = _page(op.layer, slot, head, op.kv_heads, op.padded)
+            page = _page(op.layer, slot, head, op.block_stride, op.padded)
             key = at(heads, (op.query_heads + head) * op.size)
             value = at(key, op.to_value)  # it goes first, as it may be the key
             scale = inverse_rms(value, op.size, op.eps) if op.norms_values else np.float32(1)
@@ -100,23 +103,26 @@ def rotate_store(arguments: Any, view: Any, task: int, scratch: F32) -> None:
 
 
 class Copy(NamedTuple):
-    cache: U16
-    layer_stride: int
-    kv_heads: int
-    padded: int
+    """The fields of a `storage.Cache`."""
+
+    memory: U16
+    groups: I64
+    planes: int
 
 
 @kernel(Copy)
 def copy_slots(arguments: Any, view: Any, task: int, scratch: F32) -> None:
-    """A task is one layer."""
+    """A task is one plane. A block may pass from one group to another between two copies, so their order counts."""
     op, step = arguments[0], view[0]
-    layer = at(op.cache, task * op.layer_stride)
     for copy in range(step.counts[Count.COPIES.value]):
-        old, new = step.copies[2 * copy], step.copies[2 * copy + 1]
-        for head in range(op.kv_heads):
-            source = _page(layer, old, head, op.kv_heads, op.padded)
-            target = _page(layer, new, head, op.kv_heads, op.padded)
-            for i in range(op.padded):
-                target[i * BLOCK + new % BLOCK] = source[i * BLOCK + old % BLOCK]
-                value = (op.padded + i // LANES * LANES) * BLOCK + i % LANES
-                target[value + new % BLOCK * LANES] = source[value + old % BLOCK * LANES]
+        group, old, new = at(op.groups, 5 * step.copies[3 * copy]), step.copies[3 * copy + 1], step.copies[3 * copy + 2]
+        layers, kv_heads, padded, layer_stride, block_stride = group[0], group[1], group[2], group[3], group[4]
+        for index in range(task, layers, op.planes):
+            layer = at(op.memory, index * layer_stride)
+            for head in range(kv_heads):
+                source = _page(layer, old, head, block_stride, padded)
+                target = _page(layer, new, head, block_stride, padded)
+                for i in range(padded):
+                    target[i * BLOCK + new % BLOCK] = source[i * BLOCK + old % BLOCK]
+                    value = (padded + i // LANES * LANES) * BLOCK + i % LANES
+                    target[value + new % BLOCK * LANES] = source[value + old % BLOCK * LANES]

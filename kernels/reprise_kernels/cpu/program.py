@@ -47,7 +47,7 @@ class View(NamedTuple):
 
     counts: I64  # by `Count`
     chunks: I32  # [chunks, 3] for an attention task: a sequence, the first of its rows, and their number
-    slot_mapping: I64  # [T] the KV slot of each row
+    slot_mapping: I64  # [groups, T] the KV slot of each row
     walk_starts: I32  # this and `visits` as in `Walks`
     visits: I32
     tokens: I32

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.tile import PLANE_LINES, PLANES
-from reprise_kernels.interface import Heads, Rows
+from reprise_kernels.interface import Heads, KVGroup, Rows
 
 _PAGE = 4096
 _ARENA_BYTES = 64 << 20
@@ -65,9 +65,40 @@ class Activations(NamedTuple):
 
 
 class Pages(NamedTuple):
-    data: np.ndarray  # [layers, blocks, KV heads, page] uint16
+    """One layer's view of the KV cache."""
+
+    data: np.ndarray  # [blocks, KV heads, page] uint16, with any stride between blocks
     heads: Heads
     padded: int
+    group: int
+
+    @property
+    def block_stride(self) -> int:
+        return self.data.strides[0] // self.data.itemsize
+
+
+class Cache(NamedTuple):
+    memory: np.ndarray
+    layers: list[Pages]
+    groups: np.ndarray  # [groups, 5] for each: its layers, KV heads and padded size, and its layer and block strides
+    planes: int  # layers of any groups lie apart if their places in their groups differ modulo this
+
+
+def new_cache(groups: Sequence[KVGroup], blocks: int) -> Cache:
+    """Groups of one shape lie layer by layer. Those of several lie block by block, so that a block is one's alone."""
+    padded = [round_up(group.heads.size, LANES) for group in groups]
+    shapes = [(group.layers, group.heads.kv, 2 * size * LANES) for group, size in zip(groups, padded, strict=True)]
+    alike = len({shape[1:] for shape in shapes}) == 1
+    memory = zeros((blocks, max(map(math.prod, shapes))), np.uint16)
+    layers, described = [], []
+    for index, (group, shape) in enumerate(zip(groups, shapes, strict=True)):
+        if alike:
+            data = memory.reshape(-1, blocks, *shape[1:])[: group.layers]
+        else:
+            data = memory[:, : math.prod(shape)].reshape(blocks, *shape).swapaxes(0, 1)
+        layers += [Pages(layer, group.heads, padded[index], index) for layer in data]
+        described.append((*shape[:2], padded[index], *(stride // data.itemsize for stride in data.strides[:2])))
+    return Cache(memory, layers, np.array(described, np.int64), max(shapes)[0] if alike else 1)
 
 
 class Arena:

@@ -19,7 +19,7 @@ from torch import Tensor
 from reprise_kernels.gpu import records as r
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.plan import NEVER, SEGMENT
-from reprise_kernels.gpu.storage import BLOCK_SIZE, Buffer, Cache, power_of_two
+from reprise_kernels.gpu.storage import BLOCK_SIZE, Buffer, Pages, plane_strides, power_of_two
 from reprise_kernels.gpu.transfer import Division
 from reprise_kernels.interface import Heads, Limits
 
@@ -62,7 +62,8 @@ def attend_kernel(
     partial_scales: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
-    slots: tl.tensor,
+    plane_stride: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
     IN_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     KV: tl.constexpr,
@@ -94,7 +95,7 @@ def attend_kernel(
         position, route = tl.load(record + r.POSITION, mask=live, other=-1), tl.load(record + r.ROUTE, mask=live)
         offsets = ((first + row).to(tl.int64) * IN_STRIDE + head * SIZE)[:, None] + element
         query = tl.load(qkv + offsets, mask=live[:, None] & inside, other=0.0).to(keys.dtype.element_ty)
-        plane = (job % KV + tl.zeros((), tl.int64)) * slots * SIZE
+        plane = (job % KV + tl.zeros((), tl.int64)) * plane_stride * SIZE
 
         folded_max, folded_sum, folded_acc = _empty(LANES, SPAN)
         row_max, row_sum, acc = _empty(LANES, SPAN)
@@ -109,7 +110,7 @@ def attend_kernel(
                 tables + tl.where(trunk, table + near // _BLOCK_SIZE, paths + path * path_size + near - fork)
             )
             slot = tl.where(trunk, entry * _BLOCK_SIZE + near % _BLOCK_SIZE, entry)
-            cells = (slot.to(tl.int64) * SIZE)[:, None] + element
+            cells = (slot.to(tl.int64) * SLOT_STRIDE)[:, None] + element
             if SIZE == SPAN:
                 key, value = tl.load(keys + plane + cells), tl.load(values + plane + cells)
             else:
@@ -209,8 +210,7 @@ class Attention:
         step: Tensor,
         rows: int,
         qkv: Buffer,
-        cache: Cache,
-        layer: int,
+        pages: Pages,
         scale: float,
         window: int,
         out: Buffer,
@@ -218,12 +218,14 @@ class Attention:
     ) -> None:
         heads, scratch = self.heads, (self._totals, self._scales)
         sinks = self._no_sinks if sinks is None else sinks
+        plane_stride, slot_stride = plane_strides(pages.values)
         whole_tasks = min(rows, self._sequences + rows // self.division.task_rows)
         self._gpu.launch(
             attend_kernel,
             (max(whole_tasks * heads.kv, self._resident),),
-            *(step, qkv.values, *cache.values[layer], sinks, out.values, *scratch),
-            *(scale * math.log2(math.e), min(window or NEVER, NEVER), cache.slots),
+            *(step, qkv.values, *pages.values, sinks, out.values, *scratch),
+            *(scale * math.log2(math.e), min(window or NEVER, NEVER), plane_stride),
+            SLOT_STRIDE=slot_stride,
             IN_STRIDE=qkv.stride,
             OUT_STRIDE=out.stride,
             KV=heads.kv,

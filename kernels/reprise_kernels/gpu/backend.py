@@ -23,6 +23,7 @@ from reprise_kernels.interface import (
     Dtype,
     ExpertWeights,
     Heads,
+    KVGroup,
     Limits,
     Mixture,
     QkvOptions,
@@ -61,8 +62,10 @@ class GpuKernels:
         self.numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-{gpu.compiler}"
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._transfer = Transfer(gpu, limits)
-        self._attention: Attention | None = None
         self._delta_scratch: dict[DeltaHeads, delta_net.Scratch] = {}
+        self._groups: tuple[KVGroup, ...] = ()  # of the newest cache
+        self._divisions = [Division(limits.tokens, 1, 0)]  # for each of them
+        self._attention: dict[Heads, Attention] = {}
         self._proven_products: set[Hashable] = set()
         self._workspaces: dict[Mixture, Workspace] = {}
         self._counts: tuple[int, int] = (0, 0)
@@ -100,12 +103,17 @@ class GpuKernels:
         free, total = self.gpu.memory()
         return max(free - GIB - total // 50, 0)
 
-    def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
-        if self._attention is None or self._attention.heads != heads:
-            self._attention = Attention(self.gpu, heads, self.limits)
-            invariance.prove_attention(self.gpu, self._dtype, self._attention)
+    def cache(self, groups: Sequence[KVGroup], blocks: int) -> Cache:
+        if tuple(groups) != self._groups:
+            shapes = dict.fromkeys(group.heads for group in groups)
+            self._attention = {heads: Attention(self.gpu, heads, self.limits) for heads in shapes}
+            for attention in self._attention.values():
+                invariance.prove_attention(self.gpu, self._dtype, attention, groups)
+            self._groups = tuple(groups)
+            self._divisions = [self._attention[group.heads].division for group in groups]
+            self._transfer.add_groups(len(groups))
             self._graphs.clear()
-        return storage.new_cache(self.gpu, self._dtype, layers, blocks, heads)
+        return storage.new_cache(self.gpu, self._dtype, groups, blocks)
 
     def recurrent_states(self, slots: int, heads: DeltaHeads) -> delta_net.States:
         return delta_net.new_states(self.gpu, self._dtype, slots, heads, self.limits)
@@ -119,10 +127,7 @@ class GpuKernels:
         if self.gpu.graphs and forward == self._last_forward and forward not in self._graphs:
             self._record(forward)
         self._last_forward = forward
-        words = transfer.words
-        walks = plan_walks(step) if self._delta_scratch else NO_WALKS
-        transfer.upload(step, self._attention.division if self._attention else Division(limits.tokens, 1, 0), walks)
-        if transfer.words is not words:
+        if transfer.upload(step, self._divisions, plan_walks(step) if self._delta_scratch else NO_WALKS):
             self._graphs.clear()
         bucket = _bucket(tokens, limits.tokens), _bucket(outputs, limits.outputs)
         if forward in self._graphs:
@@ -207,15 +212,19 @@ class GpuKernels:
         eps: float,
         options: QkvOptions = PLAIN_QKV,
     ) -> None:
-        rows = self._bucket[Rows.TOKENS]
-        kv.rotate_store(self.gpu, self._transfer.words, rows, qkv, cache, layer, rotary, norms, eps, options)
+        rows, pages = self._bucket[Rows.TOKENS], cache.layers[layer]
+        kv.rotate_store(
+            self.gpu, self._transfer.group_words[pages.group], rows, qkv, pages, rotary, norms, eps, options
+        )
 
     def attend(
         self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer, sinks: Tensor | None = None
     ) -> None:
-        if self._attention is None or self._attention.heads != cache.heads:
-            raise ValueError(f"Steps are planned for the heads of the newest cache, which are not {cache.heads}.")
-        self._attention(self._transfer.words, self._bucket[Rows.TOKENS], qkv, cache, layer, scale, window, out, sinks)
+        pages = cache.layers[layer]
+        if [group.heads for group in self._groups[pages.group : pages.group + 1]] != [pages.heads]:
+            raise ValueError(f"Steps are planned for the heads of the newest cache, which are not {pages.heads}.")
+        words = self._transfer.group_words[pages.group]
+        self._attention[pages.heads](words, self._bucket[Rows.TOKENS], qkv, pages, scale, window, out, sinks)
 
     def sigmoid_gate(self, gate: Buffer, x: Buffer) -> None:
         if rows := self._bucket[x.rows]:

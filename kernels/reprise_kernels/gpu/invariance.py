@@ -6,7 +6,7 @@ The proofs launch the job's own compiled kernels, on random inputs.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.plan import NEVER, SEGMENT
 from reprise_kernels.gpu.storage import BLOCK_SIZE, Buffer, Matrix, new_buffer, new_cache
 from reprise_kernels.gpu.transfer import Division, Transfer
-from reprise_kernels.interface import Activation, DeviceError, Limits, Rows
+from reprise_kernels.interface import Activation, DeviceError, KVGroup, Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
 
 
@@ -89,8 +89,11 @@ def prove_experts(gpu: Gpu, bucket_sizes: Iterable[int], layer: experts.Experts)
         _require_equal(gpu, mix(size, first), expected[first:], f"the experts' {tiles} and {largest}")
 
 
-def prove_attention(gpu: Gpu, dtype: torch.dtype, attention: Attention) -> None:
-    """Compare a prefill, whose program folds its segments, with the same rows decoded in split tasks and merged."""
+def prove_attention(gpu: Gpu, dtype: torch.dtype, attention: Attention, groups: Sequence[KVGroup]) -> None:
+    """Compare a prefill, whose program folds its segments, with the same rows decoded in split tasks and merged.
+
+    `groups` are those of the job's cache, whose strides are compiled into the kernel.
+    """
     heads, division = attention.heads, attention.division
     rows = min(max(gpu.chip.processors // 2, 2), division.partials // 2)  # each has two segments
     if not rows:
@@ -98,15 +101,16 @@ def prove_attention(gpu: Gpu, dtype: torch.dtype, attention: Attention) -> None:
     context = SEGMENT + rows
     blocks = range(-(-context // BLOCK_SIZE))
     limits = Limits(tokens=rows, outputs=1, sequences=rows, context=context)
-    transfer, cache = Transfer(gpu, limits), new_cache(gpu, dtype, 1, len(blocks), heads)
+    transfer, cache = Transfer(gpu, limits), new_cache(gpu, dtype, groups, len(blocks))
+    pages = next(layer for layer in cache.layers if layer.heads == heads)
     qkv = new_buffer(gpu, dtype, limits, Rows.TOKENS, (heads.query + 2 * heads.kv) * heads.size)
-    _randomise(cache.values)
+    _randomise(pages.values)
     _randomise(qkv.values)
 
     def attend(pieces: list[Piece], division: Division) -> Tensor:
         out = new_buffer(gpu, dtype, limits, Rows.TOKENS, heads.query * heads.size)
-        transfer.upload(plain_step(pieces, []), division)
-        attention(transfer.words, rows, qkv, cache, 0, heads.size**-0.5, 0, out)
+        transfer.upload(plain_step(pieces, []), [division])
+        attention(transfer.words, rows, qkv, pages, heads.size**-0.5, 0, out)
         gpu.wait()
         return out.values
 

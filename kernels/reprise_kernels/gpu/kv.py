@@ -9,7 +9,7 @@ from torch import Tensor
 from reprise_kernels.gpu import records as r
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.rowwise import inverse_rms
-from reprise_kernels.gpu.storage import Buffer, Cache, power_of_two
+from reprise_kernels.gpu.storage import Buffer, Cache, Pages, plane_strides, power_of_two
 from reprise_kernels.interface import QkvOptions
 
 
@@ -46,8 +46,9 @@ def rotate_store_kernel(
     key_norm: tl.tensor,
     query_scales: tl.tensor,
     eps: tl.tensor,
-    slots: tl.tensor,
+    plane_stride: tl.tensor,
     STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     QUERY: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
@@ -69,7 +70,8 @@ def rotate_store_kernel(
     live, is_key = row < r.header(step, r.TOKENS), head >= QUERY
     record = step + r.HEADER + row * r.TOKEN_WORDS
     source = qkv + row.to(tl.int64) * STRIDE + head * SIZE
-    target = ((head - QUERY).to(tl.int64) * slots + tl.load(record + r.SLOT, mask=live, other=0)) * SIZE
+    slot = tl.load(record + r.SLOT, mask=live, other=0).to(tl.int64)
+    target = (head - QUERY).to(tl.int64) * plane_stride * SIZE + slot * SLOT_STRIDE
     pointers = (source, source + TO_VALUE, keys + target, values + target)
 
     pair, extra = tl.arange(0, SPAN)[None, :], 2 * PAIRS + tl.arange(0, REST_SPAN)[None, :]
@@ -111,17 +113,22 @@ def rotate_store_kernel(
 
 @triton.jit
 def copy_slots_kernel(
-    step: tl.tensor, cache: tl.tensor, slots: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr
+    step: tl.tensor,
+    cache: tl.tensor,
+    plane_stride: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
-    """A program takes the keys or the values of one head in one layer through the groups of copies, in order."""
-    plane = cache + tl.program_id(0).to(tl.int64) * slots * SIZE + tl.arange(0, SPAN)[None, :]
+    """A program takes one plane of the cache through the groups of copies, in order."""
+    plane = cache + tl.program_id(0).to(tl.int64) * plane_stride * SIZE + tl.arange(0, SPAN)[None, :]
     for group in range(r.header(step, r.COPY_GROUPS)):
         pairs = step + r.header(step, r.COPIES_AT) + 2 * (tl.arange(0, r.COPY_GROUP) + group * r.COPY_GROUP)[:, None]
         source, target = tl.load(pairs).to(tl.int64), tl.load(pairs + 1).to(tl.int64)
         cells = (source >= 0) & (tl.arange(0, SPAN) < SIZE)[None, :]
-        moved = tl.load(plane + source * SIZE, mask=cells)
+        moved = tl.load(plane + source * SLOT_STRIDE, mask=cells)
         tl.debug_barrier()
-        tl.store(plane + target * SIZE, moved, mask=cells)
+        tl.store(plane + target * SLOT_STRIDE, moved, mask=cells)
         tl.debug_barrier()
 
 
@@ -130,14 +137,13 @@ def rotate_store(
     step: Tensor,
     rows: int,
     qkv: Buffer,
-    cache: Cache,
-    layer: int,
+    pages: Pages,
     rotary: Tensor | None,
     norms: tuple[Tensor, Tensor] | None,
     eps: float,
     options: QkvOptions,
 ) -> None:
-    heads = cache.heads
+    heads, (plane_stride, slot_stride) = pages.heads, plane_strides(pages.values)
     stored = 0 if options.parts == "q" else heads.kv
     rotated = 0 if rotary is None else rotary.shape[2]
     pairs = heads.size // 2 if rotary is None or options.pairs_halves else rotated
@@ -145,9 +151,10 @@ def rotate_store(
     gpu.launch(
         rotate_store_kernel,
         (-(-rows * (heads.query + stored) // height),),
-        *(step, qkv.values, *cache.values[layer], rotary, *(norms or (None, None))),
-        *(options.query_scales, float(eps), cache.slots),
+        *(step, qkv.values, *pages.values, rotary, *(norms or (None, None))),
+        *(options.query_scales, float(eps), plane_stride),
         STRIDE=qkv.stride,
+        SLOT_STRIDE=slot_stride,
         QUERY=heads.query,
         KV=stored,
         SIZE=heads.size,
@@ -164,6 +171,6 @@ def rotate_store(
 
 
 def copy_slots(gpu: Gpu, step: Tensor, cache: Cache) -> None:
-    size, planes = cache.heads.size, cache.values.shape[:3].numel()
-    span = power_of_two(size)
-    gpu.launch(copy_slots_kernel, (planes,), step, cache.values, cache.slots, size, span, num_warps=4, num_stages=1)
+    planes, _, size = cache.planes.shape
+    arguments = (step, cache.planes, *plane_strides(cache.planes), size, power_of_two(size))
+    gpu.launch(copy_slots_kernel, (planes,), *arguments, num_warps=4, num_stages=1)

@@ -66,11 +66,12 @@ def plan_attention(
     starts: Ints,
     cached: Ints,
     blocks: Ints,
+    group: int,
     task_rows: int,
     lanes: int,
     partials: int,
 ) -> tuple[Ints, Ints, Ints, Ints]:
-    """Make the token records, tasks, merges and tables of `records.py`.
+    """Make the token records, tasks, merges and tables of `records.py`, for one KV group.
 
     A task has at most `task_rows` rows of one sequence, and the GPU runs `lanes` tasks at a time. A task that would
     keep the others waiting becomes one task for each segment, while the `partials` rows for their sums last.
@@ -85,7 +86,7 @@ def plan_attention(
             kv_index = cached[sequence] + row - start
             rows[row, _TOKEN] = tokens[row]
             rows[row, _POSITION] = positions[row]
-            rows[row, _SLOT] = blocks[sequence, kv_index // BLOCK_SIZE] * BLOCK_SIZE + kv_index % BLOCK_SIZE
+            rows[row, _SLOT] = blocks[sequence, group, kv_index // BLOCK_SIZE] * BLOCK_SIZE + kv_index % BLOCK_SIZE
             deepest = max(deepest, positions[row])
             if positions[row] != kv_index:
                 forks[sequence] = min(forks[sequence], positions[row])
@@ -104,7 +105,7 @@ def plan_attention(
         table = word
         word += (_extent(positions, start, stop)[1] - 1) // BLOCK_SIZE + 1
         for block in range(word - table):
-            tables[table + block] = blocks[sequence, block]
+            tables[table + block] = blocks[sequence, group, block]
         # The longest go first, so that short ones fill the end of the launch.
         for first in range(start + (stop - start - 1) // task_rows * task_rows, start - 1, -task_rows):
             count = min(task_rows, stop - first)
@@ -134,7 +135,7 @@ def group_copies(copies: Ints) -> Ints:
     groups = np.empty((len(copies), _COPY_GROUP, 2), np.int32)
     count, size = 0, _COPY_GROUP
     for copy in range(len(copies)):
-        source, target = copies[copy, 0], copies[copy, 1]
+        source, target = copies[copy, 1], copies[copy, 2]
         clash = size == _COPY_GROUP
         for earlier in range(0 if clash else size):
             written = groups[count - 1, earlier, 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from reprise_kernels.gpu.device import Gpu
-from reprise_kernels.interface import Heads, Limits, Rows
+from reprise_kernels.interface import Heads, KVGroup, Limits, Rows
 
 DEPTH = 64  # the stretch of k that a matmul takes at a time
 PANEL = 32  # outputs whose weights lie together
@@ -43,13 +44,17 @@ class Buffer(NamedTuple):
         return self.values.shape[1]
 
 
-class Cache(NamedTuple):
-    values: Tensor  # [layer, 2 (keys, values), KV head, slot, head size]
-    heads: Heads
+class Pages(NamedTuple):
+    """One layer's view of the KV cache."""
 
-    @property
-    def slots(self) -> int:
-        return self.values.shape[3]
+    values: Tensor  # [2 (keys, values), KV head, slot, head size]
+    heads: Heads
+    group: int
+
+
+class Cache(NamedTuple):
+    planes: Tensor  # all its memory as [plane, slot, width]: a slot has the same cells in every group
+    layers: list[Pages]
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -105,7 +110,25 @@ def new_buffer(gpu: Gpu, dtype: torch.dtype, limits: Limits, rows: Rows, width: 
         return Buffer(gpu.empty(shape, dtype).zero_(), rows, width)
 
 
-def new_cache(gpu: Gpu, dtype: torch.dtype, layers: int, blocks: int, heads: Heads) -> Cache:
-    size = layers * 2 * heads.kv * blocks * BLOCK_SIZE * heads.size * dtype.itemsize
-    with gpu.allocating("a KV cache", size, "Lower engine.kv_cache_gb, or leave it unset."):
-        return Cache(gpu.empty((layers, 2, heads.kv, blocks * BLOCK_SIZE, heads.size), dtype), heads)
+def new_cache(gpu: Gpu, dtype: torch.dtype, groups: Sequence[KVGroup], blocks: int) -> Cache:
+    """Groups with one size of head lie head by head. With several sizes they lie slot by slot."""
+    slots, sizes = blocks * BLOCK_SIZE, {group.heads.size for group in groups}
+    row, width = max(group.token_bytes for group in groups) // dtype.itemsize, math.gcd(*sizes)
+    with gpu.allocating("a KV cache", slots * row * dtype.itemsize, "Lower engine.kv_cache_gb, or leave it unset."):
+        memory = gpu.empty((slots, row), dtype)
+
+    def planes(count: int, size: int) -> Tensor:
+        if len(sizes) == 1:
+            return memory.view(-1, slots, size)[:count]
+        return memory[:, : count * size].unflatten(1, (count, size)).transpose(0, 1)
+
+    layers = []
+    for index, (count, heads) in enumerate(groups):
+        values = planes(count * 2 * heads.kv, heads.size).unflatten(0, (count, 2, heads.kv))
+        layers += [Pages(layer, heads, index) for layer in values]
+    return Cache(planes(row // width, width), layers)
+
+
+def plane_strides(planes: Tensor) -> tuple[int, int]:
+    """Of a view [..., plane, slot, width]: from plane to plane in widths, and from slot to slot in elements."""
+    return planes.stride(-3) // planes.shape[-1], planes.stride(-2)

@@ -1,7 +1,8 @@
-"""A step's one upload and one download."""
+"""A step's one download and its uploads: one in all, or one for each KV group if there are several."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ from reprise_kernels.gpu import records as r
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.plan import group_copies, plan_attention
 from reprise_kernels.interface import MAX_ALTERNATIVES, Ints, Limits, Rows, SamplerOutput, Step
+from reprise_kernels.steps import plain_sampling
 from reprise_kernels.walks import NO_WALKS, Walks
 
 OUTPUT_WORDS = r.ALTERNATIVES.value + 2 * MAX_ALTERNATIVES
 WORDS_PER_TOKEN = 512  # the first size of the upload's buffer, which grows when a step needs more
+_NO_SAMPLING = plain_sampling(0)
 
 
 class Division(NamedTuple):
@@ -26,11 +29,11 @@ class Division(NamedTuple):
     partials: int
 
 
-def pack(step: Step, division: Division, walks: Walks = NO_WALKS) -> list[Ints]:
-    """The header and the sections of `records.py`, in order."""
+def pack(step: Step, division: Division, walks: Walks = NO_WALKS, group: int = 0) -> list[Ints]:
+    """The header and the sections of `records.py`, in order, with the slots and tasks of one KV group."""
     sampling = step.sampling
     rows, tasks, merges, tables = plan_attention(
-        step.tokens, step.positions, step.parents, step.starts, step.cached, step.blocks, *division
+        step.tokens, step.positions, step.parents, step.starts, step.cached, step.blocks, group, *division
     )
     copies = group_copies(step.copies)
     header = np.empty(r.HEADER.value, np.int32)
@@ -66,20 +69,36 @@ def pack(step: Step, division: Division, walks: Walks = NO_WALKS) -> list[Ints]:
     return sections
 
 
+def _only_rows(step: Step) -> Step:
+    """What attention reads of a step. All other kernels read the first group's words."""
+    return step._replace(outputs=step.outputs[:0], copies=step.copies[:0], sampling=_NO_SAMPLING)
+
+
 class Transfer:
-    """Pinned host buffers and their twins on the device. `words` is replaced when a step outgrows it."""
+    """Pinned host buffers and their twins on the device. A group's words are replaced when a step outgrows them."""
 
     def __init__(self, gpu: Gpu, limits: Limits) -> None:
-        self._gpu = gpu
-        self._reserve(WORDS_PER_TOKEN * limits.tokens)
+        self._gpu, self._first_size = gpu, WORDS_PER_TOKEN * limits.tokens
+        self.group_words: dict[int, Tensor] = {}
+        self._host_words: dict[int, Tensor] = {}
+        self.add_groups(1)
         self._host_output = gpu.pinned((limits.outputs, OUTPUT_WORDS))
         self.sampler_output = gpu.empty((limits.outputs, OUTPUT_WORDS), torch.int32)
 
-    def _reserve(self, words: int) -> None:
+    @property
+    def words(self) -> Tensor:
+        return self.group_words[0]
+
+    def add_groups(self, groups: int) -> None:
+        """Have words for so many KV groups."""
+        for group in range(len(self.group_words), groups):
+            self._reserve(group, self._first_size)
+
+    def _reserve(self, group: int, words: int) -> None:
         with self._gpu.allocating("a step's description", 4 * words, "Lower engine.kv_cache_gb."):
-            self.words = self._gpu.empty((words,), torch.int32)
-        self._host_words = self._gpu.pinned((words,))
-        self.clear()
+            self.group_words[group] = self._gpu.empty((words,), torch.int32)
+        self._host_words[group] = self._gpu.pinned((words,))
+        self.group_words[group][: r.HEADER.value].zero_()
 
     def count(self, rows: Rows) -> Tensor:
         """Points at the step's number of such rows."""
@@ -87,16 +106,22 @@ class Transfer:
 
     def clear(self) -> None:
         """Make the step on the device an empty one, on which kernels change nothing."""
-        self.words[: r.HEADER.value].zero_()
+        for words in self.group_words.values():
+            words[: r.HEADER.value].zero_()
 
-    def upload(self, step: Step, division: Division, walks: Walks = NO_WALKS) -> None:
-        sections = pack(step, division, walks)
-        size = sum(section.size for section in sections)
-        if size > len(self.words):
-            self._reserve(2 * size)
-        staged = self._host_words[:size]
-        np.concatenate(sections, axis=None, out=staged.numpy())
-        self.words[:size].copy_(staged, non_blocking=True)
+    def upload(self, step: Step, divisions: Sequence[Division], walks: Walks = NO_WALKS) -> bool:
+        """There is a division for each KV group. Returns whether any words were replaced."""
+        replaced = False
+        for group, division in enumerate(divisions):
+            sections = pack(_only_rows(step), division, group=group) if group else pack(step, division, walks)
+            size = sum(section.size for section in sections)
+            if size > len(self.group_words[group]):
+                self._reserve(group, 2 * size)
+                replaced = True
+            staged = self._host_words[group][:size]
+            np.concatenate(sections, axis=None, out=staged.numpy())
+            self.group_words[group][:size].copy_(staged, non_blocking=True)
+        return replaced
 
     def download(self, outputs: int) -> SamplerOutput:
         """Wait for the step. Without outputs too, since the next upload reuses the pinned words."""

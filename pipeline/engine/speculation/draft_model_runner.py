@@ -19,10 +19,11 @@ class DraftModelRunner:
         self._runner, self._compiler = runner, compiler
         self._block_manager, self._sequences = runner.block_manager, runner.sequences
         self.context = runner.sequences.context
+        self._real_lengths = np.zeros(runner.sequences.capacity, np.int32)  # what follows them is a draft
 
     def open(self, seq_id: int, prompt: np.ndarray, seed: int, params: Any) -> None:
         self._sequences.open(seq_id, self._clipped(prompt), seed, self._compiler.compile(params))
-        self._sequences.logprobs[seq_id] = 0
+        self._sequences.logprobs[seq_id], self._real_lengths[seq_id] = 0, len(prompt)
 
     def close(self, seq_id: int) -> None:
         self._block_manager.release(seq_id)
@@ -35,20 +36,24 @@ class DraftModelRunner:
         unchanged = int(changed[0]) if len(changed) else len(old)
         self._block_manager.rewind(seq_id, min(position + unchanged, end - 1))  # the last is run, to sample from
         sequences.tokens[seq_id, position:end] = self._clipped(tokens)
-        sequences.length[seq_id] = end
+        sequences.length[seq_id] = self._real_lengths[seq_id] = end
 
     def sample(self, seq_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sequences, manager = self._sequences, self._block_manager
         tokens, logprobs = np.full(len(seq_ids), -1, np.int32), np.zeros(len(seq_ids), np.float32)
         lengths = sequences.length[seq_ids]
-        left = self._allocate(seq_ids, lengths)
+        left = self._start(seq_ids, lengths)
         while len(left):  # more than one pass only for a prefill that does not fit in one
+            chunks = manager.reserve(seq_ids[left])
+            if not chunks.all():
+                left = left[chunks > 0]
+                continue
             uncomputed = lengths[left] - manager.computed[seq_ids[left]]
-            counts = grant_in_order(uncomputed, self._runner.decoder.kernels.limits.tokens)
+            counts = grant_in_order(chunks, self._runner.decoder.kernels.limits.tokens)
             taken, done = int(np.count_nonzero(counts)), counts == uncomputed
             scheduled = SchedulerOutput(seq_ids[left[:taken]], counts[:taken], done[:taken])
             sampled = self._runner.run(scheduled, Drafts.empty(taken, 0)).sampler_output
-            manager.advance(scheduled.seq_ids, scheduled.counts)
+            manager.end_step(scheduled.seq_ids, scheduled.counts)
             tokens[left[done]], logprobs[left[done]] = sampled.tokens, sampled.logprobs
             left = left[~done]
         grown = seq_ids[tokens >= 0]
@@ -59,18 +64,19 @@ class DraftModelRunner:
     def is_end(self, seq_id: int, token: int) -> bool:
         return token in self._sequences.end_tokens[seq_id]
 
-    def _allocate(self, seq_ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Give the sequences KV blocks while they last. Returns the indices of those that can be run."""
+    def _start(self, seq_ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Give new sequences their state while there is room. Returns the indices of those that can be run."""
         sequences, manager = self._sequences, self._block_manager
-        for seq_id in seq_ids[manager.num_blocks[seq_ids] == 0].tolist():
+        for seq_id in seq_ids[~manager.is_running(seq_ids)].tolist():
             # Only the prompt is shared: what follows it in another sequence may be a draft, and be rewritten.
             prompt = sequences.tokens[seq_id, : sequences.prompt_length[seq_id]]
-            prefix = manager.find_prefix(prompt, prompts_only=True)
-            if manager.blocks_needed(prefix, int(sequences.length[seq_id])) <= manager.pool.free:
+            prefix, _ = manager.find_prefix(prompt, prompts_only=True)
+            if manager.has_room(prefix, int(sequences.length[seq_id])):
                 manager.allocate(seq_id, prefix)
-        allocated = np.flatnonzero(manager.num_blocks[seq_ids])
-        fits = manager.grow(seq_ids[allocated], lengths[allocated]) >= lengths[allocated]
-        return allocated[fits & (lengths[allocated] < self.context)]
+        ready = manager.is_running(seq_ids) & (lengths < self.context)
+        for i in np.flatnonzero(manager.computed[seq_ids] == self._real_lengths[seq_ids]).tolist():
+            ready[i] &= manager.mark(seq_ids.item(i))  # its next token is a guess
+        return np.flatnonzero(ready)
 
     def _clipped(self, tokens: np.ndarray) -> np.ndarray:
         """A target whose matrices are padded further than the draft model's can sample an id from the padding."""

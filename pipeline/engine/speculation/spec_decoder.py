@@ -82,8 +82,7 @@ class SpecDecoder:
 
         counts = grant_in_order(counts + forced_counts, spare_rows)
         if counts.any():  # a draft is cut short where blocks run out, and preempts nothing
-            capacities = self._block_manager.grow(seq_ids, lengths + counts)
-            counts = np.minimum(counts, capacities - lengths)
+            counts = self._block_manager.reserve_drafts(seq_ids, counts)
         return Drafts(counts, drafts.tokens, drafts.parents, drafts.probs)
 
     def observe(self, scheduled: SchedulerOutput, drafts: Drafts, accepted: AcceptedTokens, seconds: float) -> None:

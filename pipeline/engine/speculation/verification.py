@@ -11,6 +11,7 @@ import numpy as np
 
 from drafters.protocol import Drafts
 from pipeline.engine.kv.block_manager import BlockManager
+from pipeline.engine.kv.block_tables import AcceptedPaths
 from pipeline.engine.model_runner import ModelRunnerOutput
 from pipeline.engine.scheduler import SchedulerOutput
 from pipeline.engine.sequences import Sequences
@@ -80,30 +81,14 @@ def verify(sequences: Sequences, scheduled: SchedulerOutput, output: ModelRunner
 
 
 @compiled
-def _append(
-    seq_ids: np.ndarray,
-    accepted: AcceptedTokens,
-    sequence_tokens: np.ndarray,
-    lengths: np.ndarray,
-    block_tables: np.ndarray,
-    block_size: int,
-) -> np.ndarray:
-    """Returns the pairs of KV slots to copy: a tree's nodes were stored in the draft's order, not the path's."""
-    copies, count = np.empty((accepted.counts.sum(), 2), np.int32), 0
+def _append(seq_ids: np.ndarray, accepted: AcceptedTokens, sequence_tokens: np.ndarray, lengths: np.ndarray) -> None:
     for i, seq_id in enumerate(seq_ids):
         for depth in range(accepted.counts[i]):
-            position, stored_at = lengths[seq_id] + depth, lengths[seq_id] + accepted.nodes[i, depth]
-            sequence_tokens[seq_id, position] = accepted.tokens[i, depth]
-            if depth < accepted.counts[i] - 1 and stored_at != position:
-                copies[count, 0] = block_tables[seq_id, stored_at // block_size] * block_size + stored_at % block_size
-                copies[count, 1] = block_tables[seq_id, position // block_size] * block_size + position % block_size
-                count += 1
+            sequence_tokens[seq_id, lengths[seq_id] + depth] = accepted.tokens[i, depth]
         lengths[seq_id] += accepted.counts[i]
-    return copies[:count]
 
 
 def commit(manager: BlockManager, scheduled: SchedulerOutput, accepted: AcceptedTokens) -> None:
-    """Append the accepted tokens. All but the last of a sequence's were drafted, so are in the KV cache already."""
-    seq_ids, sequences = scheduled.seq_ids, manager.sequences
-    copies = _append(seq_ids, accepted, sequences.tokens, sequences.length, manager.block_tables, manager.block_size)
-    manager.advance(seq_ids, scheduled.counts + np.maximum(accepted.counts - 1, 0), copies)
+    """Append the accepted tokens, and keep the state of those that were drafted."""
+    _append(scheduled.seq_ids, accepted, manager.sequences.tokens, manager.sequences.length)
+    manager.end_step(scheduled.seq_ids, scheduled.counts, AcceptedPaths(accepted.counts, accepted.nodes, accepted.rows))

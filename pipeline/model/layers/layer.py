@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
-from reprise_kernels.interface import Buffer, Cache, Heads, Rows
+from reprise_kernels.interface import Buffer, Cache, DeltaHeads, Heads, Rows
 
 if TYPE_CHECKING:
     from pipeline.model.loader import Loader
 
 # A part's kernel calls, once its weights are on a device.
-RunMixer = Callable[[Buffer, Cache, Buffer], None]  # (x, cache, out)
+RunMixer = Callable[[Buffer, Cache, Buffer], None]  # (x, the KV cache or the layer's recurrent states, out)
 RunFeedForward = Callable[[Buffer, Buffer, Buffer], None]  # (x, the residual of which x is the norm, out)
 
 
@@ -22,17 +22,20 @@ class KVState(NamedTuple):
 
     heads: Heads
     window: int  # only so many of the latest tokens are read; 0 is all
+    source: int | None = None  # an earlier layer, of the same heads and window, whose cache this one reads instead
 
-    @property
-    def token_bytes(self) -> int:
-        return 2 * 2 * self.heads.kv * self.heads.size
+
+class RecurrentState(NamedTuple):
+    """What a recurrence keeps of a sequence: one state of a fixed size, which every token replaces."""
+
+    heads: DeltaHeads
 
 
 class Mixer(Protocol):
     """The part of a layer in which a token reads earlier ones."""
 
     @property
-    def state(self) -> KVState:
+    def state(self) -> KVState | RecurrentState:
         """What it keeps of each sequence between steps."""
 
     @property

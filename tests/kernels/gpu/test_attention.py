@@ -38,7 +38,7 @@ def test_segments_folded_by_one_program_or_by_many_give_the_same_bits(gpu, monke
     torch.testing.assert_close(expected.double(), whole.expected(rows), atol=0.04, rtol=0)
 
     split = open_layer(gpu, Heads(3, 1, 16), window=window, sinks=sinks, places=len(rows))
-    split.cache.values.copy_(whole.cache.values)
+    split.cache.planes.copy_(whole.cache.planes)
     for cached, count in ((SEGMENT, 1), (SEGMENT - 3, 7), (2 * SEGMENT - 1, 1), (2 * SEGMENT - 9, 30), (601, 1)):
         found = split.run(rows[cached : cached + count], Piece([0] * count, split.blocks, cached))
         assert merges(split) == count

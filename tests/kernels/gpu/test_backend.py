@@ -8,7 +8,7 @@ import torch
 from reprise_kernels import probe
 from reprise_kernels.gpu import records
 from reprise_kernels.gpu.backend import GpuKernels, buckets
-from reprise_kernels.interface import DeviceError, Heads, Limits, Rows
+from reprise_kernels.interface import DeviceError, Heads, KVGroup, Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
 from tests.support.kernel_suite import LIMITS, KernelSuite, Layer, noise, same_bits
 
@@ -109,7 +109,7 @@ def test_the_probe_replays_a_graph_and_merges_segments(gpu):
 
 def test_what_does_not_fit_is_refused_with_the_sizes(kernels):
     with pytest.raises(DeviceError, match=r"KV cache of 2048\.00 GiB: .* has [\d.]+ of its [\d.]+ GiB .*kv_cache_gb"):
-        kernels.cache(32, 2**20, Heads(32, 8, 128))
+        kernels.cache([KVGroup(32, Heads(32, 8, 128))], 2**20)
     with pytest.raises(DeviceError, match=r"256 rows of activations of 1024\.00 GiB.*max_step_tokens"):
         kernels.buffer(Rows.TOKENS, 2**31)
     with pytest.raises(DeviceError, match=r"weight matrix of 2048\.00 GiB.*smaller model"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from reprise_kernels.gpu.backend import GpuKernels, buckets
-from reprise_kernels.interface import DeviceError, Heads, Limits, Rows
+from reprise_kernels.interface import DeviceError, Heads, KVGroup, Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
 from tests.support.kernel_suite import noise
 
@@ -67,4 +67,4 @@ def test_a_gpu_whose_merge_differs_from_its_fold_is_refused(gpu):
             arguments["partial_totals"][0] *= 1.01
 
     with pytest.raises(DeviceError, match="attention's prefill and its decoding give different sums"):
-        GpuKernels(watched(gpu, spoil_a_segment), "bfloat16", LIMITS).cache(1, 1, Heads(2, 1, 16))
+        GpuKernels(watched(gpu, spoil_a_segment), "bfloat16", LIMITS).cache([KVGroup(1, Heads(2, 1, 16))], 1)

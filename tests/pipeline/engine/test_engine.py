@@ -82,7 +82,7 @@ def test_a_machine_that_fails_its_probe_is_refused(tiny_model, monkeypatch):
 
 def test_a_model_that_does_not_fit_is_refused_with_the_sizes(tiny_model, monkeypatch):
     monkeypatch.setattr(CpuKernels, "cache_budget", lambda self, weight_bytes: 1000)
-    with pytest.raises(UsageError, match=r"needs [\d.]+ GiB for its weights, and the cpu device has [\d.]+ GiB free"):
+    with pytest.raises(UsageError, match=r"for its weights and at least .* cpu device has .* GiB too little"):
         make_engine(tiny_model)
 
 

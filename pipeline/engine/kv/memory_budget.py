@@ -1,0 +1,87 @@
+"""How much memory a worker's caches get, and what to say when a model does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pipeline.engine.kv.block_manager import CacheShape
+from pipeline.engine.kv.recurrent_states import MIN_SLOTS
+from pipeline.errors import UsageError
+from pipeline.model.architecture import Architecture
+from pipeline.model.checkpoint import Checkpoint
+from reprise_kernels.interface import Kernels
+
+_GIB = 2**30
+_SLOTS_PER_SEQUENCE = 3  # its own, and snapshots at the ends of its prompt and of its output
+
+
+def check_model_fits(checkpoint: Checkpoint, kernels: Kernels, device: str) -> None:
+    """Before any weights are loaded."""
+    model, free = checkpoint.architecture, max(kernels.cache_budget(0), 0)
+    state = _least_cache_bytes([model], kernels) + _draft_input_bytes([model], kernels)
+    if (short := model.weight_bytes + state - free) > 0:
+        raise UsageError(
+            f"{checkpoint.name} needs {_gib(model.weight_bytes)} for its weights and at least {_gib(state)} for its "
+            f"cache, and the {device} device has {_gib(free)} free: {_gib(short)} too little. "
+            "Choose a smaller model, or a device with more memory."
+        )
+
+
+def cache_shapes(
+    models: Sequence[Architecture], kernels: Kernels, kv_cache_gb: float | None, share: float
+) -> list[CacheShape]:
+    """For the target and any draft model, once both are loaded. They get room for as many tokens and sequences.
+
+    Recurrent states take up to half of the budget, and KV blocks the rest.
+    """
+    limits, size = kernels.limits, kernels.block_size
+    draft_inputs = _draft_input_bytes(models, kernels)
+    free = max(kernels.cache_budget(0) - draft_inputs, 0)
+    if kv_cache_gb is None:
+        budget = min(kernels.cache_budget(models[0].weight_bytes), free) * share  # the two readings may differ
+    else:
+        budget = kv_cache_gb * _GIB
+    _check_budget(budget, _least_cache_bytes(models, kernels), free)
+
+    slots, slot_bytes = 0, sum(model.cache_layout.slot_bytes for model in models)
+    block_bytes = size * sum(model.kv_bytes for model in models)  # one block in every group
+    if slot_bytes:
+        room = min(budget / 2, budget - block_bytes)
+        slots = max(min(int(room // slot_bytes), _SLOTS_PER_SEQUENCE * limits.sequences), MIN_SLOTS)
+    full_batch_blocks = limits.sequences * (limits.context // size + 2)
+    # At most as much again for the prefix cache.
+    blocks = min((budget - slots * slot_bytes) / block_bytes, 2 * full_batch_blocks)
+    return [
+        CacheShape(
+            blocks=int(blocks * len(layout.groups)),
+            block_size=size,
+            windows=layout.windows,
+            slots=slots if layout.slot_bytes else 0,
+            step_tokens=limits.tokens,
+        )
+        for layout in (model.cache_layout for model in models)
+    ]
+
+
+def _check_budget(budget: float, least: int, free: int) -> None:
+    if budget > free:
+        problem = f"that is {_gib(budget - free)} more than the {_gib(free)} free beside the model"
+    elif budget < least:
+        problem = f"that is {_gib(least - budget)} less than the {_gib(least)} which one short sequence takes"
+        problem += f", and {_gib(free)} is free beside the model"
+    else:
+        return
+    raise UsageError(f"The KV cache cannot be {_gib(budget)}: {problem}. Change engine.kv_cache_gb, or the model.")
+
+
+def _least_cache_bytes(models: Sequence[Architecture], kernels: Kernels) -> int:
+    return sum(kernels.block_size * model.kv_bytes + MIN_SLOTS * model.cache_layout.slot_bytes for model in models)
+
+
+def _draft_input_bytes(models: Sequence[Architecture], kernels: Kernels) -> int:
+    """What recurrent layers keep of a step's drafts. It comes with the cache, and is no part of its budget."""
+    return kernels.limits.outputs * sum(model.cache_layout.output_bytes for model in models)
+
+
+def _gib(size: float) -> str:
+    return f"{size / _GIB:,.1f} GiB" if size >= _GIB else f"{size / _GIB:.3g} GiB"
