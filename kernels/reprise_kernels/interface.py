@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Activation = Literal["silu", "gelu_tanh"]
+GateFunction = Activation | Literal["sigmoid"]
 Dtype = Literal["bfloat16", "float16"]
 # Whether a row has queries, keys and values. Without values, the keys serve as they are before their norm and their
 # rotation. With queries alone nothing is stored, as in a layer that reads another's KV.
@@ -354,8 +355,8 @@ class Kernels(Protocol):
         `sinks` [query heads] gives each head's softmax one more score, which is not scaled and has no value.
         """
 
-    def sigmoid_gate(self, gate: Buffer, x: Buffer) -> None:
-        """x *= sigmoid(gate)."""
+    def apply_gate(self, gate: Buffer, function: GateFunction, x: Buffer) -> None:
+        """x *= function(gate)."""
 
     def delta_net(self, x: Buffer, recurrence: Recurrence, states: States, eps: float, out: Buffer) -> None:
         """Do the replays of the step's `states`, and then its rows. `x` is a buffer without `float32`.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,8 @@ class Architecture:
     eps: float  # of the norms that the decoder runs: each layer's own, and the final one
     embedding_scale: float = 1.0
     logits_divisor: float = 1.0
+    logits_cap: float | None = None  # logits = cap * tanh(logits / cap)
+    shared: Shapes = field(default_factory=dict)  # tensors outside the layers, of which each layer reads its part
     unused: tuple[str, ...] = ()  # how the names begin of stored tensors that generating text does not need
 
     @property
@@ -81,7 +83,7 @@ class Architecture:
 
     def shapes(self) -> Shapes:
         """Every tensor that the checkpoint must have."""
-        shapes = self.embedding.shapes()
+        shapes = self.embedding.shapes() | self.shared
         if not self.tied:
             shapes |= self.head.shapes()
         for index, layer in enumerate(self.layers):

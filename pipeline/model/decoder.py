@@ -9,14 +9,21 @@ import torch
 from torch import Tensor
 
 from pipeline.model.architecture import Architecture
-from pipeline.model.layers.layer import Layer, RecurrentState
+from pipeline.model.layers.layer import Branch, Layer, RecurrentState
 from pipeline.model.loader import Loader
 from pipeline.model.weights import Weights
 from reprise_kernels.interface import NO_STATE_SLOTS, Buffer, Cache, Dtype, Kernels, Rows, SamplerOutput, Step
 
 
+class _LoadedBranch:
+    def __init__(self, branch: Branch, loader: Loader, rows: Rows) -> None:
+        self.norm = branch.norm and loader.norm(branch.norm)
+        self.feed_forward = branch.feed_forward.load(loader, rows)
+        self.post_norm = branch.post_norm and loader.norm(branch.post_norm)
+
+
 class _LoadedLayer:
-    """A `Layer` on a device. Its output projection and its feed-forward run on `rows`."""
+    """A `Layer` on a device. Its output projection and its branches run on `rows`."""
 
     def __init__(self, layer: Layer, loader: Loader, cache_layer: int, rows: Rows) -> None:
         self.mixer_norm = loader.norm(layer.mixer_norm)
@@ -26,9 +33,8 @@ class _LoadedLayer:
         self.output_input = loader.buffer("mixed", rows, layer.mixer.output.inputs)  # `mixed`, or its sampled rows
         self.output = loader.matrix(layer.mixer.output)
         self.post_mixer_norm = layer.post_mixer_norm and loader.norm(layer.post_mixer_norm)
-        self.feed_forward_norm = loader.norm(layer.feed_forward_norm)
-        self.feed_forward = layer.feed_forward.load(loader, rows)
-        self.post_feed_forward_norm = layer.post_feed_forward_norm and loader.norm(layer.post_feed_forward_norm)
+        self.branches = [_LoadedBranch(branch, loader, rows) for branch in layer.branches]
+        self.scale = loader.vector(layer.scale).item() if layer.scale else 1.0
 
 
 class _Stream(NamedTuple):
@@ -51,7 +57,7 @@ class Decoder:
         self._layers = []
         for index, layer in enumerate(model.layers):
             rows = Rows.OUTPUTS if index == len(model.layers) - 1 else Rows.TOKENS
-            prefixed = replace(loader, prefix=model.layer_prefix(index))
+            prefixed = replace(loader, prefix=model.layer_prefix(index), embedding=self._embedding)
             self._layers.append(_LoadedLayer(layer, prefixed, model.cache_layout.cache_layers[index], rows))
         # The head is linear, so dividing its input divides the logits, and the norm's weight is in float32.
         self._final_norm = loader.norm(model.final_norm, model.logits_divisor)
@@ -93,21 +99,25 @@ class Decoder:
         kernels, eps, x = self.kernels, self.model.eps, self._all
         kernels.copy_slots(self._cache)
         kernels.embed(self._embedding, self.model.embedding_scale, x.residual)
-        delta = delta_norm = None
+        delta, delta_norm, scale = None, None, 1.0  # what the next `add_norm` still has to do to the residual
         for layer in self._layers:
-            kernels.add_norm(x.residual, delta, delta_norm, layer.mixer_norm, eps, x.normed)
+            kernels.add_norm(x.residual, delta, delta_norm, layer.mixer_norm, eps, x.normed, scale)
             layer.mixer(x.normed, layer.cache, layer.mixed)
             if layer is self._layers[-1]:  # no mixer follows, so only the sampled rows go on
                 kernels.take(x.residual, self._sampled.residual)
                 kernels.take(layer.mixed, layer.output_input)
                 x = self._sampled
             kernels.linear(layer.output_input, layer.output, x.delta)
-            kernels.add_norm(x.residual, x.delta, layer.post_mixer_norm, layer.feed_forward_norm, eps, x.normed)
-            layer.feed_forward(x.normed, x.residual, x.delta)
-            delta, delta_norm = x.delta, layer.post_feed_forward_norm
-        kernels.add_norm(x.residual, delta, delta_norm, self._final_norm, eps, x.normed)
+            delta, delta_norm, scale = x.delta, layer.post_mixer_norm, layer.scale
+            for branch in layer.branches:
+                kernels.add_norm(x.residual, delta, delta_norm, branch.norm, eps, x.normed)
+                branch.feed_forward(x.normed, x.residual, x.delta)
+                delta_norm = branch.post_norm
+        kernels.add_norm(x.residual, delta, delta_norm, self._final_norm, eps, x.normed, scale)
         self._project()
         kernels.sample(self._logits)
 
     def _project(self) -> None:
         self.kernels.linear(self._sampled.normed, self._head, self._logits)
+        if self.model.logits_cap:
+            self.kernels.soft_cap(self._logits, self.model.logits_cap)

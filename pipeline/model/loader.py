@@ -20,6 +20,7 @@ class Loader:
     dtype: torch.dtype  # of the matrices
     max_context: int
     prefix: str = ""  # of the tensors' names
+    embedding: Matrix = None  # the model's, for a layer that looks the tokens up again
     # A copy with another prefix shares these two, and so all layers do.
     _tables: dict[Rotary | QueryScale, Table] = field(default_factory=dict)
     _buffers: dict[tuple[str, Rows, int, bool], Buffer] = field(default_factory=dict)

@@ -22,7 +22,8 @@ class Family:
     def architecture(self) -> Architecture:
         text = read_text_model(self.text_config(), self.max_context, self.tensors)
         towers = [start + tower for tower in self.towers for start in ("", "model.")]
-        return replace(text, tied=self.is_tied(text), unused=(*text.unused, *towers))
+        tied = text.tied or bool(self.config.get("tie_word_embeddings", self.ties_by_default))
+        return replace(text, tied=tied, unused=(*text.unused, *towers))
 
     def text_config(self) -> dict[str, Any]:
         if not isinstance(self.config.get("text_config"), dict):
@@ -32,9 +33,3 @@ class Family:
             kinds = " or ".join(self.text_types)
             raise UsageError(f"text_config.model_type {config['model_type']!r} is not implemented; {kinds} is.")
         return config
-
-    def is_tied(self, text: Architecture) -> bool:
-        """A stored head wins, as in transformers: Mistral Small has one, though its config ties by default."""
-        if any(name in self.tensors for name in text.head.shapes()):
-            return False
-        return text.tied or bool(self.config.get("tie_word_embeddings", self.ties_by_default))

@@ -134,11 +134,14 @@ class DeltaSuite:
         with pytest.raises(ValueError, match="a read for each sequence"):
             layer.run(rows, piece(2), writes=[0])
 
-    def test_the_sigmoid_gate_matches_torch(self):
+    @pytest.mark.parametrize("function", ["sigmoid", "silu", "gelu_tanh"])
+    def test_a_gate_matches_torch(self, function):
         kernels, gates, values = self.open(LIMITS), noise(1, 7, 41) * 32, noise(2, 7, 41)
         gate, x = kernels.buffer(Rows.TOKENS, 41), kernels.buffer(Rows.TOKENS, 41)
         gates[:3] /= 32
         kernels.write(gate, gates)
         kernels.write(x, values)
-        kernels.run(plain_step([piece(7)], []), lambda: kernels.sigmoid_gate(gate, x))
-        assert torch.allclose(kernels.read(x).cpu(), values * gates.sigmoid(), rtol=self.tolerance, atol=1e-30)
+        kernels.run(plain_step([piece(7)], []), lambda: kernels.apply_gate(gate, function, x))
+        gelu = torch.nn.functional.gelu(gates.double(), approximate="tanh").float()
+        opened = {"sigmoid": gates.sigmoid(), "silu": gates * gates.sigmoid(), "gelu_tanh": gelu}[function]
+        assert torch.allclose(kernels.read(x).cpu(), values * opened, rtol=self.tolerance, atol=1e-12)

@@ -10,7 +10,7 @@ from pipeline.model.weights import reader
 from reprise_kernels.devices import open_kernels
 from reprise_kernels.interface import Limits
 from reprise_kernels.steps import Piece, plain_step
-from tests.support.tiny import save_tiny
+from tests.support.tiny import VOCABULARY, save_tiny
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 LONGROPE = {
@@ -29,6 +29,12 @@ GEMMA3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
         "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
     },
+}
+GEMMA4 = {
+    "sliding_window": 11,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 12.0,
+    "vocab_size_per_layer_input": VOCABULARY,
 }
 FAMILIES = {
     "llama2": ("llama", {"dtype": torch.float16, "num_key_value_heads": 6, "attention_bias": True, "head_dim": 12}),
@@ -52,6 +58,32 @@ FAMILIES = {
     ),
     "gemma3": ("gemma3_text", GEMMA3),
     "gemma3-vision": ("gemma3", {"text_config": GEMMA3, "vision_config": TOWER, "mm_tokens_per_image": 4}),
+    "gemma4-small": (  # as E2B
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 20},
+    ),
+    "gemma4-experts": (  # as 26B-A4B
+        "gemma4",
+        {
+            "text_config": GEMMA4
+            | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+            | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
+            | {"hidden_size_per_layer_input": 0, "pad_token_id": 0},
+            "vision_config": TOWER | {"head_dim": 4, "num_key_value_heads": 2, "position_embedding_size": 4},
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            "sliding_window": 13,
+            "num_local_experts": 5,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.5,  # low enough to clamp
+            "rope_parameters": YARN | {"truncate": False, "beta_fast": 32.0, "beta_slow": 1.0},
+        },
+    ),
     "mistral-small": (
         "mistral3",
         {

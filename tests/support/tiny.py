@@ -70,9 +70,14 @@ def save_tiny(folder, family="llama", *, seed=0, dtype=torch.bfloat16, max_shard
         for name, weight in sorted(model.named_parameters()):
             values = torch.from_numpy((bits.random_raw(weight.numel()) % 255).astype("f4") - 127).view(weight.shape)
             if "norm" in name:
-                weight.copy_(values / 512 + (not family.startswith("gemma")))
+                weight.copy_(values / 512 + (not family.startswith("gemma3")))
+            elif name.endswith(("sinks", "router.scale", "per_expert_scale")):
+                weight.copy_(values / 64 + 2)
             else:
                 weight.copy_(values / (128 if "embed" in name or "lm_head" in name else 512))
+        for name, scalar in sorted(model.named_buffers()):
+            if name.endswith("layer_scalar"):
+                scalar.fill_((32 + bits.random_raw() % 64) / 64)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     tiny_tokenizer().save_pretrained(folder)
     return folder

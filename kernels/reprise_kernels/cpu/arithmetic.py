@@ -32,6 +32,12 @@ def exp(x: Vec) -> Vec:
 
 
 @inlined
+def gelu_exponent(x: Vec) -> Vec:
+    """The y for which GELU's tanh form is x / (exp(y) + 1): minus twice the argument of tanh."""
+    return x * fma(x * x, -0.07135481627, -1.5957691216)
+
+
+@inlined
 def split(x: Vec) -> tuple[Vec, Vec]:
     """The (f, e) with x = (1 + f) * 2**e and 1 + f in [sqrt(1/2), sqrt(2)), for a positive, normal x."""
     moved = bits_of(x) + (0x3F800000 - SQRT_HALF_BITS)

@@ -26,6 +26,7 @@ from reprise_kernels.interface import (
     DeltaHeads,
     DeltaWeights,
     ExpertWeights,
+    GateFunction,
     KVGroup,
     Limits,
     Mixture,
@@ -280,10 +281,11 @@ class CpuKernels:
         scratch = attention.scratch_floats(arguments.group, pages.padded, limits.context + limits.tokens, limits.tokens)
         self._recording.add(attention.attend, arguments, Count.CHUNKS, 1, heads.kv, scratch)
 
-    def sigmoid_gate(self, gate: Activations, x: Activations) -> None:
-        from reprise_kernels.cpu.gating import Gate, sigmoid_gate  # importing it compiles it
+    def apply_gate(self, gate: Activations, function: GateFunction, x: Activations) -> None:
+        from reprise_kernels.cpu.gating import FUNCTIONS, Gate, apply_gate  # importing it compiles it
 
-        self._recording.add(sigmoid_gate, Gate(gate.data, x.data, x.width, x.stride, x.rows, _GRAIN), x.rows, _GRAIN)
+        arguments = Gate(gate.data, FUNCTIONS.index(function), x.data, x.width, x.stride, x.rows, _GRAIN)
+        self._recording.add(apply_gate, arguments, x.rows, _GRAIN)
 
     def delta_net(self, x: Activations, recurrence: Recurrence, states: States, eps: float, out: Activations) -> None:
         _delta_net().record(self._recording, x, recurrence, states, eps, out)

@@ -10,10 +10,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from reprise_kernels.compiling import called, inlined
-from reprise_kernels.cpu.arithmetic import exp
+from reprise_kernels.cpu.arithmetic import exp, gelu_exponent
 from reprise_kernels.cpu.halves import load_halves, read_bfloat16, read_float16
 from reprise_kernels.cpu.program import Count, kernel
-from reprise_kernels.cpu.simd import F32, I32, LANES, U16, Vec, at, fma, load, store, where
+from reprise_kernels.cpu.simd import F32, I32, LANES, U16, Vec, at, load, store, where
 from reprise_kernels.cpu.storage import Activations, Packed, round_up
 from reprise_kernels.cpu.tile import HEIGHT, PANELS, PLANE_LINES, PLANE_STRIP, PLANES, panel_product
 from reprise_kernels.interface import Activation, ClampedGate
@@ -120,7 +120,7 @@ def _activate(op: Any, gate: Vec, up: Vec) -> Vec:
     if op.epilogue == SILU:
         negated = gate * -1.0
     elif op.epilogue == GELU:
-        negated = gate * fma(gate * gate, -0.07135481627, -1.5957691216)
+        negated = gelu_exponent(gate)
     else:
         gate = where(gate > op.limit, op.limit, gate)
         up = where(up > op.limit, op.limit, where(up < -op.limit, -op.limit, up)) + 1.0

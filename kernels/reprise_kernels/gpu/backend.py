@@ -22,6 +22,7 @@ from reprise_kernels.interface import (
     DeltaWeights,
     Dtype,
     ExpertWeights,
+    GateFunction,
     Heads,
     KVGroup,
     Limits,
@@ -226,9 +227,9 @@ class GpuKernels:
         words = self._transfer.group_words[pages.group]
         self._attention[pages.heads](words, self._bucket[Rows.TOKENS], qkv, pages, scale, window, out, sinks)
 
-    def sigmoid_gate(self, gate: Buffer, x: Buffer) -> None:
+    def apply_gate(self, gate: Buffer, function: GateFunction, x: Buffer) -> None:
         if rows := self._bucket[x.rows]:
-            rowwise.sigmoid_gate(self.gpu, self._transfer.count(x.rows), rows, gate, x)
+            rowwise.apply_gate(self.gpu, self._transfer.count(x.rows), rows, gate, function, x)
 
     def delta_net(self, x: Buffer, recurrence: DeltaWeights, states: delta_net.States, eps: float, out: Buffer) -> None:
         rows, scratch = self._bucket[Rows.TOKENS], self._delta_scratch[states.heads]

@@ -26,9 +26,7 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _activate(
-    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
-) -> tl.tensor:
+def activate(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
     slope = gate
     if KIND == "gelu_tanh":
         # (1 + tanh(u)) / 2 is the sigmoid of 2u.
@@ -91,7 +89,7 @@ def tile_product(
         result = total
     else:
         gate, up = tl.split(tl.reshape(total, (HEIGHT, WIDTH // 2, 2)))
-        result = _activate(gate, up, ACTIVATION, ALPHA, LIMIT)
+        result = activate(gate, up, ACTIVATION, ALPHA, LIMIT)
     return result
 
 

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from reprise_kernels.gpu import records as r
 from reprise_kernels.gpu.device import Gpu
+from reprise_kernels.gpu.matmul import activate
 from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix, power_of_two
+from reprise_kernels.interface import GateFunction
 
 
 @triton.jit
@@ -88,10 +90,11 @@ def add_norm_kernel(
 
 
 @triton.jit
-def sigmoid_gate_kernel(
+def gate_kernel(
     count: tl.tensor,
     gate: tl.tensor,
     x: tl.tensor,
+    FUNCTION: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -99,8 +102,9 @@ def sigmoid_gate_kernel(
 ) -> None:
     row, column, _, cells = _cells(tl.load(count), WIDTH, HEIGHT, SPAN)
     offsets = row * STRIDE + column
-    opened = sigmoid(tl.load(gate + offsets, mask=cells, other=0.0).to(tl.float32))
-    gated = tl.load(x + offsets, mask=cells, other=0.0).to(tl.float32) * opened
+    gates = tl.load(gate + offsets, mask=cells, other=0.0).to(tl.float32)
+    values = tl.load(x + offsets, mask=cells, other=0.0).to(tl.float32)
+    gated = values * sigmoid(gates) if FUNCTION == "sigmoid" else activate(gates, values, FUNCTION, None, None)
     tl.debug_barrier()  # as in `add_norm_kernel`
     tl.store(x + offsets, gated, mask=cells)
 
@@ -168,8 +172,8 @@ def soft_cap(gpu: Gpu, count: Tensor, rows: int, x: Buffer, cap: float) -> None:
     gpu.launch(soft_cap_kernel, grid, count, x.values, float(cap), STRIDE=x.stride, SPAN=span, num_warps=4)
 
 
-def sigmoid_gate(gpu: Gpu, count: Tensor, rows: int, gate: Buffer, x: Buffer) -> None:
-    _launch(gpu, sigmoid_gate_kernel, rows, x, count, gate.values, x.values)
+def apply_gate(gpu: Gpu, count: Tensor, rows: int, gate: Buffer, function: GateFunction, x: Buffer) -> None:
+    _launch(gpu, gate_kernel, rows, x, count, gate.values, x.values, function)
 
 
 def take(gpu: Gpu, step: Tensor, rows: int, x: Buffer, out: Buffer) -> None:

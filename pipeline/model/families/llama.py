@@ -14,6 +14,7 @@ from pipeline.model.layers.layer import FeedForward, KVState, Layer
 from pipeline.model.layers.parameters import Linear, RMSNorm
 from pipeline.model.layers.rotary import Rotary, read_rotary, stretched_context
 from pipeline.model.layers.self_attention import SelfAttention
+from reprise_kernels.interface import Heads
 
 SLIDING, FULL = "sliding_attention", "full_attention"  # the entries of `layer_types`
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048}
@@ -65,8 +66,8 @@ class Family:
     def feed_forward(self, index: int) -> FeedForward:
         return self.mlp()
 
-    def mlp(self) -> GatedMLP:
-        inner = self.config.size("intermediate_size")
+    def mlp(self, widening: int = 1) -> GatedMLP:
+        inner = self.config.size("intermediate_size") * widening
         return GatedMLP(
             gate_up=Linear(self.width, {"mlp.gate_proj": inner, "mlp.up_proj": inner}),
             down=Linear(inner, {"mlp.down_proj": self.width}),
@@ -74,11 +75,12 @@ class Family:
         )
 
     def attention(self, index: int) -> SelfAttention:
-        query, kv = self.heads.query * self.heads.size, self.heads.kv * self.heads.size
+        heads = self.layer_heads(index)
+        query, kv = heads.query * heads.size, heads.kv * heads.size
         qkv = {"self_attn.q_proj": query, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        head_norms = self.norm("self_attn.q_norm", self.heads.size), self.norm("self_attn.k_norm", self.heads.size)
+        head_norms = self.norm("self_attn.q_norm", heads.size), self.norm("self_attn.k_norm", heads.size)
         return SelfAttention(
-            state=KVState(self.heads, self.window(index)),
+            state=KVState(heads, self.window(index)),
             qkv=Linear(self.width, qkv, self.has_bias("qkv")),
             output=Linear(query, {"self_attn.o_proj": self.width}, self.has_bias("output")),
             rotary=self.rotary(index),
@@ -86,6 +88,9 @@ class Family:
             head_norms=head_norms if self.has_head_norms else None,
             eps=self.eps,
         )
+
+    def layer_heads(self, index: int) -> Heads:
+        return self.heads
 
     def has_bias(self, projection: str) -> bool:
         """Whether attention's "qkv" or "output" projection has one."""
@@ -114,7 +119,7 @@ class Family:
         return window if window < self.context else 0
 
     def rotary(self, index: int) -> Rotary | None:
-        return read_rotary(self.rotary_parameters(self.layer_type(index)), self.heads.size, self.context)
+        return read_rotary(self.rotary_parameters(self.layer_type(index)), self.layer_heads(index).size, self.context)
 
     def rotary_parameters(self, layer_type: str) -> dict[str, Any]:
         """transformers 4 wrote fields and `rope_scaling`; 5 writes `rope_parameters`, whole or by layer type."""

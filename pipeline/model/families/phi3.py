@@ -20,8 +20,8 @@ class Family(mistral.Family):
         attention = super().attention(index)
         return replace(attention, qkv=Linear(self.width, {"self_attn.qkv_proj": attention.qkv.outputs}))
 
-    def mlp(self) -> GatedMLP:
-        mlp = super().mlp()
+    def mlp(self, widening: int = 1) -> GatedMLP:
+        mlp = super().mlp(widening)
         return replace(mlp, gate_up=Linear(self.width, {"mlp.gate_up_proj": mlp.gate_up.outputs}))
 
     def rotary_parameters(self, layer_type: str) -> dict[str, Any]:

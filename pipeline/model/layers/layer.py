@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
+from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes, Vector
 from reprise_kernels.interface import Buffer, Cache, DeltaHeads, Heads, Rows
 
 if TYPE_CHECKING:
@@ -63,9 +63,17 @@ class FeedForward(Protocol):
         """Put its weights on the device. The result runs on buffers that have these rows."""
 
 
+class Branch(NamedTuple):
+    """x += post_norm(feed_forward(norm(x)))."""
+
+    norm: RMSNorm | None
+    feed_forward: FeedForward
+    post_norm: RMSNorm | None
+
+
 @dataclass(frozen=True)
 class Layer:
-    """x += post_mixer_norm(mixer(mixer_norm(x))), and then the same with the feed-forward."""
+    """x += post_mixer_norm(mixer(mixer_norm(x))), then the same with the feed-forward and any extra, and x *= scale."""
 
     mixer_norm: RMSNorm
     mixer: Mixer
@@ -73,10 +81,19 @@ class Layer:
     feed_forward: FeedForward
     post_mixer_norm: RMSNorm | None = None
     post_feed_forward_norm: RMSNorm | None = None
+    extra: Branch | None = None
+    scale: Vector | None = None  # of one element
+
+    @property
+    def branches(self) -> list[Branch]:
+        """What follows the mixer."""
+        first = Branch(self.feed_forward_norm, self.feed_forward, self.post_feed_forward_norm)
+        return [first, self.extra] if self.extra else [first]
 
     def shapes(self) -> Shapes:
-        shapes = self.mixer.shapes() | self.feed_forward.shapes()
-        for norm in (self.mixer_norm, self.post_mixer_norm, self.feed_forward_norm, self.post_feed_forward_norm):
-            if norm:
-                shapes |= norm.shapes()
+        shapes = self.mixer.shapes()
+        parts = [part for branch in self.branches for part in (branch.feed_forward, branch.norm, branch.post_norm)]
+        for part in (*parts, self.mixer_norm, self.post_mixer_norm, self.scale):
+            if part:
+                shapes |= part.shapes()
         return shapes

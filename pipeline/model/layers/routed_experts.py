@@ -98,16 +98,15 @@ class ExpertsBesideMLP:
         post_mlp_norm, post_experts_norm = loader.norm(self.post_mlp_norm), loader.norm(self.post_experts_norm)
         router_input = loader.buffer("router input", rows, width)
         experts_input = loader.buffer("experts input", rows, width)
-        branch = loader.buffer("branch", rows, width)
+        branch, dense = loader.buffer("branch", rows, width), loader.buffer("dense branch", rows, width)
         mlp, experts = self.mlp.load(loader, rows), self.experts.load(loader, rows, router_input)
 
         def forward(x: Buffer, residual: Buffer, out: Buffer) -> None:
             mlp(x, residual, branch)
-            kernels.add_norm(branch, None, None, post_mlp_norm, eps, out)
+            kernels.add_norm(branch, None, None, post_mlp_norm, eps, dense)
             kernels.add_norm(residual, None, None, router_norm, eps, router_input)
             kernels.add_norm(residual, None, None, experts_norm, eps, experts_input)
             experts(experts_input, residual, branch)
-            # This is for its sum alone: the norm of the sum goes to a buffer that is no longer needed.
-            kernels.add_norm(out, branch, post_experts_norm, experts_norm, eps, experts_input)
+            kernels.add_norm(dense, branch, post_experts_norm, None, eps, out)
 
         return forward

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from pipeline.model.layers.layer import KVState, RunMixer
@@ -27,6 +27,19 @@ class SelfAttention:
     norms_values: bool = False  # an RMSNorm without a weight on each value head
     query_scale: QueryScale | None = None
     sinks: Vector | None = None  # for each query head, a score that joins the softmax and has no value
+
+    def with_keys_as_values(self) -> SelfAttention:
+        """With no product for the values."""
+        return replace(self, qkv=self._first_parts(2), qkv_parts="qk")
+
+    def reading_kv_of(self, source: int) -> SelfAttention:
+        """With queries alone, over the keys and values that an earlier layer has stored."""
+        norms = self.head_norms and (self.head_norms[0], self.head_norms[0])  # no key meets the second
+        state = self.state._replace(source=source)
+        return replace(self, state=state, qkv=self._first_parts(1), qkv_parts="q", head_norms=norms)
+
+    def _first_parts(self, count: int) -> Linear:
+        return replace(self.qkv, parts=dict(list(self.qkv.parts.items())[:count]))
 
     def shapes(self) -> Shapes:
         shapes = self.qkv.shapes() | self.output.shapes()

@@ -30,6 +30,9 @@ GOLDEN = {
     "gemma3-vision": "6007d36782efde2d",
     "mistral-small": "8c97d89fb6c5d14f",
     "ministral3": "b66f123c845a4922",
+    "gemma4-experts": "33ccd9b02468ed14",
+    "gemma4-small": "202455d8ebd145ab",
+    "gpt-oss": "eb29cc27c8aafe52",
 }
 
 
