@@ -36,6 +36,24 @@ GEMMA4 = {
     "final_logit_softcapping": 12.0,
     "vocab_size_per_layer_input": VOCABULARY,
 }
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "attn_output_gate": True,
+    "output_gate_type": "swish",
+    "mamba_ssm_dtype": "float32",
+    "mlp_only_layers": [],
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.25}
+    | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]},
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 72}
+QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 FAMILIES = {
     "llama2": ("llama", {"dtype": torch.float16, "num_key_value_heads": 6, "attention_bias": True, "head_dim": 12}),
     "llama3": (
@@ -46,6 +64,8 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 19}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "rope_theta": 1e6}),
     "qwen3": ("qwen3", {"head_dim": 40}),
+    "qwen3_5": ("qwen3_5", {"text_config": QWEN3_5, "vision_config": QWEN_VISION, "tie_word_embeddings": True}),
+    "qwen3_5_text": ("qwen3_5_text", QWEN3_5 | {"attention_bias": True, "linear_conv_kernel_dim": 3}),
     "phi3": ("phi3", {"sliding_window": 23, "head_dim": 12}),
     "phi4": (
         "phi3",

@@ -70,9 +70,12 @@ def save_tiny(folder, family="llama", *, seed=0, dtype=torch.bfloat16, max_shard
         for name, weight in sorted(model.named_parameters()):
             values = torch.from_numpy((bits.random_raw(weight.numel()) % 255).astype("f4") - 127).view(weight.shape)
             if "norm" in name:
-                weight.copy_(values / 512 + (not family.startswith("gemma3")))
+                adds_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+                weight.copy_(values / 512 + (not adds_one))
             elif name.endswith(("sinks", "router.scale", "per_expert_scale")):
                 weight.copy_(values / 64 + 2)
+            elif name.endswith("A_log"):
+                weight.copy_(values / 64 - 3)  # so that a recurrent state lasts for tens of tokens
             else:
                 weight.copy_(values / (128 if "embed" in name or "lm_head" in name else 512))
         for name, scalar in sorted(model.named_buffers()):

@@ -10,7 +10,7 @@ from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture
 from pipeline.model.config_json import ConfigJson
 from pipeline.model.layers.gated_mlp import GatedMLP
-from pipeline.model.layers.layer import FeedForward, KVState, Layer
+from pipeline.model.layers.layer import FeedForward, KVState, Layer, Mixer
 from pipeline.model.layers.parameters import Linear, RMSNorm
 from pipeline.model.layers.rotary import Rotary, read_rotary, stretched_context
 from pipeline.model.layers.self_attention import SelfAttention
@@ -26,6 +26,7 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}
     implements: ClassVar[tuple[str, ...]] = ()  # of the options that `architecture.py` otherwise refuses
     activation_field = "hidden_act"
+    layer_types = (SLIDING, FULL)  # what the field of that name may list
     has_head_norms = False  # an RMSNorm on each query and key head
 
     def __init__(self, config: Mapping[str, Any], max_context: int | None, tensors: Collection[str] = ()) -> None:
@@ -51,7 +52,7 @@ class Family:
     def layer(self, index: int) -> Layer:
         return Layer(
             mixer_norm=self.norm("input_layernorm", self.width),
-            mixer=self.attention(index),
+            mixer=self.mixer(index),
             feed_forward_norm=self.norm("post_attention_layernorm", self.width),
             feed_forward=self.feed_forward(index),
         )
@@ -73,6 +74,9 @@ class Family:
             down=Linear(inner, {"mlp.down_proj": self.width}),
             activation=self.config.activation(self.activation_field),
         )
+
+    def mixer(self, index: int) -> Mixer:
+        return self.attention(index)
 
     def attention(self, index: int) -> SelfAttention:
         heads = self.layer_heads(index)
@@ -107,7 +111,7 @@ class Family:
         listed = self.config.get("layer_types")
         if not listed:
             return SLIDING if self.slides(index) else FULL
-        if listed[index] not in (SLIDING, FULL):
+        if listed[index] not in self.layer_types:
             raise UsageError(f"layer_types lists {listed[index]!r}, which is not implemented.")
         return listed[index]
 

@@ -1,0 +1,65 @@
+"""Attention whose result is scaled, element by element, by the sigmoid of another product of its input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from pipeline.model.layers.layer import KVState, RunMixer
+from pipeline.model.layers.parameters import Linear, Shape, Shapes
+from pipeline.model.layers.self_attention import SelfAttention
+from reprise_kernels.interface import Buffer, Cache, Rows
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pipeline.model.loader import Loader
+
+_QUERIES, _GATES = range(2)
+
+
+@dataclass(frozen=True)
+class GatedAttention:
+    attention: SelfAttention
+    shared: str  # the part of `attention.qkv` that stores each head's query and then its gate, so is twice as tall
+
+    @property
+    def state(self) -> KVState:
+        return self.attention.state
+
+    @property
+    def output(self) -> Linear:
+        return self.attention.output
+
+    @property
+    def _gate(self) -> Linear:
+        return replace(self.attention.qkv, parts={self.shared: self.output.inputs})
+
+    def shapes(self) -> Shapes:
+        stored = {name: (2 * rows, *rest) for name, (rows, *rest) in self._gate.shapes().items()}
+        return self.attention.shapes() | stored
+
+    def load(self, loader: Loader, cache_layer: int) -> RunMixer:
+        kernels = loader.kernels
+        attend = self.attention.load(self._reading_only(_QUERIES, loader), cache_layer)
+        matrix = self._reading_only(_GATES, loader).matrix(self._gate)
+        gate = loader.buffer("attention gate", Rows.TOKENS, self._gate.outputs)
+
+        def forward(x: Buffer, cache: Cache, out: Buffer) -> None:
+            attend(x, cache, out)
+            kernels.linear(x, matrix, gate)
+            kernels.apply_gate(gate, "sigmoid", out)
+
+        return forward
+
+    def _reading_only(self, half: int, loader: Loader) -> Loader:
+        """A loader to which the shared part's tensors hold the queries alone, or the gates alone."""
+        stored = {loader.prefix + name: self.shapes()[name] for name in self._gate.shapes()}
+
+        def read(name: str, shape: Shape) -> Tensor:
+            if name not in stored:
+                return loader.weights(name, shape)
+            by_head = loader.weights(name, stored[name]).unflatten(0, (-1, 2, self.state.heads.size))
+            return by_head[:, half].flatten(0, 1)
+
+        return replace(loader, weights=read)
