@@ -18,7 +18,8 @@ from reprise_kernels.interface import SamplerOutput, Step
 
 _MONOTONIC = time.CLOCK_MONOTONIC
 PRODUCTS = "Matrix products"
-_NAMES = {"product": PRODUCTS, "attend": "Attention", "sample": "The sampler"}
+DELTA_NET = "Gated DeltaNet"
+_NAMES = {"product": PRODUCTS, "delta_net": DELTA_NET, "attend": "Attention", "sample": "The sampler"}
 _OTHERS = "Norms, rotation, KV writes"
 
 

@@ -25,6 +25,22 @@ LLAMA_8B: dict[str, Any] = {
     "tie_word_embeddings": False,
 }
 
+QWEN3_5_08B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "max_position_embeddings": 262_144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "tie_word_embeddings": True,
+}
+
 
 class Scale(NamedTuple):
     """The defaults are the real check. The tests run it on far less."""
@@ -33,6 +49,7 @@ class Scale(NamedTuple):
     tests: tuple[str, ...] = (
         "test_attention.py",
         "test_backend.py",
+        "test_delta_net.py",
         "test_kv.py",
         "test_engine.py",
         "test_experts.py",
@@ -42,6 +59,7 @@ class Scale(NamedTuple):
         "test_sampler.py",
     )
     sanitized_tests: tuple[str, ...] = (
+        "test_delta_net.py::TestBfloat16::test_the_state_advances_over_the_accepted_tokens_only",
         "test_invariance.py",
         "test_kv.py",
         "test_sampler.py::test_filters_edits_masks_and_alternatives_together_match_the_reference",
