@@ -5,8 +5,9 @@ once for a model, and serves prefill, decoding, drafts and replays alike.
 
 Order of summation, for each token:
 - A convolution is one chain of fused multiply-adds, from the token's own input back to the oldest.
-- The squares of a norm, and each element of `k S` and `q S`, are summed in one tree, whose shape is set by the tile and
-  the warps. Those follow from the heads' sizes alone.
+- The squares of a norm are summed in one tree, whose shape follows from the heads' sizes alone.
+- Each element of `k S` and `q S` is summed by halves: the second half of the products is added to the first, until one
+  is left.
 - `u = (v - decay * k S) * beta`, S becomes `fma(S, decay, k * u)`, and the output is `q S` with that new S.
 """
 
@@ -65,6 +66,18 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     e = tl.exp(-tl.abs(x))
     rounded = (1.0 + e) - 1.0
     return tl.where(x > 0.0, x, 0.0) + tl.where(rounded == 0.0, e, tl.log(1.0 + e) * (e / rounded))
+
+
+@triton.jit
+def _sum_by_halves(x: tl.tensor, HALVINGS: tl.constexpr) -> tl.tensor:
+    """Over the rows, in an order that no layout changes.
+
+    `tl.sum` follows its operand's layout, and the compiler may carry a state through a loop in two layouts at once.
+    The copy that it stores would then differ from the one that the outputs come from.
+    """
+    for _ in tl.static_range(HALVINGS):
+        x = tl.sum(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1])), axis=0)
+    return x
 
 
 @triton.jit(do_not_specialize=["replaying"])
@@ -156,10 +169,11 @@ def recur_kernel(
     VALUE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    KEY_SPAN: tl.constexpr,
+    KEY_BITS: tl.constexpr,
     STRIP: tl.constexpr,
 ) -> None:
     """A task is one walk for a strip of one value head's matrix, which it holds in registers."""
+    KEY_SPAN: tl.constexpr = 2**KEY_BITS
     STRIPS: tl.constexpr = (VALUE_SIZE + STRIP - 1) // STRIP
     SLOT: tl.constexpr = VALUE * STRIPS * KEY_SIZE * STRIP
     CHANNELS: tl.constexpr = 2 * KEY * KEY_SIZE + VALUE * VALUE_SIZE
@@ -182,10 +196,12 @@ def recur_kernel(
             beta, decay = tl.load(token + CHANNELS + head), tl.load(token + CHANNELS + VALUE + head)
             if read != _CONTINUE:
                 state = tl.load(matrices + read.to(tl.int64) * SLOT + cells, mask=in_key, other=0.0)
-            update = (value - decay * tl.sum(state * key, axis=0, keep_dims=True)) * beta
+            update = (value - decay * _sum_by_halves(state * key, KEY_BITS)) * beta
             state = tl.fma(state, tl.full((KEY_SPAN, STRIP), decay, tl.float32), key * update)
-            result = tl.sum(state * query, axis=0, keep_dims=True)
-            tl.store(out + row * OUT_STRIDE + value_at, result, mask=column < VALUE_SIZE)
+            result = _sum_by_halves(state * query, KEY_BITS)
+            # As the first row of a whole tile, so that the store asks for the state's own layout.
+            tile = tl.broadcast_to(out + row * OUT_STRIDE + value_at, (KEY_SPAN, STRIP))
+            tl.store(tile, result, mask=(element == 0) & (column < VALUE_SIZE))
             if write >= 0:
                 tl.store(matrices + write.to(tl.int64) * SLOT + cells, state, mask=in_key)
                 tl.debug_barrier()  # a draft's branch reads it again
@@ -251,9 +267,9 @@ def _advance(
         STRIDE=scratch.prepared.stride,
         **shape,
         TAPS=heads.taps,
-        HEIGHT=8,
+        HEIGHT=4,
         SPAN=power_of_two(max(heads.key_size, heads.value_size)),
-        num_warps=4,
+        num_warps=1,
         num_stages=1,
     )
     gpu.launch(
@@ -263,7 +279,7 @@ def _advance(
         STRIDE=scratch.prepared.stride,
         OUT_STRIDE=scratch.read.stride,
         **shape,
-        KEY_SPAN=power_of_two(heads.key_size),
+        KEY_BITS=(heads.key_size - 1).bit_length(),
         STRIP=strip,
         num_warps=1,
         num_stages=1,
