@@ -59,7 +59,7 @@ class Scale(NamedTuple):
         "test_sampler.py",
     )
     sanitized_tests: tuple[str, ...] = (
-        "test_delta_net.py::TestBfloat16::test_the_state_advances_over_the_accepted_tokens_only",
+        "test_delta_net.py",
         "test_invariance.py",
         "test_kv.py",
         "test_sampler.py::test_filters_edits_masks_and_alternatives_together_match_the_reference",

@@ -1,0 +1,83 @@
+"""Qwen3.5's families under the whole contract, on a CPU and in Triton's interpreter, and compiled at real shapes."""
+
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from pipeline import verify
+from reprise_kernels.devices import standing_in
+from reprise_kernels.gpu.backend import GpuKernels
+from reprise_kernels.interface import DeltaHeads, DeltaWeights, Limits, Rows
+from tests.support.compiler import A100, H100, NotingGpu
+from tests.support.families import FAMILIES, QWEN3_5, logits_of, save_family
+from tests.support.interpreter import InterpretedGpu
+from tests.support.jobs import Jobs, questions
+from tests.support.schedules import check_random_schedule
+from tests.support.tiny import save_tiny
+
+NAMES = [name for name, (model_type, _) in FAMILIES.items() if model_type.startswith("qwen3_5")]
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def model(request, tmp_path_factory):
+    return save_family(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def test_heads_of_the_real_size_and_yarn_match_transformers_over_500_tokens(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    config = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 6, "head_dim": 256}
+    config["rope_parameters"] = QWEN3_5["rope_parameters"] | yarn
+    folder, tokens = save_tiny(tmp_path, "qwen3_5_text", **QWEN3_5 | config), [5 + i * i % 281 for i in range(500)]
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+    assert (logits_of(folder, tokens).log_softmax(1) - expected.log_softmax(1)).abs().max() < 0.02
+
+
+def test_random_settings_schedules_and_lying_drafts_change_nothing(model):
+    counters = [check_random_schedule(model, seed) for seed in range(16)]
+    assert sum(one.preemptions > 0 for one in counters) >= 2
+    assert sum(0 < one.accepted_tokens < one.draft_tokens for one in counters) >= 10
+
+
+def test_children_and_turns_write_the_same_bytes_however_the_job_runs_and_verify_passes(model, tmp_path):
+    jobs = Jobs(model, tmp_path)
+    job = (questions(6, turns=2), "sampling.n=3", "sampling.logprobs=1", "sampling.temperature=0.5")
+    plain = jobs.run(*job, "drafter=none", "engine.max_sequences=1", "engine.prefix_cache=false", "engine.threads=1")
+    drafted = jobs.run(*job, "drafter.adaptive=false", "engine.max_sequences=4", "engine.threads=2")
+    chunked = jobs.run(*job, "drafter.adaptive=false", "drafter.tree=false", "engine.max_step_tokens=7")
+    assert 0 < drafted.summary["num_accepted_tokens"] < drafted.summary["num_draft_tokens"]
+    assert drafted.parts == chunked.parts == plain.parts
+    assert verify.main([str(drafted.folder)]) == 0
+
+
+def test_the_interpreter_holds_the_contract_and_is_close_to_the_cpu(tmp_path):
+    model, tokens = save_family(tmp_path, NAMES[-1]), list(range(5, 17))
+    with standing_in(InterpretedGpu()):
+        found = logits_of(model, tokens, "cuda", dtype="float16")
+        counters = check_random_schedule(model, 1, device="cuda", count=4, max_tokens=8, max_prompt=20)
+    assert 0 < counters.accepted_tokens < counters.draft_tokens
+    assert (found.log_softmax(1) - logits_of(model, tokens).log_softmax(1)).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("chip", [A100, H100], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("value_heads", [16, 32, 48, 64], ids=["0.8B", "35B", "27B", "397B"])
+def test_the_kernels_compile_at_the_real_shapes(chip, value_heads):
+    gpu, heads = NotingGpu(chip), DeltaHeads(16, value_heads, 128, 128, 4)
+    kernels = GpuKernels(gpu, "bfloat16", Limits(tokens=8192, outputs=1024, sequences=256, context=8192))
+    shapes = (heads.taps, heads.channels), (heads.value,), (heads.value,), (heads.value_size,)
+    recurrence = kernels.recurrence(heads, DeltaWeights(*(torch.empty(shape, device="meta") for shape in shapes)))
+    states = kernels.recurrent_states(768, heads)
+    out, gate = (kernels.buffer(Rows.TOKENS, heads.value * heads.value_size) for _ in range(2))
+    x = kernels.buffer(Rows.TOKENS, heads.inputs + out.width)
+    for bucket in ((16, 16), (8192, 0)):
+        kernels._launch(lambda: kernels.delta_net(x, recurrence, states, 1e-6, out), bucket)
+        kernels.sigmoid_gate(gate, out)
+    binaries = {(launch.name, gpu.compile(launch)) for launch in gpu.launches}
+    assert len(binaries) == len(dict(binaries)) == 4, "one binary of each kernel serves all steps, and replays too"
+    for name, compiled in binaries:
+        assert compiled.spilled_bytes == 0, name
+        assert not re.search(r"\b(atom|red)\.", compiled.ptx), "atomics have no fixed order"
+    # A thread holds 64 elements of the state, and updates each once.
+    assert dict(binaries)["recur_kernel"].ptx.count("fma.rn.f32") == 64
