@@ -73,7 +73,7 @@ def test_the_kernels_compile_at_the_real_shapes(chip, value_heads):
     x = kernels.buffer(Rows.TOKENS, heads.inputs + out.width)
     for bucket in ((16, 16), (8192, 0)):
         kernels._launch(lambda: kernels.delta_net(x, recurrence, states, 1e-6, out), bucket)
-        kernels.sigmoid_gate(gate, out)
+        kernels.apply_gate(gate, "sigmoid", out)
     binaries = {(launch.name, gpu.compile(launch)) for launch in gpu.launches}
     assert len(binaries) == len(dict(binaries)) == 4, "one binary of each kernel serves all steps, and replays too"
     for name, compiled in binaries:

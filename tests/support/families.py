@@ -52,6 +52,8 @@ QWEN3_5 = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.25}
     | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]},
 }
+QWEN3_5_MOE = QWEN3_5 | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+QWEN3_5_MOE |= {"shared_expert_intermediate_size": 40}
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 72}
 QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 FAMILIES = {
@@ -66,6 +68,8 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 40}),
     "qwen3_5": ("qwen3_5", {"text_config": QWEN3_5, "vision_config": QWEN_VISION, "tie_word_embeddings": True}),
     "qwen3_5_text": ("qwen3_5_text", QWEN3_5 | {"attention_bias": True, "linear_conv_kernel_dim": 3}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"text_config": QWEN3_5_MOE, "vision_config": QWEN_VISION}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", QWEN3_5_MOE | {"linear_num_key_heads": 4}),
     "phi3": ("phi3", {"sliding_window": 23, "head_dim": 12}),
     "phi4": (
         "phi3",

@@ -32,9 +32,9 @@ class GatedDeltaNet:
     def load(self, loader: Loader, cache_layer: int) -> RunMixer:
         kernels = loader.kernels
         matrix = loader.matrix(self.inputs)
-        convolution = loader.weights(loader.prefix + self.convolution, self.shapes()[self.convolution])
+        convolution = loader.tensor(self.convolution, self.shapes()[self.convolution])
         weights = DeltaWeights(
-            convolution=convolution[:, 0].T.float(),
+            convolution=convolution[:, 0].T,
             log_rates=loader.vector(self.log_rates),
             step_biases=loader.vector(self.step_biases),
             norm=loader.vector(self.norm),

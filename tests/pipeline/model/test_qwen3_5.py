@@ -5,14 +5,16 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import read_architecture
-from tests.support.families import QWEN3_5, logits_of, save_family
+from tests.support.families import QWEN3_5, QWEN3_5_MOE, logits_of, save_family
 from tests.support.tiny import SHAPE
 
 TOKENS = list(range(5, 45))
 DENSE = SHAPE | QWEN3_5 | {"model_type": "qwen3_5_text"}
+SPARSE = SHAPE | QWEN3_5_MOE | {"model_type": "qwen3_5_moe_text"}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +26,9 @@ DENSE = SHAPE | QWEN3_5 | {"model_type": "qwen3_5_text"}
         (DENSE | {"mamba_ssm_dtype": "bfloat16"}, "mamba_ssm_dtype='bfloat16'"),
         (DENSE | {"layer_types": ["sliding_attention"] * 3}, "layer_types lists 'sliding_attention'"),
         (DENSE | {"linear_num_value_heads": 3}, r"linear_num_value_heads \(3\) is no multiple"),
+        (DENSE | {"num_experts": 4}, "num_experts=4"),
+        (SPARSE | {"norm_topk_prob": False}, "norm_topk_prob=False"),
+        (SPARSE | {"mlp_only_layers": [1]}, r"mlp_only_layers=\[1\]"),
         (DENSE | {"model_type": "qwen3"}, "layer_types lists 'linear_attention'"),
     ],
 )
@@ -44,4 +49,15 @@ def test_the_text_config_alone_runs_a_published_checkpoint_and_its_prediction_he
     save_file(text | {"mtp.fc.weight": torch.zeros(2, 2)}, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())["text_config"] | {"tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(config))
+    assert torch.equal(logits_of(folder, TOKENS), expected)
+
+
+def test_stacked_experts_load_beside_a_prediction_head_with_separate_ones(tmp_path):
+    """As Qwen3.5-35B-A3B has them."""
+    folder, stacked = save_family(tmp_path, "qwen3_5_moe"), tmp_path / "stacked"
+    assert "model.language_model.layers.0.mlp.experts.0.up_proj.weight" in load_file(folder / "model.safetensors")
+    AutoModelForImageTextToText.from_pretrained(folder).save_pretrained(stacked, save_original_format=False)
+    expected, tensors = logits_of(folder, TOKENS), load_file(stacked / "model.safetensors")
+    assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in tensors
+    save_file(tensors | {"mtp.layers.0.mlp.experts.0.up_proj.weight": torch.zeros(2, 2)}, folder / "model.safetensors")
     assert torch.equal(logits_of(folder, TOKENS), expected)
