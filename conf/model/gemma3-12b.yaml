@@ -1,0 +1,1 @@
+name: google/gemma-3-12b-it

@@ -1,0 +1,1 @@
+name: google/gemma-4-26B-A4B-it

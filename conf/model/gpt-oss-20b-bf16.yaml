@@ -1,0 +1,1 @@
+name: unsloth/gpt-oss-20b-BF16

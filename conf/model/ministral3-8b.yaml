@@ -1,0 +1,1 @@
+name: mistralai/Ministral-3-8B-Instruct-2512-BF16

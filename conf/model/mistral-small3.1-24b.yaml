@@ -1,0 +1,1 @@
+name: mistralai/Mistral-Small-3.1-24B-Instruct-2503

@@ -1,0 +1,1 @@
+name: mistralai/Mixtral-8x7B-Instruct-v0.1

@@ -1,0 +1,1 @@
+name: Qwen/Qwen3.5-9B
