@@ -95,8 +95,13 @@ def _cache_file(folder: Path) -> Path:
 def _load_with_transformers(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
+    # Mistral Small 3.1 was published with another model's splitting pattern, which transformers mends only if asked.
+    is_mistral3 = (folder / "config.json").is_file() and read_json(folder / "config.json").get(
+        "model_type"
+    ) == "mistral3"
+    options: dict[str, Any] = {"fix_mistral_regex": True} if is_mistral3 else {}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **options)
     except Exception as error:
         raise UsageError(f"Cannot load the tokenizer in {folder}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.vocab_size <= len(tokenizer.all_special_ids):

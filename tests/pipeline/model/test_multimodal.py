@@ -71,3 +71,15 @@ def test_the_end_token_may_be_in_text_config_and_the_template_with_the_processor
     (model / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     assert resolve(ModelConfig(str(model))).end_tokens == (END,)
     assert load_tokenizer(model).get_chat_template() == TEMPLATE
+
+
+def test_mistral_small_splits_digits_as_its_makers_do_though_its_tokenizer_file_would_not(model):
+    described = json.loads((model / "tokenizer.json").read_text())
+    pieces = described["model"]["vocab"]
+    numbers = map(str, range(10, 100_010))  # transformers looks at large vocabularies only
+    pieces |= {number: token for token, number in enumerate(numbers, len(pieces))}
+    described["model"]["merges"].append(["1", "2"])
+    (model / "tokenizer.json").write_text(json.dumps(described))
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"transformers_version": "4.50.0"}))
+    assert load_tokenizer(model).encode("12", add_special_tokens=False) == [pieces["1"], pieces["2"]]
