@@ -6,7 +6,7 @@ weights, and never on what else is in the step, how the sequence was chunked, or
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -19,15 +19,23 @@ if TYPE_CHECKING:
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Activation = Literal["silu", "gelu_tanh"]
+GateFunction = Activation | Literal["sigmoid"]
 Dtype = Literal["bfloat16", "float16"]
+# Whether a row has queries, keys and values. Without values, the keys serve as they are before their norm and their
+# rotation. With queries alone nothing is stored, as in a layer that reads another's KV.
+QkvParts = Literal["qkv", "qk", "q"]
 
 # Handles that only the back end which made them can look into.
 Matrix = Any
 Table = Any
 Buffer = Any
 Cache = Any
+Recurrence = Any
+States = Any
+Experts = Any
 
 MAX_ALTERNATIVES = 20
+L2_EPS = 1e-6  # added to the sum of squares when Gated DeltaNet gives a query or a key length 1
 NOTHING_ALLOWED = -1  # picked when edits and the mask leave no token
 NOT_FINITE = -2  # picked when a logit of the model's is NaN or infinite
 
@@ -60,6 +68,118 @@ class Heads(NamedTuple):
     size: int
 
 
+class KVGroup(NamedTuple):
+    """Layers of one shape that share a block table. A block of the cache holds 16 tokens of any one group."""
+
+    layers: int
+    heads: Heads
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layers * 2 * 2 * self.heads.kv * self.heads.size
+
+
+class DeltaHeads(NamedTuple):
+    """The shape of Gated DeltaNet. Value head `h` reads the query and key head `h // (value // key)`."""
+
+    key: int
+    value: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: a token's queries, keys and values."""
+        return 2 * self.key * self.key_size + self.value * self.value_size
+
+    @property
+    def inputs(self) -> int:
+        """What a token needs to advance a state: its channels, and two numbers for each value head."""
+        return self.channels + 2 * self.value
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of one layer's state slot: a matrix for each value head, and the convolution's last inputs."""
+        return 4 * (self.value * self.key_size * self.value_size + (self.taps - 1) * self.channels)
+
+    @property
+    def output_bytes(self) -> int:
+        """The most that one layer keeps for each of `Limits.outputs`: a drafted token's inputs."""
+        return 4 * self.inputs
+
+
+class DeltaWeights(NamedTuple):
+    """Gated DeltaNet's small tensors, in float32."""
+
+    convolution: Tensor  # [taps, channels] the last tap weighs the token's own input
+    log_rates: Tensor  # [value heads] `A_log` in a checkpoint
+    step_biases: Tensor  # [value heads] `dt_bias`
+    norm: Tensor  # [value size]
+
+
+class StateSlots(NamedTuple):
+    """Where a step's recurrent layers read and write their states. A slot holds a sequence's state after some token.
+
+    Each sequence writes at least one slot, and none twice. Its rows up to the last such write are a chain. Any later
+    rows are its draft: they must be output rows, they change no slot, and their inputs are kept until the next step
+    with state slots. That begins with its A replays, each of which advances a state over a path of those rows.
+
+    A sequence may write the slot that it reads, but none that another sequence reads or writes. The same holds among
+    replays. They all end before the first row starts. A slot that was never written may hold anything.
+    """
+
+    reads: Ints  # [S] the slot with the state after the sequence's cached tokens, or -1 if it has none
+    writes: Ints  # [T] the slot for the state after each row, or -1
+    replay_reads: Ints  # [A] the slot that each replay starts from
+    replay_starts: Ints  # [A + 1] each has at least one row
+    replay_outputs: Ints  # [R] drafted rows, by their index in the last step's `outputs`
+    replay_writes: Ints  # [R] the slot for the state after each, or -1
+
+
+_NONE = np.zeros(0, np.int32)
+NO_STATE_SLOTS = StateSlots(_NONE, _NONE, _NONE, np.zeros(1, np.int32), _NONE, _NONE)  # without recurrent layers
+
+
+class QkvOptions(NamedTuple):
+    """What `rotate_store` does in some models only."""
+
+    parts: QkvParts = "qkv"
+    norms_values: bool = False  # an RMSNorm without a weight on each value head
+    pairs_halves: bool = False  # element `i` is rotated with `i + size / 2`, however few the pairs are
+    query_scales: Table | None = None  # [context] by position, applied after the rotation
+
+
+PLAIN_QKV = QkvOptions()
+
+
+class ClampedGate(NamedTuple):
+    """gpt-oss's activation: g * sigmoid(alpha * g) * (u + 1), with g = min(gate, limit) and u = up within ±limit."""
+
+    alpha: float
+    limit: float
+
+
+class Mixture(NamedTuple):
+    """The shape of a layer's routed experts. Each is a gated MLP from `width` to `inner` and back."""
+
+    experts: int
+    top_k: int  # the experts that a token goes through
+    width: int
+    inner: int
+    activation: Activation | ClampedGate
+    normalise: bool  # whether the router's softmax is over the chosen experts, or else over all
+
+
+class ExpertWeights(NamedTuple):
+    """One expert's 16-bit host weights."""
+
+    gate: Tensor  # [inner, width]
+    up: Tensor  # [inner, width]
+    down: Tensor  # [width, inner]
+    biases: tuple[Tensor, Tensor, Tensor] | None = None  # float32, in the same order
+
+
 class SamplingMetadata(NamedTuple):
     """How to pick a token from each of a step's O output rows.
 
@@ -88,11 +208,11 @@ class SamplingMetadata(NamedTuple):
 class Step(NamedTuple):
     """One pass through the model: T tokens of S sequences, of which O are sampled from. O may be 0.
 
-    Row `starts[s] + i` has the KV index `n = cached[s] + i` in its sequence, and its key and value are stored in the
-    slot `blocks[s, n // block_size] * block_size + n % block_size`. It attends to the sequence's cached tokens, to its
-    ancestors in this step and to itself, in the order of their positions. A parent comes before its children. Where a
-    row's position equals its KV index, all earlier rows of the sequence are its ancestors, as in a prefill or a
-    drafted path; only a tree has other rows.
+    Row `starts[s] + i` has the KV index `n = cached[s] + i` in its sequence. A layer of group `g` stores its key and
+    value in the slot `blocks[s, g, n // block_size] * block_size + n % block_size`. It attends to the sequence's cached
+    tokens, to its ancestors in this step and to itself, in the order of their positions. A parent comes before its
+    children. Where a row's position equals its KV index, all earlier rows of the sequence are its ancestors, as in a
+    prefill or a drafted path; only a tree has other rows.
     """
 
     tokens: Ints  # [T]
@@ -100,10 +220,11 @@ class Step(NamedTuple):
     parents: Ints  # [T] the parent's row, or -1 for a sequence's first row
     starts: Ints  # [S + 1] every sequence has at least one row
     cached: Ints  # [S]
-    blocks: Ints  # [S, W] entries past a sequence's last block are arbitrary
+    blocks: Ints  # [S, groups, W] entries past a sequence's last block, or before every row's window, are arbitrary
     outputs: Ints  # [O] rows, ascending
-    copies: Ints  # [C, 2] (from, to) KV slots; see `copy_slots`
+    copies: Ints  # [C, 3] (group, from, to) for two KV slots; see `copy_slots`
     sampling: SamplingMetadata
+    states: StateSlots = NO_STATE_SLOTS
 
 
 class SamplerOutput(NamedTuple):
@@ -135,8 +256,14 @@ class Kernels(Protocol):
     def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
         """Pack the two 16-bit host weights [N, K] of a gated MLP."""
 
+    def experts(self, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None) -> Experts:
+        """Pack the experts, one at a time. `scales` [experts] are float32 factors of their outputs."""
+
     def table(self, values: Tensor) -> Table:
         """Keep float32 host values: a norm's weight [width], or a rotary table [context, 2 (cos, sin), pairs]."""
+
+    def recurrence(self, heads: DeltaHeads, weights: DeltaWeights) -> Recurrence:
+        """Keep a Gated DeltaNet layer's host weights."""
 
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
         """Allocate activations. Without `float32` a device may keep them in 16 bits."""
@@ -147,8 +274,15 @@ class Kernels(Protocol):
         With 0, it is all the memory that is free.
         """
 
-    def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
-        """Allocate a 16-bit KV cache. A slot that was never written, or is stale, may hold anything, NaN too."""
+    def cache(self, groups: Sequence[KVGroup], blocks: int) -> Cache:
+        """Allocate a 16-bit KV cache, whose blocks are as large as the largest group needs.
+
+        Its layers are numbered through the groups in order. A slot that was never written, or is stale, may hold
+        anything, NaN too.
+        """
+
+    def recurrent_states(self, slots: int, heads: DeltaHeads) -> States:
+        """Allocate one layer's state slots, and its room for drafted tokens' inputs."""
 
     def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
         """Upload the step, run `forward` on it and download what was sampled.
@@ -163,15 +297,25 @@ class Kernels(Protocol):
         """Set a buffer's first rows from float32 host values."""
 
     def copy_slots(self, cache: Cache) -> None:
-        """Apply the step's copies in every layer, as if one after another."""
+        """Apply the step's copies, each in every layer of its group, as if one after another."""
 
     def embed(self, matrix: Matrix, scale: float, out: Buffer) -> None:
         """out = matrix[token] * scale. The same matrix may serve as the output head."""
 
     def add_norm(
-        self, residual: Buffer, delta: Buffer | None, delta_weight: Table | None, weight: Table, eps: float, out: Buffer
+        self,
+        residual: Buffer,
+        delta: Buffer | None,
+        delta_weight: Table | None,
+        weight: Table | None,
+        eps: float,
+        out: Buffer,
+        scale: float = 1.0,
     ) -> None:
-        """residual += delta, itself RMS-normed first if it has a weight; then out = rms_norm(residual) * weight."""
+        """Given a delta, residual = (residual + delta) * scale. Then out = residual.
+
+        The delta and `out` are each RMS-normed if they have a weight.
+        """
 
     def linear(self, x: Buffer, matrix: Matrix, out: Buffer) -> None:
         """out = x @ matrix.T + bias."""
@@ -179,8 +323,23 @@ class Kernels(Protocol):
     def gated(self, x: Buffer, matrix: Matrix, activation: Activation, out: Buffer) -> None:
         """out = activation(x @ gate.T) * (x @ up.T)."""
 
+    def mix_experts(self, x: Buffer, logits: Buffer, experts: Experts, shared: Buffer | None, out: Buffer) -> None:
+        """out = the sum of softmax(logits)[e] * scales[e] * expert_e(x) over a row's `top_k` largest logits.
+
+        Ties go to the lowest expert, and NaN counts as largest. The terms are added in that order, the largest logit's
+        first. An expert takes any number of rows. `logits` is float32. With `shared`, the output of an expert that all
+        rows go through, it has one more column, and the last term is sigmoid(logits[-1]) * shared.
+        """
+
     def rotate_store(
-        self, qkv: Buffer, cache: Cache, layer: int, rotary: Table | None, norms: tuple[Table, Table] | None, eps: float
+        self,
+        qkv: Buffer,
+        cache: Cache,
+        layer: int,
+        rotary: Table | None,
+        norms: tuple[Table, Table] | None,
+        eps: float,
+        options: QkvOptions = PLAIN_QKV,
     ) -> None:
         """Prepare the queries in place, and store keys and values. A row of `qkv` is its queries, keys and values.
 
@@ -188,11 +347,32 @@ class Kernels(Protocol):
         `i + pairs` are rotated for every `i < pairs`; any beyond `2 * pairs` stay as they are.
         """
 
-    def attend(self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer) -> None:
-        """out = softmax(scale * q . k) v, over the last `window` positions, the token's own included; 0 is all."""
+    def attend(
+        self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer, sinks: Table | None = None
+    ) -> None:
+        """out = softmax(scale * q . k) v, over the last `window` positions, the token's own included; 0 is all.
+
+        `sinks` [query heads] gives each head's softmax one more score, which is not scaled and has no value.
+        """
+
+    def apply_gate(self, gate: Buffer, function: GateFunction, x: Buffer) -> None:
+        """x *= function(gate)."""
+
+    def delta_net(self, x: Buffer, recurrence: Recurrence, states: States, eps: float, out: Buffer) -> None:
+        """Do the replays of the step's `states`, and then its rows. `x` is a buffer without `float32`.
+
+        A row of `x` is its queries, keys and values, then `b` and `a` for each value head, then the gates `z`. The
+        first three pass through a causal convolution and SiLU, and each query and key is scaled to length 1. With
+        `decay = exp(-exp(log_rate) * softplus(a + step_bias))`, a value head's matrix S [key size, value size] becomes
+        `decay * S + outer(k, sigmoid(b) * (v - decay * k @ S))`. Then
+        `out = rms_norm(q @ S / sqrt(key size)) * norm * silu(z)`.
+        """
 
     def take(self, x: Buffer, out: Buffer) -> None:
         """Gather the step's output rows from a TOKENS buffer into an OUTPUTS buffer of the same kind."""
+
+    def soft_cap(self, x: Buffer, cap: float) -> None:
+        """x = cap * tanh(x / cap). What is not finite becomes NaN, so that the sampler still finds it."""
 
     def sample(self, logits: Buffer) -> None:
         """Sample the step's tokens from float32 logits, which it may overwrite in rows that have edits or masks."""

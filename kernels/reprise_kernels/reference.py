@@ -2,23 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from reprise_kernels import noise
-from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, Activation, SamplingMetadata
+from reprise_kernels.interface import (
+    L2_EPS,
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    Activation,
+    ClampedGate,
+    DeltaHeads,
+    DeltaWeights,
+    ExpertWeights,
+    Mixture,
+    SamplingMetadata,
+)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x.double(), weight.double(), None if bias is None else bias.double())
 
 
+def _activate(gate: Tensor, up: Tensor, activation: Activation | ClampedGate) -> Tensor:
+    if isinstance(activation, ClampedGate):
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
+    return up * (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh"))
+
+
 def gated(x: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    opened = linear(x, gate)
-    opened = functional.silu(opened) if activation == "silu" else functional.gelu(opened, approximate="tanh")
-    return opened * linear(x, up)
+    return _activate(linear(x, gate), linear(x, up), activation)
+
+
+def mix_experts(
+    x: Tensor,
+    logits: Tensor,
+    mixture: Mixture,
+    experts: Sequence[ExpertWeights],
+    scales: Tensor | None = None,
+    shared: Tensor | None = None,
+) -> Tensor:
+    """Every row goes through every expert, and those that were not chosen weigh nothing."""
+    routing = logits[:, : mixture.experts].double()
+    passed_over = routing.argsort(dim=1, descending=True, stable=True)[:, mixture.top_k :]
+    if mixture.normalise:
+        routing = routing.scatter(1, passed_over, -torch.inf)
+    weights = routing.softmax(1).scatter(1, passed_over, 0) * (1 if scales is None else scales)
+    out = torch.zeros_like(x).double()
+    for expert, weight in zip(experts, weights.T, strict=True):
+        gate_bias, up_bias, down_bias = expert.biases or (None, None, None)
+        inner = _activate(linear(x, expert.gate, gate_bias), linear(x, expert.up, up_bias), mixture.activation)
+        out += weight[:, None] * linear(inner, expert.down, down_bias)
+    return out if shared is None else out + logits[:, mixture.experts :].double().sigmoid() * shared
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -34,14 +74,38 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, sinks: Tensor | None = None
+) -> Tensor:
     """Causal attention of queries [T, H, size] over keys and values [T, KV, size]."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
     scores = torch.einsum("thd,shd->hts", queries.double(), keys) * scale
     age = torch.arange(len(queries))[:, None] - torch.arange(len(keys))
     scores = scores.masked_fill((age < 0) | (age >= (window or len(keys))), -torch.inf)
-    return torch.einsum("hts,shd->thd", scores.softmax(-1), values)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.double()[:, None, None])
+    return torch.einsum("hts,shd->thd", (scores - total).exp(), values)
+
+
+def delta_net(x: Tensor, heads: DeltaHeads, weights: DeltaWeights, eps: float) -> Tensor:
+    """Gated DeltaNet over rows [T, inputs + gates], from the empty state."""
+    channels, b, a, z = x.double().split([heads.channels, heads.value, heads.value, heads.value * heads.value_size], 1)
+    windows = functional.pad(channels, (0, 0, heads.taps - 1, 0)).unfold(0, heads.taps, 1)
+    mixed = functional.silu((windows * weights.convolution.T).sum(-1))
+    q, k, v = mixed.tensor_split([heads.key * heads.key_size, 2 * heads.key * heads.key_size], 1)
+    q, k = (one.unflatten(1, (heads.key, -1)).repeat_interleave(heads.value // heads.key, 1) for one in (q, k))
+    q, k = (one * torch.rsqrt(one.square().sum(-1, keepdim=True) + L2_EPS) for one in (q, k))
+    v, z = (one.unflatten(1, (heads.value, -1)) for one in (v, z))
+    decay = torch.exp(-weights.log_rates.double().exp() * functional.softplus(a + weights.step_biases))
+    state, read = v.new_zeros(heads.value, heads.key_size, heads.value_size), torch.empty_like(v)
+    for t in range(len(x)):
+        state = state * decay[t, :, None, None]
+        update = (v[t] - torch.einsum("hk,hkv->hv", k[t], state)) * b[t, :, None].sigmoid()
+        state = state + torch.einsum("hk,hv->hkv", k[t], update)
+        read[t] = torch.einsum("hk,hkv->hv", q[t], state) * heads.key_size**-0.5
+    return (rms_norm(read, weights.norm, eps) * functional.silu(z)).flatten(1)
 
 
 def philox(counter: list[np.ndarray], key: int) -> list[np.ndarray]:

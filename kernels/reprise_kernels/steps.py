@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reprise_kernels.interface import SamplingMetadata, Step
+from reprise_kernels.interface import NO_STATE_SLOTS, SamplingMetadata, StateSlots, Step
 
 
 class Piece(NamedTuple):
@@ -17,6 +17,8 @@ class Piece(NamedTuple):
     blocks: Sequence[int] = (0,)
     cached: int = 0
     parents: Sequence[int] | None = None  # within the piece; None is a chain
+    state: int = 0  # the slot of its recurrent state, which it advances in place
+    drafted: int = 0  # so many of its last tokens leave that state as it is
 
 
 def plain_sampling(rows: int, **given: Any) -> SamplingMetadata:
@@ -42,13 +44,27 @@ def plain_sampling(rows: int, **given: Any) -> SamplingMetadata:
     return sampling._replace(**arrays)
 
 
+def _state_slots(pieces: Sequence[Piece]) -> StateSlots:
+    writes: list[int] = []
+    for piece in pieces:
+        known = len(piece.tokens) - piece.drafted
+        writes += [-1] * (known - 1) + [piece.state] + [-1] * piece.drafted
+    reads = [piece.state if piece.cached else -1 for piece in pieces]
+    return NO_STATE_SLOTS._replace(reads=np.array(reads, np.int32), writes=np.array(writes, np.int32))
+
+
 def plain_step(
     pieces: Sequence[Piece],
     outputs: Sequence[int] | None = None,
     copies: Sequence[tuple[int, int]] = (),
+    groups: int = 1,
     **sampling: Any,
 ) -> Step:
-    """A step of these pieces that samples from the given rows, or from all."""
+    """A step of these pieces that samples from the given rows, or from all.
+
+    With several KV groups, group `g` has the cache's block `b * groups + g` for a piece's block `b`. The copies are
+    between slots of the first group.
+    """
     positions: list[int] = []
     parents: list[int] = []
     blocks = np.zeros((len(pieces), max(len(piece.blocks) for piece in pieces)), np.int32)
@@ -65,8 +81,9 @@ def plain_step(
         parents=np.array(parents, np.int32),
         starts=np.cumsum([0, *(len(piece.tokens) for piece in pieces)], dtype=np.int32),
         cached=np.array([piece.cached for piece in pieces], np.int32),
-        blocks=blocks,
+        blocks=blocks[:, None] * groups + np.arange(groups, dtype=np.int32)[:, None],
         outputs=rows,
-        copies=np.array(copies, np.int32).reshape(-1, 2),
+        copies=np.array([(0, *copy) for copy in copies], np.int32).reshape(-1, 3),
         sampling=plain_sampling(len(rows), **sampling),
+        states=_state_slots(pieces),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,22 +21,32 @@ Weights = Callable[[str, Shape], "Tensor"]  # a tensor on the host, by its name 
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _CHUNK_BYTES = 2**20
+# Where a multimodal checkpoint has its text model: as transformers 5 names it, and as transformers 4 did.
+_TEXT_MODEL = re.compile(r"(?<=^model\.)language_model\.|^language_model\.")
 
 
 class StoredTensor(NamedTuple):
     file: Path
+    name: str  # in that file
     shape: Shape
     dtype: str
 
 
+def text_model_name(stored: str) -> str:
+    """The name that a tensor has in a text-only checkpoint, which is the one that families use."""
+    return _TEXT_MODEL.sub("", stored)
+
+
 def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
+    """By `text_model_name`."""
     tensors = {}
     for file in files:
         try:
             with safe_open(file, "numpy") as opened:
                 for name in opened.keys():  # noqa: SIM118 (not a dict)
                     header = opened.get_slice(name)
-                    tensors[name] = StoredTensor(file, tuple(header.get_shape()), header.get_dtype())
+                    stored = StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
+                    tensors[text_model_name(name)] = stored
         except (SafetensorError, OSError) as error:
             raise UsageError(f"{file} is damaged or incomplete: {error}. Fetch it again.") from None
     return tensors
@@ -51,11 +62,11 @@ def check_tensors(tensors: Mapping[str, StoredTensor], model: Architecture, fold
             raise UsageError(f"{name} in {folder} is {tensors[name].dtype}. Supported are {', '.join(_DTYPES)}.")
         if tensors[name].shape != shape:
             raise UsageError(f"{name} in {folder} has the shape {tensors[name].shape}, but config.json gives {shape}.")
-    for name in tensors:
+    for name, stored in tensors.items():
         # Some checkpoints store a copy of the tied head or the rotary frequencies, and transformers needs neither.
         redundant = name in model.head.shapes() or name.endswith("rotary_emb.inv_freq")
-        if name not in expected and not redundant:
-            raise UsageError(f"The weights in {folder} include {name}, which this architecture does not implement.")
+        if name not in expected and not redundant and not name.startswith(model.unused):
+            raise UsageError(f"The weights in {folder} include {stored.name}, which is not implemented for this model.")
     (embedding,) = model.embedding.shapes()
     return _DTYPES[tensors[embedding].dtype]
 
@@ -67,15 +78,15 @@ def has_own_head(tensors: Mapping[str, StoredTensor], model: Architecture) -> bo
         return False
     if (tensors[head].shape, tensors[head].dtype) != (tensors[embedding].shape, tensors[embedding].dtype):
         return True
-    pairs = zip(_chunks(tensors[head].file, head), _chunks(tensors[embedding].file, embedding), strict=True)
+    pairs = zip(_chunks(tensors[head]), _chunks(tensors[embedding]), strict=True)
     return any(ours != theirs for ours, theirs in pairs)
 
 
-def _chunks(file: Path, name: str) -> Iterator[bytes]:
+def _chunks(tensor: StoredTensor) -> Iterator[bytes]:
     """A tensor's bytes. The library gives bfloat16 only to torch, which the driver does not import."""
-    with file.open("rb") as stream:
+    with tensor.file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        start, end = header[name]["data_offsets"]
+        start, end = header[tensor.name]["data_offsets"]
         stream.seek(stream.tell() + start)
         for offset in range(start, end, _CHUNK_BYTES):
             yield stream.read(min(_CHUNK_BYTES, end - offset))
@@ -87,6 +98,6 @@ def reader(files: Iterable[Path]) -> Weights:
 
     def read(name: str, shape: Shape) -> Tensor:
         with safe_open(tensors[name].file, "pt") as opened:
-            return opened.get_tensor(name)
+            return opened.get_tensor(tensors[name].name)
 
     return read

@@ -1,5 +1,7 @@
 """Tiny checkpoints with seeded random weights, saved by transformers itself."""
 
+import copy
+
 import numpy as np
 import torch
 import transformers
@@ -47,17 +49,38 @@ def sentencepiece():
     return transformers.LlamaTokenizer({piece: i for i, piece in enumerate(pieces)}, [("▁", "a"), ("a", "b")])
 
 
+def model_class(config):
+    multimodal = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
 def save_tiny(folder, family="llama", *, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", **config):
-    """Write a model and its tokenizer. The weights come from integers, so they are the same on every machine."""
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | config))
+    """Write a model and its tokenizer. The weights come from integers, so they are the same on every machine.
+
+    A multimodal family takes a `text_config` and a `vision_config`.
+    """
+    if "text_config" in config:
+        config["text_config"] = SHAPE | config["text_config"]
+    else:
+        config = SHAPE | config
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(config))
+    model = model_class(config).from_config(config)
     bits = np.random.PCG64(seed)
     with torch.no_grad():
         for name, weight in sorted(model.named_parameters()):
             values = torch.from_numpy((bits.random_raw(weight.numel()) % 255).astype("f4") - 127).view(weight.shape)
             if "norm" in name:
-                weight.copy_(values / 512 + (not family.startswith("gemma")))
+                adds_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+                weight.copy_(values / 512 + (not adds_one))
+            elif name.endswith(("sinks", "router.scale", "per_expert_scale")):
+                weight.copy_(values / 64 + 2)
+            elif name.endswith("A_log"):
+                weight.copy_(values / 64 - 3)  # so that a recurrent state lasts for tens of tokens
             else:
                 weight.copy_(values / (128 if "embed" in name or "lm_head" in name else 512))
+        for name, scalar in sorted(model.named_buffers()):
+            if name.endswith("layer_scalar"):
+                scalar.fill_((32 + bits.random_raw() % 64) / 64)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     tiny_tokenizer().save_pretrained(folder)
     return folder

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
@@ -14,39 +16,59 @@ from torch import Tensor
 from reprise_kernels.compiling import compiled
 from reprise_kernels.cpu import attention, kv, matmul, rowwise, sampler
 from reprise_kernels.cpu.gumbel import GROUP
-from reprise_kernels.cpu.program import Count, Program, Team
+from reprise_kernels.cpu.program import ALL, Count, Program, Team
 from reprise_kernels.cpu.simd import LANES
-from reprise_kernels.cpu.storage import Activations, Arena, Packed, Pages, pack, round_up, zeros
-from reprise_kernels.cpu.tile import HEIGHT
-from reprise_kernels.interface import MAX_ALTERNATIVES, Activation, Heads, Limits, Rows, SamplerOutput, Step
+from reprise_kernels.cpu.storage import Activations, Arena, Cache, Packed, new_cache, pack, round_up, table, zeros
+from reprise_kernels.interface import (
+    MAX_ALTERNATIVES,
+    PLAIN_QKV,
+    Activation,
+    DeltaHeads,
+    DeltaWeights,
+    ExpertWeights,
+    GateFunction,
+    KVGroup,
+    Limits,
+    Mixture,
+    QkvOptions,
+    Recurrence,
+    Rows,
+    SamplerOutput,
+    States,
+    Step,
+)
 from reprise_kernels.system import usable_memory
+from reprise_kernels.walks import NO_WALKS, plan_walks
+
+if TYPE_CHECKING:
+    from reprise_kernels.cpu.experts import Experts, Workspace
 
 _GRAIN = 3  # rows in a task of the light kernels
-_ROW_BLOCK_BYTES = 320 << 10  # of activations, to stay in the second-level cache while weights stream past
-_ALL = 1 << 40  # a grain or a window that holds everything
 _SMALL_CACHE_BYTES = 3 << 29
 
 
 @compiled
 def _plan(
-    starts: np.ndarray,
-    cached: np.ndarray,
-    blocks: np.ndarray,
-    threads: int,
-    slot_mapping: np.ndarray,
-    chunks: np.ndarray,
-) -> int:
-    """Find each row's KV slot, and divide the rows into attention's chunks, enough for every thread. Counts them."""
+    starts: np.ndarray, cached: np.ndarray, blocks: np.ndarray, threads: int, chunks: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """Find each row's KV slots, and divide the rows into attention's chunks, enough for every thread. Counts them."""
+    slot_mapping = np.empty((blocks.shape[1], starts[-1]), np.int64)
     count, size = 0, min((starts[-1] + threads - 1) // threads, attention.CHUNK)
     for sequence in range(len(cached)):
         first, stop = starts[sequence], starts[sequence + 1]
         for row in range(first, stop):
-            kv_index = cached[sequence] + row - first
-            slot_mapping[row] = blocks[sequence, kv_index // kv.BLOCK] * kv.BLOCK + kv_index % kv.BLOCK
+            index, offset = divmod(cached[sequence] + row - first, kv.BLOCK)
+            for group in range(blocks.shape[1]):
+                slot_mapping[group, row] = blocks[sequence, group, index] * kv.BLOCK + offset
             if (row - first) % size == 0:
                 chunks[count, 0], chunks[count, 1], chunks[count, 2] = sequence, row, min(size, stop - row)
                 count += 1
-    return count
+    return slot_mapping, count
+
+
+def _delta_net() -> ModuleType:
+    """Importing it compiles it, so only a model that needs it does."""
+    return importlib.import_module("reprise_kernels.cpu.delta_net")
 
 
 class CpuKernels:
@@ -59,10 +81,11 @@ class CpuKernels:
         self.limits = limits
         self._threads, self._team = threads, Team(threads)
         self._arena = Arena()
+        self._workspaces: dict[Mixture, Workspace] = {}
         self._programs: dict[Callable[[], None], Program] = {}
         self._recording = Program()
+        self._recurrent = False
         self._counts = np.zeros(len(Count), np.int64)
-        self._slot_mapping = np.zeros(limits.tokens, np.int64)
         self._chunks = np.zeros((limits.tokens, 3), np.int32)
         one, several = (limits.outputs,), (limits.outputs, MAX_ALTERNATIVES)
         self._sampler_output = SamplerOutput(
@@ -82,10 +105,21 @@ class CpuKernels:
         pack([up], panels[:, 1::2])
         return Packed(panels, gate.dtype == torch.bfloat16)
 
+    def experts(self, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None) -> Experts:
+        from reprise_kernels.cpu import experts  # importing it compiles kernels, which a dense model has no use for
+
+        if mixture not in self._workspaces:
+            self._workspaces[mixture] = experts.new_workspace(mixture, self.limits.tokens)
+        gate_up, down = experts.pack_experts(self._arena, mixture, weights)
+        factors = self.table(torch.ones(mixture.experts) if scales is None else scales)
+        return experts.Experts(mixture, gate_up, down, factors, self._workspaces[mixture])
+
     def table(self, values: Tensor) -> np.ndarray:
-        kept = zeros(tuple(values.shape), np.float32)
-        kept[:] = values.numpy()
-        return kept
+        return table(values.numpy())
+
+    def recurrence(self, heads: DeltaHeads, weights: DeltaWeights) -> Recurrence:
+        self._recurrent = True
+        return _delta_net().pack_weights(heads, weights)
 
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Activations:
         return Activations(zeros((self.limits[rows], round_up(width, GROUP) + LANES), np.float32), rows, width)
@@ -95,9 +129,11 @@ class CpuKernels:
         free = usable_memory(psutil.virtual_memory().available)
         return min(free // 2, max(_SMALL_CACHE_BYTES, 2 * weight_bytes)) if weight_bytes else free
 
-    def cache(self, layers: int, blocks: int, heads: Heads) -> Pages:
-        padded = round_up(heads.size, LANES)
-        return Pages(zeros((layers, blocks, heads.kv, 2 * padded * kv.BLOCK), np.uint16), heads, padded)
+    def cache(self, groups: Sequence[KVGroup], blocks: int) -> Cache:
+        return new_cache(groups, blocks)
+
+    def recurrent_states(self, slots: int, heads: DeltaHeads) -> States:
+        return _delta_net().new_states(slots, heads, self.limits)
 
     def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
         if len(step.tokens) > self.limits.tokens or len(step.outputs) > self.limits.outputs:
@@ -107,12 +143,13 @@ class CpuKernels:
             forward()
             self._programs[forward] = self._recording
         step, drawn = step._replace(blocks=np.ascontiguousarray(step.blocks)), len(step.outputs)
-        chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._slot_mapping, self._chunks)
-        self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies)
-        # In the order of a View's fields. A step's last field is `sampling`.
-        given = [np.ascontiguousarray(array) for array in (*step[:-1], *step.sampling)]
-        arrays: tuple[Any, ...] = (self._counts, self._chunks, self._slot_mapping, *given, *self._sampler_output)
-        self._team.run(self._programs[forward], arrays, step.blocks.shape[1])
+        slot_mapping, chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._chunks)
+        walks = plan_walks(step) if self._recurrent else NO_WALKS
+        self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies), walks.replays, walks.sequences
+        # In the order of a View's fields. A step's last fields are `sampling` and `states`.
+        given = [np.ascontiguousarray(array) for array in (walks.starts, walks.visits, *step[:-2], *step.sampling)]
+        arrays: tuple[Any, ...] = (self._counts, self._chunks, slot_mapping, *given, *self._sampler_output)
+        self._team.run(self._programs[forward], arrays, step.blocks.shape[2])
         return SamplerOutput._make([array[:drawn] for array in self._sampler_output])
 
     def read(self, buffer: Activations) -> Tensor:
@@ -121,9 +158,9 @@ class CpuKernels:
     def write(self, buffer: Activations, values: Tensor) -> None:
         buffer.data[: len(values), : buffer.width] = values.numpy()
 
-    def copy_slots(self, cache: Pages) -> None:
-        arguments = kv.Copy(cache.data, cache.data[0].size, cache.heads.kv, cache.padded)
-        self._recording.add(kv.copy_slots, arguments, Count.COPIES, _ALL, across=len(cache.data))
+    def copy_slots(self, cache: Cache) -> None:
+        arguments = kv.Copy(cache.memory, cache.groups, cache.planes)
+        self._recording.add(kv.copy_slots, arguments, Count.COPIES, ALL, across=cache.planes)
 
     def embed(self, matrix: Packed, scale: float, out: Activations) -> None:
         arguments = matmul.Lookup(
@@ -136,9 +173,10 @@ class CpuKernels:
         residual: Activations,
         delta: Activations | None,
         delta_weight: np.ndarray | None,
-        weight: np.ndarray,
+        weight: np.ndarray | None,
         eps: float,
         out: Activations,
+        scale: float = 1.0,
     ) -> None:
         arguments = rowwise.Norm(
             residual=residual.data,
@@ -146,7 +184,9 @@ class CpuKernels:
             delta=0 if delta is None else delta.data,
             norms_delta=delta_weight is not None,
             delta_weight=0 if delta_weight is None else delta_weight,
-            weight=weight,
+            scale=float(scale),
+            norms_out=weight is not None,
+            weight=0 if weight is None else weight,
             eps=float(eps),
             width=out.width,
             stride=out.stride,
@@ -157,79 +197,106 @@ class CpuKernels:
         self._recording.add(rowwise.add_norm, arguments, out.rows, _GRAIN, scratch=out.stride)
 
     def linear(self, x: Activations, matrix: Packed, out: Activations) -> None:
-        self._product(x, matrix, matmul.PLAIN if matrix.bias is None else matmul.BIASED, out)
+        self._product(matmul.describe(x, matrix, None, out))
 
     def gated(self, x: Activations, matrix: Packed, activation: Activation, out: Activations) -> None:
-        self._product(x, matrix, {"silu": matmul.SILU, "gelu_tanh": matmul.GELU}[activation], out)
+        self._product(matmul.describe(x, matrix, activation, out))
 
-    def _product(self, x: Activations, matrix: Packed, epilogue: int, out: Activations) -> None:
-        across, depth = matrix.panels.shape[1] // matmul.TASK_PANELS, matrix.depth
-        grain = round_up(min(max(_ROW_BLOCK_BYTES // (4 * depth), 48), 192), HEIGHT)
-        arguments = matmul.Product(
-            x=x.data,
-            x_stride=x.stride,
-            panels=matrix.panels,
-            plane=matrix.plane,
-            depth=depth,
-            bfloat=matrix.bfloat,
-            across=across,
-            rows=x.rows,
-            grain=grain,
-            epilogue=epilogue,
-            bias=0 if matrix.bias is None else matrix.bias,
-            out=out.data,
-            out_stride=out.stride,
-        )
-        self._recording.add(matmul.product, arguments, x.rows, grain, across, matmul.scratch_floats(grain, depth))
+    def _product(self, op: matmul.Product) -> None:
+        self._recording.add(matmul.product, op, op.rows, op.grain, op.across, matmul.scratch_floats(op))
+
+    def mix_experts(
+        self, x: Activations, logits: Activations, experts: Experts, shared: Activations | None, out: Activations
+    ) -> None:
+        experts.record(self._recording, self._threads, x, logits, shared, out)
 
     def rotate_store(
         self,
         qkv: Activations,
-        cache: Pages,
+        cache: Cache,
         layer: int,
         rotary: np.ndarray | None,
         norms: tuple[np.ndarray, np.ndarray] | None,
         eps: float,
+        options: QkvOptions = PLAIN_QKV,
     ) -> None:
+        pages = cache.layers[layer]
+        heads, pairs = pages.heads, 0 if rotary is None else rotary.shape[2]
         arguments = kv.Store(
             qkv=qkv.data,
             stride=qkv.stride,
-            layer=cache.data[layer],
-            query_heads=cache.heads.query,
-            kv_heads=cache.heads.kv,
-            size=cache.heads.size,
-            padded=cache.padded,
+            layer=pages.data,
+            block_stride=pages.block_stride,
+            kv_group=pages.group,
+            query_heads=heads.query,
+            kv_heads=0 if options.parts == "q" else heads.kv,
+            to_value=heads.kv * heads.size if options.parts == "qkv" else 0,
+            size=heads.size,
+            padded=pages.padded,
             rotary=0 if rotary is None else rotary,
-            pairs=0 if rotary is None else rotary.shape[2],
+            pairs=pairs,
+            to_partner=heads.size // 2 if options.pairs_halves else pairs,
             norms=norms is not None,
             query_weight=0 if norms is None else norms[0],
             key_weight=0 if norms is None else norms[1],
+            norms_values=options.norms_values,
+            scales_queries=options.query_scales is not None,
+            query_scales=0 if options.query_scales is None else options.query_scales,
             eps=float(eps),
             grain=_GRAIN,
         )
         self._recording.add(kv.rotate_store, arguments, Count.TOKENS, _GRAIN, scratch=LANES)
 
-    def attend(self, qkv: Activations, cache: Pages, layer: int, scale: float, window: int, out: Activations) -> None:
-        heads, limits = cache.heads, self.limits
+    def attend(
+        self,
+        qkv: Activations,
+        cache: Cache,
+        layer: int,
+        scale: float,
+        window: int,
+        out: Activations,
+        sinks: np.ndarray | None = None,
+    ) -> None:
+        pages, limits = cache.layers[layer], self.limits
+        heads = pages.heads
         arguments = attention.Attention(
             qkv=qkv.data,
             stride=qkv.stride,
-            layer=cache.data[layer],
+            layer=pages.data,
+            block_stride=pages.block_stride,
+            kv_group=pages.group,
+            kv_groups=len(cache.groups),
             group=heads.query // heads.kv,
             kv_heads=heads.kv,
             size=heads.size,
-            padded=cache.padded,
+            padded=pages.padded,
             scale=float(scale),
-            window=window or _ALL,
+            window=window or ALL,
+            has_sinks=sinks is not None,
+            sinks=0 if sinks is None else sinks,
             out=out.data,
             out_stride=out.stride,
         )
         # A tree's KV indices can pass the context's end, though its positions cannot.
-        scratch = attention.scratch_floats(arguments.group, cache.padded, limits.context + limits.tokens, limits.tokens)
+        scratch = attention.scratch_floats(arguments.group, pages.padded, limits.context + limits.tokens, limits.tokens)
         self._recording.add(attention.attend, arguments, Count.CHUNKS, 1, heads.kv, scratch)
+
+    def apply_gate(self, gate: Activations, function: GateFunction, x: Activations) -> None:
+        from reprise_kernels.cpu.gating import FUNCTIONS, Gate, apply_gate  # importing it compiles it
+
+        arguments = Gate(gate.data, FUNCTIONS.index(function), x.data, x.width, x.stride, x.rows, _GRAIN)
+        self._recording.add(apply_gate, arguments, x.rows, _GRAIN)
+
+    def delta_net(self, x: Activations, recurrence: Recurrence, states: States, eps: float, out: Activations) -> None:
+        _delta_net().record(self._recording, x, recurrence, states, eps, out)
 
     def take(self, x: Activations, out: Activations) -> None:
         self._recording.add(rowwise.take, rowwise.Take(x.data, x.stride, _GRAIN, out.data), Count.OUTPUTS, _GRAIN)
+
+    def soft_cap(self, x: Activations, cap: float) -> None:
+        from reprise_kernels.cpu.soft_cap import Cap, soft_cap
+
+        self._recording.add(soft_cap, Cap(x.data, x.stride, x.width, float(cap)), x.rows, 1)
 
     def sample(self, logits: Activations) -> None:
         arguments = sampler.Sample(logits.data, logits.stride, logits.width)

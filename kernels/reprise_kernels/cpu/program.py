@@ -26,6 +26,7 @@ from reprise_kernels.compiling import cached, compiled
 from reprise_kernels.cpu.simd import F32, I32, I64, call
 from reprise_kernels.cpu.storage import zeros
 
+ALL = 1 << 40  # a grain or a window that holds everything
 _LINE = 8  # counters are a cache line apart
 _SPINS = 4096  # before a waiting thread gives way
 
@@ -37,6 +38,8 @@ class Count(IntEnum):
     OUTPUTS = 1
     CHUNKS = 2
     COPIES = 3
+    REPLAYS = 4
+    WALKS = 5  # of sequences
 
 
 class View(NamedTuple):
@@ -44,7 +47,9 @@ class View(NamedTuple):
 
     counts: I64  # by `Count`
     chunks: I32  # [chunks, 3] for an attention task: a sequence, the first of its rows, and their number
-    slot_mapping: I64  # [T] the KV slot of each row
+    slot_mapping: I64  # [groups, T] the KV slot of each row
+    walk_starts: I32  # this and `visits` as in `Walks`
+    visits: I32
     tokens: I32
     positions: I32
     parents: I32

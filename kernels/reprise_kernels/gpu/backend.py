@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
 import torch
 import triton
 from torch import Tensor
 
-from reprise_kernels.gpu import invariance, kv, matmul, rowwise, sampler, storage
+from reprise_kernels.gpu import delta_net, invariance, kv, matmul, rowwise, sampler, storage
 from reprise_kernels.gpu.attention import Attention
 from reprise_kernels.gpu.device import GIB, Gpu
+from reprise_kernels.gpu.experts import Experts, Workspace, mix_experts, new_workspace, pack_experts
 from reprise_kernels.gpu.storage import Buffer, Cache, Matrix
 from reprise_kernels.gpu.transfer import Division, Transfer
-from reprise_kernels.interface import Activation, Dtype, Heads, Limits, Rows, SamplerOutput, Step
+from reprise_kernels.interface import (
+    PLAIN_QKV,
+    Activation,
+    DeltaHeads,
+    DeltaWeights,
+    Dtype,
+    ExpertWeights,
+    GateFunction,
+    Heads,
+    KVGroup,
+    Limits,
+    Mixture,
+    QkvOptions,
+    Rows,
+    SamplerOutput,
+    Step,
+)
+from reprise_kernels.walks import NO_WALKS, plan_walks
 
 VERSION = 1  # of the numerics: raise it with any change that can move a bit
 SMALLEST_BUCKET = 16
@@ -45,8 +63,12 @@ class GpuKernels:
         self.numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-{gpu.compiler}"
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._transfer = Transfer(gpu, limits)
-        self._attention: Attention | None = None
+        self._delta_scratch: dict[DeltaHeads, delta_net.Scratch] = {}
+        self._groups: tuple[KVGroup, ...] = ()  # of the newest cache
+        self._divisions = [Division(limits.tokens, 1, 0)]  # for each of them
+        self._attention: dict[Heads, Attention] = {}
         self._proven_products: set[Hashable] = set()
+        self._workspaces: dict[Mixture, Workspace] = {}
         self._counts: tuple[int, int] = (0, 0)
         self._bucket: Bucket = (0, 0)
         self._last_forward: Forward | None = None
@@ -58,9 +80,21 @@ class GpuKernels:
     def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
         return storage.pack_matrix(self.gpu, self._dtype, [gate, up], alternate=True)
 
+    def experts(self, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None) -> Experts:
+        if mixture not in self._workspaces:
+            self._workspaces[mixture] = new_workspace(self.gpu, self._dtype, mixture, self.limits)
+        gate_up, down = pack_experts(self.gpu, self._dtype, mixture, weights)
+        factors = self.table(torch.ones(mixture.experts) if scales is None else scales)
+        return Experts(mixture, gate_up, down, factors, self._workspaces[mixture])
+
     def table(self, values: Tensor) -> Tensor:
         with self.gpu.allocating("a table", 4 * values.numel(), "Lower model.max_context."):
             return self.gpu.empty(tuple(values.shape), torch.float32).copy_(values)
+
+    def recurrence(self, heads: DeltaHeads, weights: DeltaWeights) -> DeltaWeights:
+        if heads not in self._delta_scratch:
+            self._delta_scratch[heads] = delta_net.new_scratch(self.gpu, heads, self.limits)
+        return DeltaWeights(*map(self.table, weights))
 
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
         return storage.new_buffer(self.gpu, torch.float32 if float32 else self._dtype, self.limits, rows, width)
@@ -70,12 +104,20 @@ class GpuKernels:
         free, total = self.gpu.memory()
         return max(free - GIB - total // 50, 0)
 
-    def cache(self, layers: int, blocks: int, heads: Heads) -> Cache:
-        if self._attention is None or self._attention.heads != heads:
-            self._attention = Attention(self.gpu, heads, self.limits)
-            invariance.prove_attention(self.gpu, self._dtype, self._attention)
+    def cache(self, groups: Sequence[KVGroup], blocks: int) -> Cache:
+        if tuple(groups) != self._groups:
+            shapes = dict.fromkeys(group.heads for group in groups)
+            self._attention = {heads: Attention(self.gpu, heads, self.limits) for heads in shapes}
+            for attention in self._attention.values():
+                invariance.prove_attention(self.gpu, self._dtype, attention, groups)
+            self._groups = tuple(groups)
+            self._divisions = [self._attention[group.heads].division for group in groups]
+            self._transfer.add_groups(len(groups))
             self._graphs.clear()
-        return storage.new_cache(self.gpu, self._dtype, layers, blocks, heads)
+        return storage.new_cache(self.gpu, self._dtype, groups, blocks)
+
+    def recurrent_states(self, slots: int, heads: DeltaHeads) -> delta_net.States:
+        return delta_net.new_states(self.gpu, self._dtype, slots, heads, self.limits)
 
     def run(self, step: Step, forward: Forward) -> SamplerOutput:
         limits, transfer = self.limits, self._transfer
@@ -86,9 +128,7 @@ class GpuKernels:
         if self.gpu.graphs and forward == self._last_forward and forward not in self._graphs:
             self._record(forward)
         self._last_forward = forward
-        words = transfer.words
-        transfer.upload(step, self._attention.division if self._attention else Division(limits.tokens, 1, 0))
-        if transfer.words is not words:
+        if transfer.upload(step, self._divisions, plan_walks(step) if self._delta_scratch else NO_WALKS):
             self._graphs.clear()
         bucket = _bucket(tokens, limits.tokens), _bucket(outputs, limits.outputs)
         if forward in self._graphs:
@@ -124,13 +164,14 @@ class GpuKernels:
         residual: Buffer,
         delta: Buffer | None,
         delta_weight: Tensor | None,
-        weight: Tensor,
+        weight: Tensor | None,
         eps: float,
         out: Buffer,
+        scale: float = 1.0,
     ) -> None:
         if rows := self._bucket[out.rows]:
             count = self._transfer.count(out.rows)
-            rowwise.add_norm(self.gpu, count, rows, residual, delta, (delta_weight, weight), eps, out)
+            rowwise.add_norm(self.gpu, count, rows, residual, delta, (delta_weight, weight), eps, out, scale)
 
     def linear(self, x: Buffer, matrix: Matrix, out: Buffer) -> None:
         self._multiply(x, matrix, None, out)
@@ -146,11 +187,21 @@ class GpuKernels:
             )
         kind = (x.values.dtype, x.width, matrix.bias is None, activation, out.values.dtype, out.width, out.rows)
         if kind not in self._proven_products:
-            sizes = {bucket[out.rows] for bucket in buckets(self.limits)} - {0}
-            invariance.prove_matmul(self.gpu, sizes, x, matrix, activation, out)
+            invariance.prove_matmul(self.gpu, self._bucket_sizes(out.rows), x, matrix, activation, out)
             self._proven_products.add(kind)
         if rows := self._bucket[out.rows]:
             matmul.multiply(self.gpu, self._transfer.count(out.rows), rows, x, matrix, activation, out)
+
+    def _bucket_sizes(self, rows: Rows) -> set[int]:
+        return {bucket[rows] for bucket in buckets(self.limits)} - {0}
+
+    def mix_experts(self, x: Buffer, logits: Buffer, experts: Experts, shared: Buffer | None, out: Buffer) -> None:
+        kind = (experts.mixture, experts.down.bias is None, out.rows)
+        if kind not in self._proven_products:
+            invariance.prove_experts(self.gpu, self._bucket_sizes(out.rows), experts)
+            self._proven_products.add(kind)
+        if rows := self._bucket[out.rows]:
+            mix_experts(self.gpu, self._transfer.count(out.rows), rows, x, logits, experts, shared, out)
 
     def rotate_store(
         self,
@@ -160,18 +211,38 @@ class GpuKernels:
         rotary: Tensor | None,
         norms: tuple[Tensor, Tensor] | None,
         eps: float,
+        options: QkvOptions = PLAIN_QKV,
     ) -> None:
-        rows = self._bucket[Rows.TOKENS]
-        kv.rotate_store(self.gpu, self._transfer.words, rows, qkv, cache, layer, rotary, norms, eps)
+        rows, pages = self._bucket[Rows.TOKENS], cache.layers[layer]
+        kv.rotate_store(
+            self.gpu, self._transfer.group_words[pages.group], rows, qkv, pages, rotary, norms, eps, options
+        )
 
-    def attend(self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer) -> None:
-        if self._attention is None or self._attention.heads != cache.heads:
-            raise ValueError(f"Steps are planned for the heads of the newest cache, which are not {cache.heads}.")
-        self._attention(self._transfer.words, self._bucket[Rows.TOKENS], qkv, cache, layer, scale, window, out)
+    def attend(
+        self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer, sinks: Tensor | None = None
+    ) -> None:
+        pages = cache.layers[layer]
+        if [group.heads for group in self._groups[pages.group : pages.group + 1]] != [pages.heads]:
+            raise ValueError(f"Steps are planned for the heads of the newest cache, which are not {pages.heads}.")
+        words = self._transfer.group_words[pages.group]
+        self._attention[pages.heads](words, self._bucket[Rows.TOKENS], qkv, pages, scale, window, out, sinks)
+
+    def apply_gate(self, gate: Buffer, function: GateFunction, x: Buffer) -> None:
+        if rows := self._bucket[x.rows]:
+            rowwise.apply_gate(self.gpu, self._transfer.count(x.rows), rows, gate, function, x)
+
+    def delta_net(self, x: Buffer, recurrence: DeltaWeights, states: delta_net.States, eps: float, out: Buffer) -> None:
+        rows, scratch = self._bucket[Rows.TOKENS], self._delta_scratch[states.heads]
+        bucket = rows, min(rows, self.limits.sequences)
+        delta_net.delta_net(self.gpu, self._transfer.words, bucket, x, recurrence, states, scratch, eps, out)
 
     def take(self, x: Buffer, out: Buffer) -> None:
         if rows := self._bucket[Rows.OUTPUTS]:
             rowwise.take(self.gpu, self._transfer.words, rows, x, out)
+
+    def soft_cap(self, x: Buffer, cap: float) -> None:
+        if rows := self._bucket[x.rows]:
+            rowwise.soft_cap(self.gpu, self._transfer.count(x.rows), rows, x, cap)
 
     def sample(self, logits: Buffer) -> None:
         if rows := self._bucket[Rows.OUTPUTS]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,13 +10,14 @@ import torch
 from torch import Tensor
 
 from reprise_kernels.gpu.device import Gpu
-from reprise_kernels.interface import Heads, Limits, Rows
+from reprise_kernels.interface import Heads, KVGroup, Limits, Rows
 
 DEPTH = 64  # the stretch of k that a matmul takes at a time
 PANEL = 32  # outputs whose weights lie together
 WIDEST_TILE = 256
 BLOCK_SIZE = 16
 SLAB = 4096  # outputs reordered at a time, which bounds the scratch memory
+_SMALLER_MODEL = "Use a smaller model, or a GPU with more free memory."
 
 
 class Matrix(NamedTuple):
@@ -42,13 +44,17 @@ class Buffer(NamedTuple):
         return self.values.shape[1]
 
 
-class Cache(NamedTuple):
-    values: Tensor  # [layer, 2 (keys, values), KV head, slot, head size]
-    heads: Heads
+class Pages(NamedTuple):
+    """One layer's view of the KV cache."""
 
-    @property
-    def slots(self) -> int:
-        return self.values.shape[3]
+    values: Tensor  # [2 (keys, values), KV head, slot, head size]
+    heads: Heads
+    group: int
+
+
+class Cache(NamedTuple):
+    planes: Tensor  # all its memory as [plane, slot, width]: a slot has the same cells in every group
+    layers: list[Pages]
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -60,14 +66,17 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def pack_matrix(
-    gpu: Gpu, dtype: torch.dtype, parts: Sequence[Tensor], bias: Tensor | None = None, *, alternate: bool = False
-) -> Matrix:
+def empty_matrix(gpu: Gpu, dtype: torch.dtype, outputs: int, inputs: int, height: int) -> Matrix:
+    """Zeros, with room for `height` outputs."""
+    depth = round_up(inputs, DEPTH)
+    with gpu.allocating("a weight matrix", 2 * height * depth, _SMALLER_MODEL):
+        return Matrix(gpu.empty((height, depth), dtype).zero_(), None, outputs, inputs)
+
+
+def fill_panels(gpu: Gpu, panels: Tensor, parts: Sequence[Tensor], *, alternate: bool = False) -> None:
     """Stack or alternate the parts' rows. Each goes to the device as it is, and is reordered there."""
-    outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
-    height, depth = round_up(outputs, WIDEST_TILE), round_up(inputs, DEPTH)
-    with gpu.allocating("a weight matrix", 2 * height * depth, "Use a smaller model, or a GPU with more free memory."):
-        panels = gpu.empty((height, depth), dtype).zero_()
+    outputs, inputs, depth = sum(len(part) for part in parts), parts[0].shape[1], panels.shape[1]
+    with gpu.allocating("a weight matrix", 2 * panels.numel(), _SMALLER_MODEL):
         start = 0
         for index, part in enumerate(parts):
             rows = slice(index, outputs, len(parts)) if alternate else slice(start, start + len(part))
@@ -76,9 +85,22 @@ def pack_matrix(
             start += len(part)
         for slab in panels.split(SLAB):
             slab.view(-1).copy_(slab.view(-1, PANEL, depth // DEPTH, DEPTH).transpose(1, 2).flatten())
-        if bias is not None:
-            bias = torch.nn.functional.pad(bias.to(gpu.device, torch.float32), (0, height - outputs))
-    return Matrix(panels, bias, outputs, inputs)
+
+
+def pad_bias(gpu: Gpu, bias: Tensor, height: int) -> Tensor:
+    """Along its last dimension."""
+    with gpu.allocating("a bias", 4 * bias.numel(), _SMALLER_MODEL):
+        return torch.nn.functional.pad(bias.to(gpu.device, torch.float32), (0, height - bias.shape[-1]))
+
+
+def pack_matrix(
+    gpu: Gpu, dtype: torch.dtype, parts: Sequence[Tensor], bias: Tensor | None = None, *, alternate: bool = False
+) -> Matrix:
+    outputs = sum(len(part) for part in parts)
+    height = round_up(outputs, WIDEST_TILE)
+    matrix = empty_matrix(gpu, dtype, outputs, parts[0].shape[1], height)
+    fill_panels(gpu, matrix.panels, parts, alternate=alternate)
+    return matrix if bias is None else matrix._replace(bias=pad_bias(gpu, bias, height))
 
 
 def new_buffer(gpu: Gpu, dtype: torch.dtype, limits: Limits, rows: Rows, width: int) -> Buffer:
@@ -88,7 +110,25 @@ def new_buffer(gpu: Gpu, dtype: torch.dtype, limits: Limits, rows: Rows, width: 
         return Buffer(gpu.empty(shape, dtype).zero_(), rows, width)
 
 
-def new_cache(gpu: Gpu, dtype: torch.dtype, layers: int, blocks: int, heads: Heads) -> Cache:
-    size = layers * 2 * heads.kv * blocks * BLOCK_SIZE * heads.size * dtype.itemsize
-    with gpu.allocating("a KV cache", size, "Lower engine.kv_cache_gb, or leave it unset."):
-        return Cache(gpu.empty((layers, 2, heads.kv, blocks * BLOCK_SIZE, heads.size), dtype), heads)
+def new_cache(gpu: Gpu, dtype: torch.dtype, groups: Sequence[KVGroup], blocks: int) -> Cache:
+    """Groups with one size of head lie head by head. With several sizes they lie slot by slot."""
+    slots, sizes = blocks * BLOCK_SIZE, {group.heads.size for group in groups}
+    row, width = max(group.token_bytes for group in groups) // dtype.itemsize, math.gcd(*sizes)
+    with gpu.allocating("a KV cache", slots * row * dtype.itemsize, "Lower engine.kv_cache_gb, or leave it unset."):
+        memory = gpu.empty((slots, row), dtype)
+
+    def planes(count: int, size: int) -> Tensor:
+        if len(sizes) == 1:
+            return memory.view(-1, slots, size)[:count]
+        return memory[:, : count * size].unflatten(1, (count, size)).transpose(0, 1)
+
+    layers = []
+    for index, (count, heads) in enumerate(groups):
+        values = planes(count * 2 * heads.kv, heads.size).unflatten(0, (count, 2, heads.kv))
+        layers += [Pages(layer, heads, index) for layer in values]
+    return Cache(planes(row // width, width), layers)
+
+
+def plane_strides(planes: Tensor) -> tuple[int, int]:
+    """Of a view [..., plane, slot, width]: from plane to plane in widths, and from slot to slot in elements."""
+    return planes.stride(-3) // planes.shape[-1], planes.stride(-2)

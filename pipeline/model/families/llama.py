@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture
 from pipeline.model.config_json import ConfigJson
 from pipeline.model.layers.gated_mlp import GatedMLP
-from pipeline.model.layers.layer import KVState, Layer
+from pipeline.model.layers.layer import FeedForward, KVState, Layer, Mixer
 from pipeline.model.layers.parameters import Linear, RMSNorm
-from pipeline.model.layers.rotary import Rotary, read_rotary
+from pipeline.model.layers.rotary import Rotary, read_rotary, stretched_context
 from pipeline.model.layers.self_attention import SelfAttention
+from reprise_kernels.interface import Heads
 
 SLIDING, FULL = "sliding_attention", "full_attention"  # the entries of `layer_types`
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048}
@@ -23,14 +24,17 @@ _ROTARY_FIELDS = ("rope_theta", "partial_rotary_factor", "max_position_embedding
 class Family:
     # What transformers assumes for a field that is left out, where that differs from `_DEFAULTS`.
     defaults: ClassVar[dict[str, Any]] = {}
+    implements: ClassVar[tuple[str, ...]] = ()  # of the options that `architecture.py` otherwise refuses
     activation_field = "hidden_act"
+    layer_types = (SLIDING, FULL)  # what the field of that name may list
     has_head_norms = False  # an RMSNorm on each query and key head
 
-    def __init__(self, config: Mapping[str, Any], max_context: int | None) -> None:
+    def __init__(self, config: Mapping[str, Any], max_context: int | None, tensors: Collection[str] = ()) -> None:
         self.config = ConfigJson({**_DEFAULTS, **self.defaults, **config})
+        self.tensors = tensors
         self.width = self.config.size("hidden_size")
         self.heads = self.config.heads()
-        self.context = self.config.context(max_context)
+        self.context = self.config.context(max_context, stretched_context(self.rotary_parameters(FULL)))
         self.eps = float(self.config["rms_norm_eps"])
 
     def architecture(self) -> Architecture:
@@ -48,28 +52,39 @@ class Family:
     def layer(self, index: int) -> Layer:
         return Layer(
             mixer_norm=self.norm("input_layernorm", self.width),
-            mixer=self.attention(index),
+            mixer=self.mixer(index),
             feed_forward_norm=self.norm("post_attention_layernorm", self.width),
-            feed_forward=self.mlp(),
+            feed_forward=self.feed_forward(index),
         )
 
     def norm(self, name: str, width: int) -> RMSNorm:
         return RMSNorm(name, width)
 
-    def mlp(self) -> GatedMLP:
-        inner = self.config.size("intermediate_size")
+    def stores(self, name: str) -> bool:
+        """Whether the checkpoint has a tensor of this name in any layer."""
+        return any(stored.startswith("model.layers.") and stored.endswith(f".{name}") for stored in self.tensors)
+
+    def feed_forward(self, index: int) -> FeedForward:
+        return self.mlp()
+
+    def mlp(self, widening: int = 1) -> GatedMLP:
+        inner = self.config.size("intermediate_size") * widening
         return GatedMLP(
             gate_up=Linear(self.width, {"mlp.gate_proj": inner, "mlp.up_proj": inner}),
             down=Linear(inner, {"mlp.down_proj": self.width}),
             activation=self.config.activation(self.activation_field),
         )
 
+    def mixer(self, index: int) -> Mixer:
+        return self.attention(index)
+
     def attention(self, index: int) -> SelfAttention:
-        query, kv = self.heads.query * self.heads.size, self.heads.kv * self.heads.size
+        heads = self.layer_heads(index)
+        query, kv = heads.query * heads.size, heads.kv * heads.size
         qkv = {"self_attn.q_proj": query, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        head_norms = self.norm("self_attn.q_norm", self.heads.size), self.norm("self_attn.k_norm", self.heads.size)
+        head_norms = self.norm("self_attn.q_norm", heads.size), self.norm("self_attn.k_norm", heads.size)
         return SelfAttention(
-            state=KVState(self.heads, self.window(index)),
+            state=KVState(heads, self.window(index)),
             qkv=Linear(self.width, qkv, self.has_bias("qkv")),
             output=Linear(query, {"self_attn.o_proj": self.width}, self.has_bias("output")),
             rotary=self.rotary(index),
@@ -77,6 +92,9 @@ class Family:
             head_norms=head_norms if self.has_head_norms else None,
             eps=self.eps,
         )
+
+    def layer_heads(self, index: int) -> Heads:
+        return self.heads
 
     def has_bias(self, projection: str) -> bool:
         """Whether attention's "qkv" or "output" projection has one."""
@@ -93,7 +111,7 @@ class Family:
         listed = self.config.get("layer_types")
         if not listed:
             return SLIDING if self.slides(index) else FULL
-        if listed[index] not in (SLIDING, FULL):
+        if listed[index] not in self.layer_types:
             raise UsageError(f"layer_types lists {listed[index]!r}, which is not implemented.")
         return listed[index]
 
@@ -105,7 +123,7 @@ class Family:
         return window if window < self.context else 0
 
     def rotary(self, index: int) -> Rotary | None:
-        return read_rotary(self.rotary_parameters(self.layer_type(index)), self.heads.size, self.context)
+        return read_rotary(self.rotary_parameters(self.layer_type(index)), self.layer_heads(index).size, self.context)
 
     def rotary_parameters(self, layer_type: str) -> dict[str, Any]:
         """transformers 4 wrote fields and `rope_scaling`; 5 writes `rope_parameters`, whole or by layer type."""

@@ -20,11 +20,14 @@ class Family(mistral.Family):
         attention = super().attention(index)
         return replace(attention, qkv=Linear(self.width, {"self_attn.qkv_proj": attention.qkv.outputs}))
 
-    def mlp(self) -> GatedMLP:
-        mlp = super().mlp()
+    def mlp(self, widening: int = 1) -> GatedMLP:
+        mlp = super().mlp(widening)
         return replace(mlp, gate_up=Linear(self.width, {"mlp.gate_up_proj": mlp.gate_up.outputs}))
 
     def rotary_parameters(self, layer_type: str) -> dict[str, Any]:
         """transformers lets Phi's own field overrule the one among the rotary parameters."""
         name = "original_max_position_embeddings"
-        return super().rotary_parameters(layer_type) | {name: self.config[name]}
+        parameters = super().rotary_parameters(layer_type) | {name: self.config[name]}
+        if "yarn" in (parameters.get("rope_type"), parameters.get("type")):  # Phi's early name for LongRoPE
+            parameters["rope_type"] = "longrope"
+        return parameters

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
-from reprise_kernels.interface import Buffer, Cache, Heads, Rows
+from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes, Vector
+from reprise_kernels.interface import Buffer, Cache, DeltaHeads, Heads, Rows
 
 if TYPE_CHECKING:
     from pipeline.model.loader import Loader
 
 # A part's kernel calls, once its weights are on a device.
-RunMixer = Callable[[Buffer, Cache, Buffer], None]  # (x, cache, out)
-RunFeedForward = Callable[[Buffer, Buffer], None]  # (x, out)
+RunMixer = Callable[[Buffer, Cache, Buffer], None]  # (x, the KV cache or the layer's recurrent states, out)
+RunFeedForward = Callable[[Buffer, Buffer, Buffer], None]  # (x, the residual of which x is the norm, out)
 
 
 class KVState(NamedTuple):
@@ -22,17 +22,20 @@ class KVState(NamedTuple):
 
     heads: Heads
     window: int  # only so many of the latest tokens are read; 0 is all
+    source: int | None = None  # an earlier layer, of the same heads and window, whose cache this one reads instead
 
-    @property
-    def token_bytes(self) -> int:
-        return 2 * 2 * self.heads.kv * self.heads.size
+
+class RecurrentState(NamedTuple):
+    """What a recurrence keeps of a sequence: one state of a fixed size, which every token replaces."""
+
+    heads: DeltaHeads
 
 
 class Mixer(Protocol):
     """The part of a layer in which a token reads earlier ones."""
 
     @property
-    def state(self) -> KVState:
+    def state(self) -> KVState | RecurrentState:
         """What it keeps of each sequence between steps."""
 
     @property
@@ -60,9 +63,17 @@ class FeedForward(Protocol):
         """Put its weights on the device. The result runs on buffers that have these rows."""
 
 
+class Branch(NamedTuple):
+    """x += post_norm(feed_forward(norm(x)))."""
+
+    norm: RMSNorm | None
+    feed_forward: FeedForward
+    post_norm: RMSNorm | None
+
+
 @dataclass(frozen=True)
 class Layer:
-    """x += post_mixer_norm(mixer(mixer_norm(x))), and then the same with the feed-forward."""
+    """x += post_mixer_norm(mixer(mixer_norm(x))), then the same with the feed-forward and any extra, and x *= scale."""
 
     mixer_norm: RMSNorm
     mixer: Mixer
@@ -70,10 +81,19 @@ class Layer:
     feed_forward: FeedForward
     post_mixer_norm: RMSNorm | None = None
     post_feed_forward_norm: RMSNorm | None = None
+    extra: Branch | None = None
+    scale: Vector | None = None  # of one element
+
+    @property
+    def branches(self) -> list[Branch]:
+        """What follows the mixer."""
+        first = Branch(self.feed_forward_norm, self.feed_forward, self.post_feed_forward_norm)
+        return [first, self.extra] if self.extra else [first]
 
     def shapes(self) -> Shapes:
-        shapes = self.mixer.shapes() | self.feed_forward.shapes()
-        for norm in (self.mixer_norm, self.post_mixer_norm, self.feed_forward_norm, self.post_feed_forward_norm):
-            if norm:
-                shapes |= norm.shapes()
+        shapes = self.mixer.shapes()
+        parts = [part for branch in self.branches for part in (branch.feed_forward, branch.norm, branch.post_norm)]
+        for part in (*parts, self.mixer_norm, self.post_mixer_norm, self.scale):
+            if part:
+                shapes |= part.shapes()
         return shapes
