@@ -101,10 +101,13 @@ class Scheduler:
             chunks = self._block_manager.reserve(self._running)
             if chunks.all():
                 return chunks
-            youngest, self._running = int(self._running[-1]), self._running[:-1]
-            self._block_manager.release(youngest)
-            self._preempted.appendleft(self.started[youngest])
-            self._counters.preemptions += 1
+            self._preempt_youngest()
+
+    def _preempt_youngest(self) -> None:
+        youngest, self._running = int(self._running[-1]), self._running[:-1]
+        self._block_manager.release(youngest)
+        self._preempted.appendleft(self.started[youngest])
+        self._counters.preemptions += 1
 
     def _admit(self, token_budget: int) -> None:
         """Resume preempted sequences, and then start waiting ones."""

@@ -1,0 +1,43 @@
+from types import SimpleNamespace
+
+import pytest
+
+from pipeline.engine.kv.memory_budget import cache_shapes, check_model_fits
+from pipeline.errors import UsageError
+from pipeline.model.cache_layout import CacheLayout
+from reprise_kernels.interface import Heads, KVGroup, Limits
+
+GIB = 2**30
+# A block of 1 MiB in each of two groups, a slot of 1/4 GiB, and 1/2 GiB for a step's drafts.
+LAYOUT = CacheLayout((KVGroup(16, Heads(8, 8, 128)),) * 2, (0, 128), (), GIB // 4, GIB // 1024)
+MODEL = SimpleNamespace(cache_layout=LAYOUT, kv_bytes=2 * LAYOUT.token_bytes, weight_bytes=10 * GIB)
+
+
+def device(free_gib):
+    return SimpleNamespace(limits=Limits(512, 512, 8, 2**20), block_size=16, cache_budget=lambda _: free_gib * GIB)
+
+
+@pytest.mark.parametrize(("budget", "slots", "blocks"), [(0.75, 2, 256), (4, 8, 2048), (20, 24, 14_336)])
+def test_states_take_up_to_half_of_the_budget_and_blocks_the_rest(budget, slots, blocks):
+    [shape] = cache_shapes([MODEL], device(30), budget, 1.0)
+    assert (shape.slots, shape.blocks) == (slots, blocks)
+
+
+def test_the_default_budget_leaves_room_for_the_drafts_inputs_and_a_draft_model():
+    shapes = cache_shapes([MODEL, MODEL], device(9), None, 1.0)
+    assert [(shape.slots, shape.blocks) for shape in shapes] == [(8, 2048)] * 2
+
+
+@pytest.mark.parametrize(
+    ("budget", "problem"), [(0.25, "0.252 GiB less than the 0.502 GiB"), (12, "2.5 GiB more than the 9.5 GiB free")]
+)
+def test_a_cache_that_cannot_be_says_by_how_much(budget, problem):
+    with pytest.raises(UsageError, match=problem):
+        cache_shapes([MODEL], device(10), budget, 1.0)
+
+
+def test_a_model_that_does_not_fit_says_by_how_much():
+    checkpoint = SimpleNamespace(name="big", architecture=MODEL)
+    check_model_fits(checkpoint, device(11.1), "cuda")
+    with pytest.raises(UsageError, match=r"10\.0 GiB for its weights and at least 1\.0 GiB .* 3\.0 GiB too little"):
+        check_model_fits(checkpoint, device(8), "cuda")
