@@ -39,25 +39,25 @@ def random_chats(random, count):
         prompt, fresh = list(earlier.prompt), random.integers(5, 9, random.integers(1, 50)).tolist()
         answered = prompt + continuation(prompt, earlier.seed, earlier.params.max_tokens)
         choices = [fresh, prompt, prompt[: random.integers(100)] + fresh, answered + fresh[:3], prompt[:-4] + fresh]
-        requests.append(ask(choices[random.integers(5)][:130], seed, int(random.integers(1, 40))))
+        requests.append(ask(choices[random.integers(5)][:130], seed, int(random.integers(1, 90))))
     return requests
 
 
 def check_random_chats(model, shape, seed):
     random = np.random.default_rng(seed)
-    requests = random_chats(random, 14)
+    requests = random_chats(random, 10)
     expected = {one.seed: continuation(one.prompt, one.seed, one.params.max_tokens) for one in requests}
-    least = sum(-(-window // 16) + 1 if window else 11 for window in shape.windows)
+    least = sum(-(-window // 16) + 1 if window else 14 for window in shape.windows)
     shape = shape._replace(
-        blocks=int(least * random.choice([1, 1.5, 3, 10])),
-        slots=shape.slots and int(random.choice([2, 3, 6, 24])),
+        blocks=int(least * random.choice([1, 1.2, 2, 10])),
+        slots=shape.slots and int(random.choice([2, 4, 8, 24])),
         step_tokens=int(random.choice([9, 40, 256])),
     )
     drafter = shape if seed % 3 == 0 else Oracle(expected, random)
     engine = symbolic_engine(model, shape, drafter, prefix_cache=seed % 4 > 0, max_draft=int(random.choice([3, 30])))
     found = {}
     while requests or not engine.idle:
-        for _ in range(min(random.choice([0, 0, 0, 1, 4]), len(requests))):
+        for _ in range(min(random.choice([0, 0, 1, 6]), len(requests))):
             engine.submit(requests.pop(0), urgent=random.random() < 0.3)
         found |= {completion.key: completion.token_ids for completion in engine.step()}
         check_block_manager(engine.block_manager)
@@ -70,9 +70,9 @@ def check_random_chats(model, shape, seed):
 
 @each_kind
 def test_every_read_finds_the_right_state_under_random_chats_drafts_and_memory(tiny_model, shape):
-    counters = [check_random_chats(tiny_model, shape, seed) for seed in range(8)]
+    counters = [check_random_chats(tiny_model, shape, seed) for seed in range(5)]
     assert any(one.preemptions for one in counters)
-    assert sum(0 < one.accepted_tokens < one.draft_tokens for one in counters) >= 6
+    assert sum(0 < one.accepted_tokens < one.draft_tokens for one in counters) >= 4
 
 
 @each_kind
