@@ -22,10 +22,10 @@ _SPARE_SHARE = 8  # one slot in so many is left to snapshots, however many seque
 class _Snapshot(NamedTuple):
     """One that the current step writes."""
 
-    seq_id: int
+    sequence: int  # its index in the step
     slot: int
     prefix_id: int
-    last: bool  # after the sequence's last row of the step, which then does not write its own slot
+    last: bool  # after the sequence's last row before any draft, which then does not write its own slot
 
 
 class RecurrentStates:
@@ -69,21 +69,25 @@ class RecurrentStates:
                 if length > computed[i] and self.pool.free and self.find(prefix_id) == NO_BLOCK:
                     row = length - computed[i] - 1
                     slot = writes[starts[i] + row] = take(self.pool.arrays)
-                    self._writing.append(_Snapshot(seq_id, slot, prefix_id, row == counts[i] - 1))
+                    self._writing.append(_Snapshot(i, slot, prefix_id, row == counts[i] - 1))
         replays, self._replays = self._replays, NO_STATE_SLOTS
         return replays._replace(reads=self.current[seq_ids], writes=writes)
 
     def end_step(self, seq_ids: np.ndarray, paths: AcceptedPaths) -> None:
         for seq_id in seq_ids[self.current[seq_ids] != self.own[seq_ids]].tolist():
             self._move_to(seq_id, self.own.item(seq_id))
-        for seq_id, slot, prefix_id, last in self._writing:
-            if last:
+        before_drafts = self.own[seq_ids]
+        for i, slot, prefix_id, last in self._writing:
+            seq_id = seq_ids.item(i)
+            if last and paths.counts[i] > 1:  # the replay reads it before any row can overwrite it
+                before_drafts[i] = slot
+            elif last:
                 self._move_to(seq_id, slot)
             release(self.pool.arrays, slot, prefix_id)
             self._taken.setdefault(seq_id, []).append(prefix_id)
         self._writing.clear()
         if (paths.counts > 1).any():
-            self._replays = _replays(self.own[seq_ids], paths)
+            self._replays = _replays(before_drafts, self.own[seq_ids], paths)
 
     def mark(self, seq_id: int) -> bool:
         """Keep the current state for `rewind`, and go on in another slot. False if none is free."""
@@ -130,8 +134,8 @@ class RecurrentStates:
         self.current[seq_id] = slot
 
 
-def _replays(slots: np.ndarray, paths: AcceptedPaths) -> StateSlots:
-    """Advance each slot over its sequence's accepted nodes. A node's output row is that of the token after it."""
+def _replays(reads: np.ndarray, slots: np.ndarray, paths: AcceptedPaths) -> StateSlots:
+    """Advance each state over its accepted nodes, into `slots`. A node's output row is that of the token after it."""
     moving = paths.counts > 1
     slots, lengths, rows = slots[moving], paths.counts[moving] - 1, paths.rows[moving, 1:]
     starts = np.zeros(len(slots) + 1, np.int32)
@@ -140,5 +144,5 @@ def _replays(slots: np.ndarray, paths: AcceptedPaths) -> StateSlots:
     writes[starts[1:] - 1] = slots
     outputs = rows[np.arange(rows.shape[1]) < lengths[:, None]]
     return NO_STATE_SLOTS._replace(
-        replay_reads=slots, replay_starts=starts, replay_outputs=outputs, replay_writes=writes
+        replay_reads=reads[moving], replay_starts=starts, replay_outputs=outputs, replay_writes=writes
     )

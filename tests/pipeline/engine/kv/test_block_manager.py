@@ -112,6 +112,18 @@ def test_a_recurrence_takes_a_snapshot_where_a_second_prompt_left_the_first(tiny
     assert counts == [160, 160, 96]
 
 
+def test_a_snapshot_may_fall_on_the_token_that_a_draft_follows(tiny_model):
+    output = continuation(PROMPT[:31], 0, 30)
+    engine = symbolic_engine(tiny_model, RECURRENT, Oracle({0: output}))
+    engine.submit(ask(PROMPT[:31]))
+    engine.step()
+    engine.submit(ask([*PROMPT[:31], output[0], 7], 1))
+    done = []
+    while not engine.idle:
+        done += engine.step()
+    assert (done[0].token_ids, engine.counters.prefill_tokens) == (output, 31 + 1)
+
+
 @each_kind
 def test_a_draft_model_is_rewound_to_the_accepted_tokens(tiny_model, shape):
     engine = symbolic_engine(tiny_model, shape, shape, max_draft=30)
