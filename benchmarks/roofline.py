@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, prod
 from typing import NamedTuple
 
 from pipeline.model.architecture import Architecture
-from pipeline.model.layers.layer import KVState
+from pipeline.model.layers.layer import FeedForward, KVState
+from pipeline.model.layers.routed_experts import ExpertsBesideMLP, RoutedExperts
 
 
 class Need(NamedTuple):
     flops: int
     traffic: int  # bytes of 16-bit weights, without speculation
+
+
+def _used_weights(feed_forward: FeedForward) -> int:
+    """Those that one token goes through. A step reads no fewer, and more if its tokens choose other experts."""
+    stored = sum(prod(shape) for shape in feed_forward.shapes().values() if len(shape) > 1)
+    experts = feed_forward.experts if isinstance(feed_forward, ExpertsBesideMLP) else feed_forward
+    if not isinstance(experts, RoutedExperts):
+        return stored
+    mixture = experts.mixture
+    return stored - (mixture.experts - mixture.top_k) * 3 * mixture.width * mixture.inner
 
 
 def need(model: Architecture, prompts: Sequence[Sequence[int]], lengths: Sequence[int], in_flight: int) -> Need:
@@ -23,7 +34,8 @@ def need(model: Architecture, prompts: Sequence[Sequence[int]], lengths: Sequenc
     heads, layers = model.heads, len(model.layers)
     windows = [layer.mixer.state.window for layer in model.layers if isinstance(layer.mixer.state, KVState)]
     keys_and_values = 2 * heads.kv * heads.size * model.width
-    layer = keys_and_values + (2 * heads.query * heads.size + 3 * model.mlp_width) * model.width
+    feed_forward = sum(_used_weights(layer.feed_forward) for layer in model.layers) // layers
+    layer = keys_and_values + 2 * heads.query * heads.size * model.width + feed_forward
     head = model.vocabulary * model.width
 
     def through(count: int, positions: range) -> int:

@@ -35,7 +35,7 @@ STAGES = {
     "tests": Stage(suites.run_tests, 400),
     "sanitizer": Stage(suites.run_sanitizer, 400),
     "tensor-cores": Stage(tensor_cores.save_sums, 60),
-    "contract": Stage(contract.check_contract, 300),
+    "contract": Stage(contract.check_contract, 600),
     "soak": Stage(soak.check_full_batches, 300),
     "kernels": Stage(kernels.measure_kernels, 300),
     "throughput": Stage(engine_speed.measure_engine, 300),

@@ -78,8 +78,16 @@ def _distance_from_transformers(model: RandomModel, gpu: Gpu, part: bytes) -> fl
 
 
 def check_contract(gpu: Gpu, scale: Scale) -> list[str]:
-    """Print each schedule's result, and return what failed."""
-    model = RandomModel(scale.config, gpu.device, scale.context)
+    """Print each model's results, and return what failed."""
+    failures = []
+    for name, config in {"Dense": scale.config, **scale.other_models}.items():
+        print(f"\n### {name}: {config['model_type']}\n")
+        model = RandomModel(config, gpu.device, scale.context)
+        failures += [f"{name}: {failure}" for failure in _check_model(model, gpu, scale)]
+    return failures
+
+
+def _check_model(model: RandomModel, gpu: Gpu, scale: Scale) -> list[str]:
     eager = copy.copy(gpu)
     eager.graphs = False
     # Room for the longest completion and little else, so that sequences are preempted.

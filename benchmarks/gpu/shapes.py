@@ -1,7 +1,8 @@
-"""The model that the GPU is measured on, and how much of each measurement to take."""
+"""The models that the GPU is checked and measured on, and how much of each measurement to take."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 LLAMA_8B: dict[str, Any] = {
@@ -25,11 +26,33 @@ LLAMA_8B: dict[str, Any] = {
     "tie_word_embeddings": False,
 }
 
+QWEN3_30B_A3B: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "rope_theta": 1e6,
+}
+
+# The `contract` stage runs each of these too, for the kernels that Llama does not launch.
+OTHER_MODELS = {
+    "Routed experts": QWEN3_30B_A3B | {"num_hidden_layers": 4},
+}
+
 
 class Scale(NamedTuple):
     """The defaults are the real check. The tests run it on far less."""
 
     config: dict[str, Any] = LLAMA_8B
+    other_models: Mapping[str, dict[str, Any]] = OTHER_MODELS
     tests: tuple[str, ...] = (
         "test_attention.py",
         "test_backend.py",
@@ -42,6 +65,7 @@ class Scale(NamedTuple):
         "test_sampler.py",
     )
     sanitized_tests: tuple[str, ...] = (
+        "test_experts.py",
         "test_invariance.py",
         "test_kv.py",
         "test_sampler.py::test_filters_edits_masks_and_alternatives_together_match_the_reference",

@@ -21,6 +21,12 @@ def test_one_token_takes_each_weight_once():
     assert need(MODEL, [[5]], [1], 1) == (2 * MATRICES + 30 * 4 * 576, 2 * MATRICES)
 
 
+def test_a_token_takes_only_the_experts_that_it_chooses():
+    sparse = SMOLLM2 | {"model_type": "mixtral", "intermediate_size": 512, "num_experts_per_tok": 3}
+    routers = 30 * 8 * 576
+    assert need(read_architecture(sparse), [[5]], [1], 1).traffic == 2 * (MATRICES + routers)
+
+
 def test_a_batch_reads_the_weights_once_for_each_step():
     assert need(MODEL, [[1], [2], [3]], [4, 10, 4], 3).traffic == 10 * 2 * MATRICES
     assert need(MODEL, [[1], [2], [3]], [4, 10, 4], 1).traffic == 18 * 2 * MATRICES

@@ -51,7 +51,7 @@ def compile_each(gpu, launches):
         assert compiled.spilled_bytes <= (128 if launch.name == "attend_kernel" else 32), launch.settings
         assert launch.options["enable_fp_fusion"] is False
         assert not re.search(r"\b(atom|red)\.", compiled.ptx), "atomics have no fixed order"
-        if launch.name in ("matmul_kernel", "attend_kernel"):
+        if launch.name in ("matmul_kernel", "expert_matmul_kernel", "attend_kernel"):
             assert compiled.tensor_instructions, launch.settings
             assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", compiled.ptx), "loads are asynchronous vectors"
             assert re.search(r"cp\.async\.wait_group\s+[1-9]", compiled.ptx), "loads are in flight during the sums"

@@ -15,6 +15,7 @@ from tests.support.interpreter import InterpretedGpu
 SIZES = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SMALL = Scale(
     config=LLAMA_8B | SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1},
+    other_models={},  # tests/long runs them
     tests=("test_kv.py",),
     sanitized_tests=("test_kv.py",),
     samples=4,

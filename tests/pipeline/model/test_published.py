@@ -1,6 +1,7 @@
 """Real checkpoints, by the values of their config.json and the names of their tensors in tests/fixtures/published/."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -41,6 +42,11 @@ def test_the_stored_tensors_are_those_that_we_read_or_pass_over(name):
     model = unquantised(name)
     read = {re.sub(r"\.\d+\.", ".N.", tensor) for tensor in model.shapes()}
     assert {tensor for tensor in stored_names(name) if not tensor.startswith(model.unused)} == read
+
+
+@pytest.mark.parametrize("name", having("total_size"))
+def test_our_shapes_add_up_to_the_published_size(name):
+    assert 2 * sum(map(math.prod, unquantised(name).shapes().values())) == PUBLISHED[name]["total_size"]
 
 
 @pytest.mark.parametrize("name", having("quantization_config"))
