@@ -38,6 +38,7 @@ two-nodes: setup
 # The real model's contract and constrained output, real chat templates, `ray job submit`, and AVX-512's tiles: too slow for every change.
 test-long: setup
 	$(BIN)/python -m pytest tests/long/real_contract.py tests/long/real_schema.py tests/long/real_templates.py tests/long/ray_submit.py tests/long/wide_tiles.py
+	$(BIN)/python -m pytest tests/long/experts.py tests/long/real_granite.py
 
 # No set-up: a bare GPU host has no network.
 gpu-check:
