@@ -35,9 +35,10 @@ chaos: setup
 two-nodes: setup
 	$(BIN)/python -m pytest -s tests/long/two_nodes.py
 
-# The real model's contract and constrained output, real chat templates, `ray job submit`, AVX-512's tiles, peak memory and Azurite: too slow for every change.
+# Real checkpoints, real shapes and servers: too slow for every change.
+LONG_TESTS := $(filter-out %/chaos.py %/two_nodes.py,$(wildcard tests/long/*.py))
 test-long: setup
-	$(BIN)/python -m pytest tests/long/real_contract.py tests/long/real_schema.py tests/long/real_templates.py tests/long/ray_submit.py tests/long/wide_tiles.py tests/long/memory.py tests/long/azure.py
+	$(BIN)/python -m pytest $(LONG_TESTS)
 
 # No set-up: a bare GPU host has no network.
 gpu-check:
