@@ -18,6 +18,7 @@ from pipeline.data.sample import Sample
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.spool import Spool
 from pipeline.engine.engine_config import EngineConfig
+from pipeline.engine.kv.recurrent_states import MIN_SLOTS
 from pipeline.engine.request import EngineStats
 from pipeline.engine.speculation.drafter_config import DrafterConfig, SuffixConfig
 from pipeline.generation.shard_routine import ShardRoutine
@@ -84,6 +85,8 @@ def check_contract(gpu: Gpu, scale: Scale) -> list[str]:
     eager.graphs = False
     # Room for the longest completion and little else, so that sequences are preempted.
     tight = (scale.long_prompt + 2 * scale.prompt + 64) * model.architecture.kv_bytes / 2**30
+    if slot_bytes := model.architecture.cache_layout.slot_bytes:  # recurrent states take up to half of a budget
+        tight += max(tight, MIN_SLOTS * slot_bytes / 2**30)
     schedules = {
         "one batch, graphs": (gpu, EngineConfig("cuda"), DrafterConfig()),
         "small chunks and cache, no graphs": (

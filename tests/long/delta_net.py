@@ -6,10 +6,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.gpu.contract import check_contract
+from benchmarks.gpu.shapes import QWEN3_5_08B
 from pipeline import verify
 from reprise_kernels.devices import standing_in
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.interface import DeltaHeads, DeltaWeights, Limits, Rows
+from tests.kernels.gpu.test_gpu_check import SIZES, SMALL
 from tests.support.compiler import A100, H100, NotingGpu
 from tests.support.families import FAMILIES, QWEN3_5, logits_of, save_family
 from tests.support.interpreter import InterpretedGpu
@@ -59,6 +62,14 @@ def test_the_interpreter_holds_the_contract_and_is_close_to_the_cpu(tmp_path):
         counters = check_random_schedule(model, 1, device="cuda", count=4, max_tokens=8, max_prompt=20)
     assert 0 < counters.accepted_tokens < counters.draft_tokens
     assert (found.log_softmax(1) - logits_of(model, tokens).log_softmax(1)).abs().max() < 0.1
+
+
+def test_the_gpu_checks_contract_stage_passes_on_delta_net(capsys):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "full_attention_interval": 2}
+    heads |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    heads |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    assert check_contract(InterpretedGpu(), SMALL._replace(config=QWEN3_5_08B | SIZES | heads)) == []
+    assert "no graphs: equal" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("chip", [A100, H100], ids=["sm_80", "sm_90"])
