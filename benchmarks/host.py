@@ -1,61 +1,95 @@
-"""The engine's own time for a step at 256 sequences: all but the decoder. Needs no GPU.
+"""What the host costs a GPU, measured with a stand-in for it. `benchmarks.gpu.packing` has the back end's share.
 
-The decoder is replaced by one that strings together phrases from a small stock, so that a
-drafter has something to find. `benchmarks.gpu.packing` measures the GPU back end's share.
+The first table is the engine's own time to advance 256 sequences by one pass: all of a step but the decoder.
+The second is how busy the whole shard routine keeps a device that takes 7 ms for a step.
 """
 
 from __future__ import annotations
 
+import tempfile
 import time
 
 import numpy as np
+import pyarrow as pa
 
 from benchmarks.measuring import open_model
+from benchmarks.pretend_device import PretendDevice
+from pipeline.data.sample import Sample
+from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.spool import Spool
 from pipeline.engine.build import load_engine
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.request import Request
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.engine.speculation.drafter_config import DRAFTERS
+from pipeline.generation.shard_routine import ShardRoutine
+from pipeline.generation.task import JobSpec, ShardTask
 from pipeline.model.model_config import ModelConfig
-from reprise_kernels.interface import SamplerOutput, Step
 
 SEQUENCES, PROMPT, OUTPUT, REQUESTS = 256, 200, 200, 768
+JOB_SEQUENCES, JOB_SHARDS, SHARD_ROWS, JOB_STEP_S = 512, 8, 1024, 0.007
 
 
-class PretendDecoder:
-    """Takes as long as an 8B model's step on a GPU might, so that the budget drafts as it would there."""
+def max_tokens(random: np.random.Generator) -> int:
+    return int(random.integers(OUTPUT // 2, 3 * OUTPUT // 2))
 
-    def __init__(self, random: np.random.Generator) -> None:
-        phrases = random.integers(100, 40_000, (3000, 4), np.int32)
-        self.texts = phrases[random.zipf(1.3, (REQUESTS, 2 * OUTPUT)) % len(phrases)].reshape(REQUESTS, -1)
-        self.seconds = 0.0
 
-    def __call__(self, step: Step) -> SamplerOutput:
-        began = time.perf_counter()
-        tokens, unused = self.texts[step.sampling.seeds, step.sampling.indices], np.empty(0, np.float32)
-        while time.perf_counter() < began + 0.008 + 2e-5 * len(step.tokens):
-            pass
-        self.seconds = time.perf_counter() - began
-        return SamplerOutput(tokens, unused, tokens, unused)
+def time_passes(drafter: str) -> None:
+    """The device takes as long as an 8B model's step might, so that the budget drafts as it would there."""
+    checkpoint, tokenizer = open_model(ModelConfig().name)
+    config = EngineConfig("cpu", max_sequences=SEQUENCES, max_step_tokens=8192, kv_cache_gb=3)
+    engine, random = load_engine(checkpoint, tokenizer, config, DRAFTERS[drafter]()), np.random.default_rng(0)
+    device = PretendDevice(random, REQUESTS, 2 * OUTPUT, lambda rows: 0.008 + 2e-5 * rows, spin=True)
+    engine.decoder.submit = device.submit  # type: ignore[method-assign]
+    for key in range(REQUESTS):
+        params = SamplingParams(max_tokens=max_tokens(random))
+        engine.submit(Request(key, random.integers(100, 40_000, PROMPT).tolist(), key, params))
+    times = []
+    while not engine.room:
+        began = time.perf_counter() - device.waited_seconds
+        engine.step()
+        times.append(1000 * (time.perf_counter() - device.waited_seconds - began))
+    steady, gain = times[20:], engine.counters.output_tokens / engine.counters.passes
+    print(f"| {drafter} | {np.median(steady):.2f} | {np.mean(steady):.2f} | {gain:.2f} |")
+
+
+def time_job(drafter: str, *, overlap: bool) -> None:
+    """From chats in a run folder to Parquet, with a GPU's default sizes."""
+    checkpoint, tokenizer = open_model(ModelConfig().name)
+    config = EngineConfig("cpu", max_sequences=JOB_SEQUENCES, max_step_tokens=8192, kv_cache_gb=6, overlap=overlap)
+    drafting, random = DRAFTERS[drafter](), np.random.default_rng(0)
+    engine, rows = load_engine(checkpoint, tokenizer, config, drafting), JOB_SHARDS * SHARD_ROWS
+    device = PretendDevice(random, rows, 2 * OUTPUT, lambda rows: JOB_STEP_S, spin=False)
+    engine.decoder.submit = device.submit  # type: ignore[method-assign]
+    questions = tokenizer.batch_decode(random.integers(100, 40_000, (rows, PROMPT - 50)).tolist())
+    samples = [
+        Sample(str(row), turns=[[{"role": "user", "content": question}]], sampling={"max_tokens": max_tokens(random)})
+        for row, question in enumerate(questions)
+    ]
+    with tempfile.TemporaryDirectory() as root, Spool(pa.string()) as spool:
+        folder = RunFolder.at(root)
+        spool.append(samples, pa.array([sample.id for sample in samples]))
+        spool.publish(folder, SHARD_ROWS, range(JOB_SHARDS))
+        routine = ShardRoutine(JobSpec(folder, 0, {}, ModelConfig(), config, drafting), engine, tokenizer, "host")
+        tasks: list[ShardTask] = []
+        while routine.busy or len(tasks) < JOB_SHARDS:
+            if routine.demand and len(tasks) < JOB_SHARDS:  # as the driver hands them out
+                tasks.append(ShardTask(len(tasks), len(tasks)))
+                routine.assign(tasks)
+            routine.step()
+        routine.close()
+    seconds = device.free_at - device.first_began
+    busy, rate = device.busy_seconds / seconds, engine.counters.output_tokens / seconds
+    print(f"| {drafter} | {'on' if overlap else 'off'} | {busy:.1%} | {rate:,.0f} |")
 
 
 def main() -> None:
-    checkpoint, tokenizer = open_model(ModelConfig().name)
-    config = EngineConfig("cpu", max_sequences=SEQUENCES, max_step_tokens=8192, kv_cache_gb=3)
     print("| Drafter | Median, ms | Mean, ms | Tokens per step |\n|---|---|---|---|")
-    for name in ("none", "suffix"):
-        engine, random = load_engine(checkpoint, tokenizer, config, DRAFTERS[name]()), np.random.default_rng(0)
-        engine.decoder.run = decoder = PretendDecoder(random)  # type: ignore[method-assign]
-        for key in range(REQUESTS):
-            params = SamplingParams(max_tokens=int(random.integers(OUTPUT // 2, 3 * OUTPUT // 2)))
-            engine.submit(Request(key, random.integers(100, 40_000, PROMPT).tolist(), key, params))
-        times = []
-        while not engine.room:
-            began = time.perf_counter()
-            engine.step()
-            times.append(1000 * (time.perf_counter() - began - decoder.seconds))
-        steady, gain = times[20:], engine.counters.output_tokens / engine.counters.passes
-        print(f"| {name} | {np.median(steady):.2f} | {np.mean(steady):.2f} | {gain:.2f} |")
+    for drafter in ("none", "suffix"):
+        time_passes(drafter)
+    print("\n| Drafter | Overlap | The device is busy | Tokens a second |\n|---|---|---|---|")
+    for overlap in (True, False):
+        time_job("suffix", overlap=overlap)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ class Stopwatch:
     def __init__(self, decoder: Decoder) -> None:
         self.seconds: Counter[str] = Counter()
         self.rows = 0
-        self._run, self._program = decoder.run, Program()
+        self._run, self._program = decoder.kernels.run, Program()
         programs = decoder.kernels._programs  # type: ignore[attr-defined]
         ((forward, plain),) = programs.items()
         self._names = [_NAMES.get(function.__name__, _OTHERS) for function, *_ in plain.recorded]
@@ -56,10 +57,10 @@ class Stopwatch:
             if recorded:
                 self._program.add(*recorded)
         programs[forward] = self._program
-        decoder.run = self._timed  # type: ignore[method-assign]
+        decoder.kernels.run = self._timed  # type: ignore[method-assign]
 
-    def _timed(self, step: Step) -> SamplerOutput:
-        sampler_output = self._run(step)
+    def _timed(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
+        sampler_output = self._run(step, forward)
         self.rows += len(step.tokens)
         for name, seconds in zip(self._names, (np.diff(self._stamps, axis=0) @ [1, 1e-9]).tolist(), strict=True):
             self.seconds[name] += seconds

@@ -5,3 +5,5 @@ max_sequences: null
 max_step_tokens: null
 kv_cache_gb: null
 prefix_cache: true
+overlap: null
+split_from: 384

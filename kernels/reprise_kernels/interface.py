@@ -59,6 +59,11 @@ class Limits(NamedTuple):
     sequences: int
     context: int
 
+    @property
+    def kept_rows(self) -> int:
+        """A recurrent layer keeps the inputs of two steps' drafts, as two steps may be in flight."""
+        return 2 * self.outputs
+
 
 class Heads(NamedTuple):
     """The shape of attention. Query head `h` reads KV head `h // (query // kv)`."""
@@ -122,8 +127,8 @@ class StateSlots(NamedTuple):
     """Where a step's recurrent layers read and write their states. A slot holds a sequence's state after some token.
 
     Each sequence writes at least one slot, and none twice. Its rows up to the last such write are a chain. Any later
-    rows are its draft: they must be output rows, they change no slot, and their inputs are kept until the next step
-    with state slots. That begins with its A replays, each of which advances a state over a path of those rows.
+    rows are its draft: they must be output rows, and they change no slot. Their inputs are kept, until a later draft
+    takes their place. A step begins with its A replays, each of which advances a state over a path of kept rows.
 
     A sequence may write the slot that it reads, but none that another sequence reads or writes. The same holds among
     replays. They all end before the first row starts. A slot that was never written may hold anything.
@@ -133,8 +138,9 @@ class StateSlots(NamedTuple):
     writes: Ints  # [T] the slot for the state after each row, or -1
     replay_reads: Ints  # [A] the slot that each replay starts from
     replay_starts: Ints  # [A + 1] each has at least one row
-    replay_outputs: Ints  # [R] drafted rows, by their index in the last step's `outputs`
+    replay_outputs: Ints  # [R] kept rows
     replay_writes: Ints  # [R] the slot for the state after each, or -1
+    keep_from: int = 0  # a drafted row is kept at this plus its index in `outputs`, below `Limits.kept_rows`
 
 
 _NONE = np.zeros(0, np.int32)
@@ -284,11 +290,17 @@ class Kernels(Protocol):
     def recurrent_states(self, slots: int, heads: DeltaHeads) -> States:
         """Allocate one layer's state slots, and its room for drafted tokens' inputs."""
 
-    def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
-        """Upload the step, run `forward` on it and download what was sampled.
+    def submit(self, step: Step, forward: Callable[[], None]) -> Callable[[], SamplerOutput]:
+        """Queue a step: its upload, `forward`, and the download of what was sampled. The call returned waits for it.
+
+        At most two steps may be queued. They run in order, and are waited for in order. The step's arrays must not
+        change meanwhile, and its output is good until another step is submitted or waited for.
 
         `forward` must make the same calls each time: a device may record them once and replay them.
         """
+
+    def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
+        """Submit a step, and wait for it."""
 
     def read(self, buffer: Buffer) -> Tensor:
         """The last step's rows of a buffer, as float32 on the device."""

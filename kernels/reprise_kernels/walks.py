@@ -2,7 +2,7 @@
 
 A walk is a list of visits, each of which advances a state by one row. A sequence's walk goes along its chain, and
 then down to each leaf of its draft, starting again from the state that the chain's last row stored. So a row always
-meets the state after exactly its ancestors. A replay is a walk too, over the rows that the last step kept.
+meets the state after exactly its ancestors. A replay is a walk too, over the rows that an earlier step kept.
 """
 
 from __future__ import annotations
@@ -53,13 +53,13 @@ def _put_chain(visits: Ints, first: int, rows: Ints, read: int, writes: Ints) ->
 @compiled
 def _plan(slots: StateSlots, starts: Ints, parents: Ints, positions: Ints, outputs: Ints) -> tuple[Ints, Ints]:
     replays, sequences = len(slots.replay_reads), len(slots.reads)
-    rows, output_of, is_leaf = np.empty_like(parents), np.empty_like(parents), np.empty_like(parents)
+    rows, kept_at, is_leaf = np.empty_like(parents), np.empty_like(parents), np.empty_like(parents)
     for row in range(len(parents)):
-        rows[row], output_of[row], is_leaf[row] = row, -1, True
+        rows[row], kept_at[row], is_leaf[row] = row, -1, True
         if parents[row] >= 0:
             is_leaf[parents[row]] = False
     for output in range(len(outputs)):
-        output_of[outputs[output]] = output
+        kept_at[outputs[output]] = slots.keep_from + output
 
     roots, count = np.empty_like(slots.reads), len(slots.replay_outputs)  # a root is a chain's last row
     for sequence in range(sequences):
@@ -71,7 +71,7 @@ def _plan(slots: StateSlots, starts: Ints, parents: Ints, positions: Ints, outpu
         roots[sequence] = root
         count += root + 1 - starts[sequence]
         for row in range(root + 1, starts[sequence + 1]):
-            if output_of[row] < 0 or parents[row] < root:
+            if kept_at[row] < 0 or parents[row] < root:
                 raise ValueError("A row after its sequence's last state must be an output row that descends from it.")
             count += is_leaf[row] * (positions[row] - positions[root])
 
@@ -89,7 +89,7 @@ def _plan(slots: StateSlots, starts: Ints, parents: Ints, positions: Ints, outpu
             depth, row = is_leaf[leaf] * (positions[leaf] - positions[root]), leaf
             for at in range(visit + depth - 1, visit - 1, -1):
                 parent = root_visit if at == visit else at - 1
-                _put(visits, at, row, parent, CONTINUE if parent == at - 1 else slots.writes[root], -1, output_of[row])
+                _put(visits, at, row, parent, CONTINUE if parent == at - 1 else slots.writes[root], -1, kept_at[row])
                 row = parents[row]
             visit += depth
         walk_starts[replays + sequence + 1] = visit

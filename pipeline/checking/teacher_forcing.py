@@ -18,7 +18,7 @@ from drafters.protocol import Drafter, Drafts
 from pipeline.checking.margin import margin
 from pipeline.engine.engine import Engine
 from pipeline.engine.engine_config import MAX_DRAFT
-from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput
+from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput, SubmittedStep
 from pipeline.engine.request import Completion, Request
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
 from pipeline.engine.scheduler import RequestState, SchedulerOutput
@@ -131,9 +131,9 @@ class _ForcingRunner(ModelRunner):
         super().__init__(engine.decoder, engine.block_manager)
         self._drafter = drafter
 
-    def run(self, scheduled: SchedulerOutput, drafts: Drafts) -> ModelRunnerOutput:
-        output = super().run(scheduled, drafts)
-        differing = list(self._differing(scheduled, output))
+    def wait(self, submitted: SubmittedStep) -> ModelRunnerOutput:
+        output = super().wait(submitted)
+        differing = list(self._differing(submitted.scheduled, output))
         if not differing:
             return output
         sampled = SamplerOutput._make(array.copy() for array in output.sampler_output)

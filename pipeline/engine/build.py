@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from drafters.model import ModelDrafter
 from drafters.protocol import Drafter, DrafterError
-from pipeline.engine.engine import Engine
+from pipeline.engine.engine import Engine, Overlap
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.kv.block_manager import BlockManager, CacheShape
 from pipeline.engine.kv.memory_budget import cache_shapes, check_model_fits
@@ -35,8 +35,10 @@ from reprise_kernels.devices import open_kernels, resolve_device
 from reprise_kernels.interface import DeviceError, Limits
 from reprise_kernels.system import usable_cores
 
-_DEFAULT_LIMITS = {"cpu": (128, 512), "cuda": (256, 8192)}  # sequences, and tokens in a step
+_DEFAULT_LIMITS = {"cpu": (128, 512), "cuda": (512, 8192)}  # sequences, and tokens in a step
 _DRAFT_ROWS = 768  # each has a row of logits, so they are bounded apart from the step's tokens
+_TOKENS_PER_SEQUENCE = 512  # of KV cache, for each sequence that a GPU takes by default
+_FEWEST_SEQUENCES = 16
 
 
 def load_engine(
@@ -70,12 +72,12 @@ def assemble(
             draft = draft_checkpoint(checkpoint, drafting)
             draft_limits = limits._replace(outputs=min(limits.sequences, limits.tokens), context=draft.max_context)
             draft_decoder = _load(draft, reader(weight_files(draft.folder)), device, draft_limits, threads)
-            runner, draft_runner = _runners([decoder, draft_decoder], engine, memory_share)
+            runner, draft_runner = _runners([decoder, draft_decoder], engine, device, memory_share)
             drafter = ModelDrafter(DraftModelRunner(draft_runner, ParamsCompiler(draft, tokenizer)))
             _warm_up(draft_runner, compiler, tokenizer, None)
         else:
             drafter = make(checkpoint, drafting, limits.sequences, device)  # first, as it may take device memory
-            [runner] = _runners([decoder], engine, memory_share)
+            [runner] = _runners([decoder], engine, device, memory_share)
         _warm_up(runner, compiler, tokenizer, _throwaway_drafter(drafting) if drafter else None)
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
@@ -85,9 +87,9 @@ def assemble(
     kernels = decoder.kernels
     description = (
         f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.dtype} weights; "
-        f"{_describe_cache(runner.block_manager.shape)}; up to {limits.sequences} sequences"
+        f"{_describe_cache(runner.block_manager.shape)}; up to {runner.sequences.capacity} sequences"
     )
-    return Engine(runner, spec_decoder, compiler, tokenizer, proof, description)
+    return Engine(runner, spec_decoder, compiler, tokenizer, proof, description, _overlap(engine, device, drafter))
 
 
 def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
@@ -95,6 +97,14 @@ def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
     sequences = engine.max_sequences or sequences
     tokens = engine.max_step_tokens or max(tokens, sequences)
     return Limits(tokens, min(sequences + _DRAFT_ROWS, tokens), sequences, context)
+
+
+def _overlap(engine: EngineConfig, device: str, drafter: Drafter | None) -> Overlap | None:
+    wanted = device != "cpu" if engine.overlap is None else engine.overlap
+    if not wanted:
+        return None
+    # A second step in flight would overwrite the hidden states of the first.
+    return Overlap(split_from=None if drafter and drafter.wants_hidden else engine.split_from)
 
 
 def _prove(checkpoint: Checkpoint, device: str, threads: int) -> str:
@@ -114,19 +124,23 @@ def _load(checkpoint: Checkpoint, weights: Weights, device: str, limits: Limits,
     return Decoder(checkpoint.architecture, weights, checkpoint.dtype, kernels)
 
 
-def _runners(decoders: list[Decoder], engine: EngineConfig, share: float) -> list[ModelRunner]:
+def _runners(decoders: list[Decoder], engine: EngineConfig, device: str, share: float) -> list[ModelRunner]:
     kernels = decoders[0].kernels
     shapes = cache_shapes([decoder.model for decoder in decoders], kernels, engine.kv_cache_gb, share)
+    capacity = kernels.limits.sequences
+    if device != "cpu" and engine.max_sequences is None:  # more would only preempt each other
+        tokens_each = min(_TOKENS_PER_SEQUENCE, kernels.limits.context)
+        capacity = min(capacity, max(shapes[0].tokens // tokens_each, _FEWEST_SEQUENCES))
     runners = []
     for decoder, shape in zip(decoders, shapes, strict=True):
         decoder.allocate_cache(shape.blocks, shape.slots)
-        sequences = Sequences(kernels.limits.sequences, decoder.model.max_context, decoder.model.vocabulary)
+        sequences = Sequences(capacity, decoder.model.max_context, decoder.model.vocabulary)
         runners.append(ModelRunner(decoder, BlockManager(sequences, shape, prefix_cache=engine.prefix_cache)))
     return runners
 
 
 def _describe_cache(shape: CacheShape) -> str:
-    tokens = f"KV cache of {shape.blocks // len(shape.windows) * shape.block_size:,} tokens"
+    tokens = f"KV cache of {shape.tokens:,} tokens"
     windows = ", and more past a window" if any(shape.windows) else ""
     return tokens + windows + (f"; {shape.slots:,} recurrent states" if shape.slots else "")
 

@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection, Hashable
 from time import perf_counter
+from typing import NamedTuple
 
 from drafters.protocol import Drafter
 from pipeline.engine.detokenizer import TextDecoder
-from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput
+from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput, SubmittedStep
 from pipeline.engine.output_lengths import LengthCounter, OutputLengths
-from pipeline.engine.output_processor import OutputProcessor
+from pipeline.engine.output_processor import FinishedOutput, OutputProcessor
 from pipeline.engine.request import Completion, EngineStats, Request, checked_prompt
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
 from pipeline.engine.sampling.params import SamplingParamsError
-from pipeline.engine.scheduler import RequestState, Scheduler, SchedulerOutput
-from pipeline.engine.speculation.spec_decoder import SpecDecoder
+from pipeline.engine.scheduler import NO_STEP, RequestState, Scheduler, SchedulerOutput
+from pipeline.engine.speculation.spec_decoder import SpecDecoder, StepDrafts
 from pipeline.engine.speculation.verification import AcceptedTokens, commit, verify
 from pipeline.errors import RowError
 from pipeline.model.tokenizer import Tokenizer
+
+
+class Overlap(NamedTuple):
+    """`step` returns with the next step submitted, so that the device works while the host does."""
+
+    split_from: int | None  # so many running sequences alternate in two half-batches; None: they never do
+
+
+class _StepInFlight(NamedTuple):
+    submitted: SubmittedStep
+    drafted: StepDrafts
+    began: float
 
 
 class Engine:
@@ -31,17 +45,25 @@ class Engine:
         tokenizer: Tokenizer,
         probe: str,
         description: str,
+        overlap: Overlap | None = None,
     ) -> None:
         kernels = runner.decoder.kernels
         self.numerics, self.probe, self.description = kernels.numerics, probe, description
         self.counters = EngineStats()
         self.decoder, self.block_manager, self._sequences = runner.decoder, runner.block_manager, runner.sequences
         self._runner, self._spec_decoder, self._compiler = runner, spec_decoder, compiler
-        self._scheduler = Scheduler(runner.block_manager, kernels.limits.tokens, self._start, self.counters)
+        self._overlap = overlap
+        self._scheduler = Scheduler(
+            runner.block_manager, kernels.limits.tokens, self._start, self.counters, overlap and overlap.split_from
+        )
         self._output_processor = OutputProcessor(
             runner.sequences, TextDecoder(tokenizer, compiler.rules), self.counters
         )
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._last_step_ended = 0.0
+        # What the next `step` returns:
         self._refused: list[Completion] = []
+        self._finished: list[FinishedOutput] = []
         self._lengths = LengthCounter()
 
     @property
@@ -55,7 +77,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self._scheduler.started or self._scheduler.waiting or self._refused)
+        return not (self._scheduler.started or self._scheduler.waiting or self._refused or self._finished)
 
     @property
     def room(self) -> int:
@@ -84,43 +106,56 @@ class Engine:
         enqueue(RequestState(request, compiled, prompt))
 
     def cancel(self, keys: Collection[Hashable]) -> None:
+        while self._in_flight:
+            self._commit_oldest_step()
         self._refused = [completion for completion in self._refused if completion.key not in keys]
+        self._finished = [output for output in self._finished if output.key not in keys]
         for seq_id in self._scheduler.cancel(keys):
             self._close(seq_id)
 
     def step(self) -> list[Completion]:
         """One pass through the model. Prefill, decoding and verification differ only in the tokens they bring."""
-        scheduled = self._scheduler.schedule()
-        refused, self._refused = self._refused, []
-        if not len(scheduled.seq_ids):
-            return refused
-        drafts = self._spec_decoder.draft(scheduled)
-        began = perf_counter()
-        output = self._runner.run(scheduled, drafts)
+        self._submit_steps()
+        if self._in_flight:
+            self._commit_oldest_step()
+        if self._overlap:  # before the detokenizer's work, and the caller's
+            self._submit_steps()
+        completions = self._refused + [output.completion() for output in self._finished]
+        self._refused, self._finished = [], []
+        return completions
+
+    def _submit_steps(self) -> None:
+        while (scheduled := self._scheduler.schedule()) is not NO_STEP:
+            drafted = self._spec_decoder.draft(scheduled, device_is_busy=bool(self._in_flight))
+            began = perf_counter()
+            self._in_flight.append(_StepInFlight(self._runner.submit(scheduled, drafted.drafts), drafted, began))
+
+    def _commit_oldest_step(self) -> None:
+        submitted, drafted, began = self._in_flight.popleft()
+        scheduled, output = submitted.scheduled, self._runner.wait(submitted)
         accepted = verify(self._sequences, scheduled, output)
         accepted = self._output_processor.cut_at_stop_strings(scheduled, accepted)
         self._output_processor.record(scheduled, output, accepted)
         commit(self.block_manager, scheduled, accepted)
-        self._spec_decoder.observe(scheduled, drafts, accepted, perf_counter() - began)
-        return refused + self._finish(scheduled, output, accepted)
+        self._scheduler.end_step(scheduled)
+        began, self._last_step_ended = max(began, self._last_step_ended), perf_counter()  # it may have been queued
+        self._spec_decoder.observe(scheduled, drafted, accepted, self._last_step_ended - began)
+        self._finish(scheduled, output, accepted)
 
     def _start(self, state: RequestState) -> None:
         self._output_processor.open(state.seq_id, state.request)
         self._spec_decoder.start(state)
         self._lengths.start(int(self._sequences.max_length[state.seq_id]) - len(state.prompt))
 
-    def _finish(
-        self, scheduled: SchedulerOutput, output: ModelRunnerOutput, accepted: AcceptedTokens
-    ) -> list[Completion]:
-        """Complete the sequences that this step has ended."""
-        completions = []
+    def _finish(self, scheduled: SchedulerOutput, output: ModelRunnerOutput, accepted: AcceptedTokens) -> None:
+        """Take out the sequences that this step has ended."""
         for i in accepted.status.nonzero()[0].tolist():
-            seq_id = int(scheduled.seq_ids[i])
-            request, error = self._scheduler.started[seq_id].request, output.grammar_errors.get(seq_id)
-            completions.append(self._output_processor.completion(seq_id, request, accepted.status[i], error))
-            self._lengths.end(len(completions[-1].token_ids))
+            seq_id, status = scheduled.seq_ids.item(i), accepted.status.item(i)
+            key, error = self._scheduler.started[seq_id].request.key, output.grammar_errors.get(seq_id)
+            finished = self._output_processor.finish(seq_id, key, status, error)
+            self._finished.append(finished)
+            self._lengths.end(len(finished.tokens) if status > 0 else 0)
             self._close(seq_id)
-        return completions
 
     def _close(self, seq_id: int) -> None:
         self._spec_decoder.finish(seq_id)

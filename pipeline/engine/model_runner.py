@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -33,6 +34,14 @@ class _GrammarMasks(NamedTuple):
     masks: np.ndarray
     drafts: Drafts
     errors: dict[int, RowError]
+
+
+class SubmittedStep(NamedTuple):
+    scheduled: SchedulerOutput
+    step: Step
+    output_starts: np.ndarray
+    grammar: _GrammarMasks
+    wait: Callable[[], SamplerOutput]
 
 
 @compiled
@@ -69,7 +78,7 @@ class ModelRunner:
         self.decoder, self.block_manager, self.sequences = decoder, block_manager, block_manager.sequences
         self._edit_scratch = np.full(self.sequences.vocabulary, -1, np.int32)
 
-    def run(self, scheduled: SchedulerOutput, drafts: Drafts) -> ModelRunnerOutput:
+    def submit(self, scheduled: SchedulerOutput, drafts: Drafts) -> SubmittedStep:
         manager, sequences = self.block_manager, self.sequences
         cached = manager.computed[scheduled.seq_ids]
         tokens, positions, parents, starts, outputs, output_seq_ids, output_starts = _flatten(
@@ -91,9 +100,14 @@ class ModelRunner:
             mask_rows=grammar.mask_rows,
             masks=grammar.masks,
         )
-        blocks, copies, states = manager.begin_step(scheduled.seq_ids, scheduled.counts, starts)
+        max_outputs = self.decoder.kernels.limits.outputs
+        blocks, copies, states = manager.begin_step(scheduled.seq_ids, scheduled.counts, starts, max_outputs)
         step = Step(tokens, positions, parents, starts, cached, blocks, outputs, copies, sampling, states)
-        return ModelRunnerOutput(step, self.decoder.run(step), output_starts, grammar.drafts, grammar.errors)
+        return SubmittedStep(scheduled, step, output_starts, grammar, self.decoder.submit(step))
+
+    def wait(self, submitted: SubmittedStep) -> ModelRunnerOutput:
+        _, step, output_starts, grammar, wait = submitted
+        return ModelRunnerOutput(step, wait(), output_starts, grammar.drafts, grammar.errors)
 
     def _logit_edits(
         self, scheduled: SchedulerOutput, drafts: Drafts, output_starts: np.ndarray

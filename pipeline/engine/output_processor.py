@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +29,40 @@ class _Logprobs:
     alternatives: int
     sampled: list[float] = field(default_factory=list)
     top: list[list[tuple[int, float]]] = field(default_factory=list)
+
+
+class FinishedOutput(NamedTuple):
+    """All that a completion is made from, so that its seq_id is free before its text is decoded."""
+
+    key: Hashable
+    status: int
+    tokens: np.ndarray
+    from_draft: np.ndarray  # for each token
+    spec_stats: tuple[int, int, int, np.ndarray]  # a _SPEC_STATS
+    detokenizer: Detokenizer
+    logprobs: _Logprobs | None
+    grammar_error: RowError | None
+
+    def completion(self) -> Completion:
+        status, tokens, logprobs = self.status, self.tokens.tolist(), self.logprobs
+        if status < 0:
+            return Completion(self.key, "error", error=str(self.grammar_error or _no_token(status, len(tokens))))
+        if status == STOP_STRING:
+            text = self.detokenizer.before_stop
+        else:
+            text = self.detokenizer.decode(tokens[:-1] if status == END_TOKEN else tokens)
+        passes, drafts, draft_tokens, by_position = self.spec_stats
+        accepted_per_position = [count for count in by_position.tolist() if count]
+        drafted = self.from_draft.nonzero()[0].tolist()
+        return Completion(
+            key=self.key,
+            finish_reason="length" if status == MAX_LENGTH else "stop",
+            token_ids=tokens,
+            text=text,
+            logprobs=logprobs.sampled if logprobs else None,
+            top_logprobs=logprobs.top if logprobs and logprobs.alternatives else None,
+            spec_stats=SpecDecodeStats(passes, drafts, draft_tokens, accepted_per_position, drafted),
+        )
 
 
 @compiled
@@ -120,26 +156,18 @@ class OutputProcessor:
                     tokens, values = sampled.top_tokens[row, :count], sampled.top_logprobs[row, :count]
                     logprobs.top.append(list(zip(tokens.tolist(), values.tolist(), strict=True)))
 
-    def completion(self, seq_id: int, request: Request, status: int, grammar_error: RowError | None) -> Completion:
-        sequences, tokens = self._sequences, self._sequences.output_tokens(seq_id)
-        if status < 0:
-            return Completion(request.key, "error", error=str(grammar_error or _no_token(status, len(tokens))))
-        detokenizer, logprobs = self._detokenizers[seq_id], self._logprobs.get(seq_id)
-        if status == STOP_STRING:
-            text = detokenizer.before_stop
-        else:
-            text = detokenizer.decode(tokens[:-1] if status == END_TOKEN else tokens)
-        drafted = np.flatnonzero(self._from_draft[seq_id, sequences.prompt_length[seq_id] : sequences.length[seq_id]])
-        passes, drafts, draft_tokens, by_position = self._spec_stats[seq_id].item()
-        accepted_per_position = [count for count in by_position.tolist() if count]
-        return Completion(
-            key=request.key,
-            finish_reason="length" if status == MAX_LENGTH else "stop",
-            token_ids=tokens,
-            text=text,
-            logprobs=logprobs.sampled if logprobs else None,
-            top_logprobs=logprobs.top if logprobs and logprobs.alternatives else None,
-            spec_stats=SpecDecodeStats(passes, drafts, draft_tokens, accepted_per_position, drafted.tolist()),
+    def finish(self, seq_id: int, key: Hashable, status: int, grammar_error: RowError | None) -> FinishedOutput:
+        sequences = self._sequences
+        output = seq_id, slice(sequences.prompt_length.item(seq_id), sequences.length.item(seq_id))
+        return FinishedOutput(
+            key=key,
+            status=status,
+            tokens=sequences.tokens[output].copy(),
+            from_draft=self._from_draft[output].copy(),
+            spec_stats=self._spec_stats[seq_id].copy().item(),
+            detokenizer=self._detokenizers[seq_id],
+            logprobs=self._logprobs.get(seq_id),
+            grammar_error=grammar_error,
         )
 
 

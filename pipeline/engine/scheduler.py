@@ -1,4 +1,4 @@
-"""Which sequences bring how many tokens to a step: admission, chunked prefill and preemption."""
+"""Which sequences bring how many tokens to a step: admission, chunked prefill, preemption and half-batches."""
 
 from __future__ import annotations
 
@@ -33,6 +33,9 @@ class SchedulerOutput(NamedTuple):
         return [(i, seq_id) for i, seq_id in enumerate(self.seq_ids.tolist()) if seq_id in seq_ids and self.sampled[i]]
 
 
+NO_STEP = SchedulerOutput(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.bool_))
+
+
 @dataclass(eq=False)
 class RequestState:
     request: Request
@@ -53,12 +56,15 @@ def grant_in_order(wanted: np.ndarray, budget: int) -> np.ndarray:
 
 
 class Scheduler:
+    """With `split_from` running sequences or more, a step takes half of them, and two steps can be in flight."""
+
     def __init__(
         self,
         block_manager: BlockManager,
         step_tokens: int,
         on_start: Callable[[RequestState], None],
         counters: EngineStats,
+        split_from: int | None,
     ) -> None:
         self.waiting: deque[RequestState] = deque()
         self.started: dict[int, RequestState] = {}  # running or preempted, by seq_id
@@ -67,15 +73,40 @@ class Scheduler:
         self._running = np.empty(0, np.int32)  # seq_ids, oldest first
         self._preempted: deque[RequestState] = deque()
         self._free_ids = list(reversed(range(self._sequences.capacity)))
+        self._split_from = split_from
+        self._steps_in_flight = 0
+        self._in_flight = np.zeros(self._sequences.capacity, np.bool_)  # by seq_id
 
     def schedule(self) -> SchedulerOutput:
-        chunks = self._reserve_or_preempt()
+        """A step of sequences that are not in flight. NO_STEP if there are none, or a step must end first."""
+        if self._steps_in_flight == 2 or (self._steps_in_flight and not self._splits):
+            return NO_STEP
+        manager, ready = self._block_manager, self._ready()
+        chunks = manager.reserve(ready)
+        while not chunks.all():
+            if self._steps_in_flight:  # the youngest sequence may be in that step
+                return NO_STEP
+            self._preempt_youngest()
+            ready = self._running
+            chunks = manager.reserve(ready)
         if self._preempted or (self.waiting and self._free_ids):
             self._admit(self._step_tokens - int(chunks.sum()))
-            chunks = self._block_manager.reserve(self._running)
+            ready = self._ready()
+            chunks = manager.reserve(ready)
+        if self._splits:
+            chunks = chunks[: (len(self._running) + 1) // 2]
         counts = grant_in_order(chunks, self._step_tokens)
         taken = np.count_nonzero(counts)
-        return SchedulerOutput(self._running[:taken], counts[:taken], (counts == self._uncomputed())[:taken])
+        if not taken:
+            return NO_STEP
+        seq_ids, counts = ready[:taken], counts[:taken]
+        self._steps_in_flight += 1
+        self._in_flight[seq_ids] = True
+        return SchedulerOutput(seq_ids, counts, counts == (self._sequences.length - manager.computed)[seq_ids])
+
+    def end_step(self, scheduled: SchedulerOutput) -> None:
+        self._steps_in_flight -= 1
+        self._in_flight[scheduled.seq_ids] = False
 
     def finish(self, seq_id: int) -> None:
         state = self.started.pop(seq_id)
@@ -92,16 +123,13 @@ class Scheduler:
         self.waiting = deque(state for state in self.waiting if state.request.key not in keys)
         return [seq_id for seq_id, state in self.started.items() if state.request.key in keys]
 
-    def _uncomputed(self) -> np.ndarray:
-        return (self._sequences.length - self._block_manager.computed)[self._running]
+    @property
+    def _splits(self) -> bool:
+        return self._split_from is not None and len(self._running) >= self._split_from
 
-    def _reserve_or_preempt(self) -> np.ndarray:
-        """Preempt the youngest sequences until the others have blocks. Returns how many tokens each can compute."""
-        while True:
-            chunks = self._block_manager.reserve(self._running)
-            if chunks.all():
-                return chunks
-            self._preempt_youngest()
+    def _ready(self) -> np.ndarray:
+        """The running sequences that are not in flight."""
+        return self._running[~self._in_flight[self._running]] if self._steps_in_flight else self._running
 
     def _preempt_youngest(self) -> None:
         youngest, self._running = int(self._running[-1]), self._running[:-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -77,6 +78,10 @@ class Decoder:
                 loaded.cache = self.kernels.recurrent_states(slots, state.heads)
             else:
                 loaded.cache = self._cache
+
+    def submit(self, step: Step) -> Callable[[], SamplerOutput]:
+        """As `Kernels.submit`."""
+        return self.kernels.submit(step, self._forward)
 
     def run(self, step: Step) -> SamplerOutput:
         return self.kernels.run(step, self._forward)

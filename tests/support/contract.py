@@ -16,6 +16,7 @@ from tests.support.engines import Oracle, content, generate, make_engine, opened
 from tests.support.kv_invariants import check_block_manager
 from tests.support.tiny import VOCABULARY
 
+HALF_BATCHES = {"overlap": True, "split_from": 2}
 # Each node's parent, and whether its token is right. The tree's right path is not stored in its own order.
 PATH = [(-1, True), (0, True), (1, False), (2, True)]
 TREE = [(-1, False), (-1, True), (0, True), (1, False), (1, True), (4, True), (5, False)]
@@ -45,8 +46,10 @@ def run_out_of_blocks(engine, every):
     scheduler, step = engine._scheduler, engine.step
 
     def preempt_and_step():
-        if len(scheduler._running) > 1 and engine.counters.steps % every == 0:
-            scheduler._preempt_youngest()
+        if engine.counters.steps % every == 0:
+            engine.cancel([])  # which waits for the steps in flight
+            if len(scheduler._running) > 1:
+                scheduler._preempt_youngest()
         return step()
 
     engine.step = preempt_and_step
@@ -142,6 +145,8 @@ def check_contract(model):
     contract.holds_with_drafts(PATH)
     contract.holds_with_drafts(TREE)
     contract.holds_with_drafts(TREE, kv_blocks=chats.blocks, max_step_tokens=19, preempt_every=5)
+    contract.holds(overlap=True)
+    contract.holds_with_drafts(TREE, **HALF_BATCHES)
     own_drafts = contract.holds_with_draft_model(model)
     assert own_drafts.accepted_tokens == own_drafts.draft_tokens > 0
     contract.verifies()
@@ -150,8 +155,8 @@ def check_contract(model):
 def check_contract_briefly(model, device):
     """Several ways at once, in few steps, for Triton's interpreter."""
     chats = Chats(prompt=45, children=2, output=7, second_turns=1)
-    contract = Contract(model, chats, device, max_step_tokens=128, prefix_cache=False)
-    cramped = contract.holds_with_drafts(TREE, preempt_every=3, max_step_tokens=27)
+    contract = Contract(model, chats, device, max_step_tokens=128, prefix_cache=False, overlap=False)
+    cramped = contract.holds_with_drafts(TREE, preempt_every=5, max_step_tokens=27, **HALF_BATCHES)
     assert cramped.preemptions
     assert cramped.prefill_tokens < contract.prompt_tokens
     contract.verifies(max_step_tokens=128)

@@ -23,8 +23,9 @@ def check_block_manager(manager):
         assert ((states.own >= 0) == running).all(), "a sequence that runs has a slot, and no other"
         assert ((states.current >= 0) == (manager.computed > 0)).all(), "computed tokens have a state"
         borrowed = states.current[(states.current >= 0) & (states.current != states.own)]
-        held = np.array([*states.own[running], *borrowed, *states.marked.values()], int)
-        _check_pool(states.pool, held, states.own[running])
+        snapshots = [snapshot.slot for step in states._open_steps for snapshot in step.snapshots]
+        written = np.array([*states.own[running], *snapshots], int)
+        _check_pool(states.pool, np.array([*written, *borrowed, *states.marked.values()], int), written)
 
 
 def _check_pool(pool, held, written):

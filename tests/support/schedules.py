@@ -62,7 +62,8 @@ def check_random_schedule(model, seed, *, count=24, max_tokens=40, max_prompt=60
         max_step_tokens=int(random.choice([3, 17, 64, 256])),
         kv_blocks=-(-(max_prompt + max_tokens) // 16) * int(random.choice([1, 2, 50])),
         prefix_cache=bool(random.random() < 0.7),
-        **{"threads": int(random.integers(1, 4))} | engine,
+        split_from=int(random.choice([2, 4])),
+        **{"threads": int(random.integers(1, 4)), "overlap": seed % 2 == 1} | engine,
     )
     queue, found = [requests[i] for i in random.permutation(count)], {}
     while queue or not engine.idle:

@@ -4,6 +4,7 @@ The decoder stores in each KV slot and state slot a hash of the tokens that it s
 one. It keeps to the kernel interface's rules on who may write what, and fails on a step that does not.
 """
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -43,6 +44,9 @@ class SymbolicDecoder:
         self.shape, self.wrong_every = shape, wrong_every
         self.kv = [None] * (shape.blocks * 16)  # (group, position, the hash before the token, the hash after it)
         self.states, self.kept = [None] * shape.slots, {}
+
+    def submit(self, step):
+        return partial(self.run, step)
 
     def run(self, step):
         for group, source, target in step.copies.tolist():
@@ -104,7 +108,7 @@ class SymbolicDecoder:
         reads, writes = step.states.reads.tolist(), step.states.writes.tolist()
         written = [slot for slot in writes if slot >= 0]
         assert len(set(written)) == len(written)
-        self.kept, outputs = {}, step.outputs.tolist()
+        kept_at = {row: step.states.keep_from + output for output, row in enumerate(step.outputs.tolist())}
         for sequence, (start, stop) in enumerate(zip(step.starts, step.starts[1:], strict=False)):
             state = self.states[reads[sequence]] if step.cached[sequence] else 0
             assert hash((state, int(step.tokens[start]))) == hashes[start]
@@ -112,10 +116,12 @@ class SymbolicDecoder:
             for row in own:
                 assert writes[row] not in reads[:sequence] + reads[sequence + 1 :]
                 self.states[writes[row]] = hashes[row]
-            self.kept |= {outputs.index(row): int(step.tokens[row]) for row in range(own[-1] + 1, stop)}
+            self.kept |= {kept_at[row]: int(step.tokens[row]) for row in range(own[-1] + 1, stop)}
 
 
-def symbolic_engine(model, shape, drafter=None, *, max_sequences=8, context=512, prefix_cache=True, max_draft=8):
+def symbolic_engine(
+    model, shape, drafter=None, *, max_sequences=8, context=512, prefix_cache=True, max_draft=8, overlap=None
+):
     """`model` lends its tokenizer. `drafter` may be a `CacheShape`, for a draft model."""
     checkpoint, tokenizer = opened(model)
     compiler, limits = ParamsCompiler(checkpoint, tokenizer), Limits(*[shape.step_tokens] * 2, max_sequences, context)
@@ -127,4 +133,4 @@ def symbolic_engine(model, shape, drafter=None, *, max_sequences=8, context=512,
     target = runner(shape)
     if isinstance(drafter, type(shape)):
         drafter = ModelDrafter(DraftModelRunner(runner(drafter, wrong_every=7), compiler))
-    return Engine(target, SpecDecoder(target, drafter, max_draft, adaptive=False), compiler, tokenizer, "", "")
+    return Engine(target, SpecDecoder(target, drafter, max_draft, adaptive=False), compiler, tokenizer, "", "", overlap)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -134,6 +135,10 @@ class CpuKernels:
 
     def recurrent_states(self, slots: int, heads: DeltaHeads) -> States:
         return _delta_net().new_states(slots, heads, self.limits)
+
+    def submit(self, step: Step, forward: Callable[[], None]) -> Callable[[], SamplerOutput]:
+        """The host's cores are the device, so a step runs when it is waited for."""
+        return partial(self.run, step, forward)
 
     def run(self, step: Step, forward: Callable[[], None]) -> SamplerOutput:
         if len(step.tokens) > self.limits.tokens or len(step.outputs) > self.limits.outputs:

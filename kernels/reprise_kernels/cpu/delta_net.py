@@ -57,7 +57,7 @@ class Weights(NamedTuple):
 
 class States(NamedTuple):
     slots: np.ndarray  # [1 + slots, key heads, part]; the first stays zero, and is slot -1
-    kept: np.ndarray  # [outputs, inputs]
+    kept: np.ndarray  # [kept rows, inputs]
     heads: DeltaHeads
 
 
@@ -272,7 +272,7 @@ def pack_weights(heads: DeltaHeads, weights: DeltaWeights) -> Weights:
 
 def new_states(slots: int, heads: DeltaHeads, limits: Limits) -> States:
     states = zeros((1 + slots, heads.key, _Layout.of(heads).part), np.float32)
-    return States(states, zeros((limits.outputs, heads.inputs), np.float32), heads)
+    return States(states, zeros((limits.kept_rows, heads.inputs), np.float32), heads)
 
 
 def record(program: Program, x: Activations, weights: Weights, states: States, eps: float, out: Activations) -> None:

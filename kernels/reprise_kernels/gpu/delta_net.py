@@ -245,7 +245,8 @@ def new_states(gpu: Gpu, dtype: torch.dtype, slots: int, heads: DeltaHeads, limi
         matrices = gpu.empty((1 + slots, heads.value, strips, heads.key_size, strip), torch.float32)
         histories = gpu.empty((1 + slots, heads.taps - 1, heads.channels), torch.float32)
     matrices[0], histories[0] = 0, 0
-    return States(matrices, histories, new_buffer(gpu, dtype, limits, Rows.OUTPUTS, heads.inputs), heads)
+    kept = new_buffer(gpu, dtype, limits._replace(outputs=limits.kept_rows), Rows.OUTPUTS, heads.inputs)
+    return States(matrices, histories, kept, heads)
 
 
 def _advance(

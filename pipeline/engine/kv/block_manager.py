@@ -34,6 +34,11 @@ class CacheShape(NamedTuple):
     slots: int  # for recurrent states; 0 if the model has none
     step_tokens: int
 
+    @property
+    def tokens(self) -> int:
+        """That the blocks hold if no window frees any."""
+        return self.blocks // len(self.windows) * self.block_size
+
 
 class CachedPrefix(NamedTuple):
     """The first tokens of a sequence that need not be computed."""
@@ -183,13 +188,17 @@ class BlockManager:
         """Likewise for so many drafted tokens after each sequence's own. Returns how many of them fit."""
         return block_tables.reserve_drafts(self.pool.arrays, self.tables, seq_ids, self.sequences.length, counts)
 
-    def begin_step(self, seq_ids: np.ndarray, counts: np.ndarray, starts: np.ndarray) -> StepCache:
-        """The copies run in order and before the step writes, so a block that has been freed is still good."""
+    def begin_step(self, seq_ids: np.ndarray, counts: np.ndarray, starts: np.ndarray, max_outputs: int) -> StepCache:
+        """The copies run in order and before the step writes, so a block that has been freed is still good.
+
+        A second step may begin before the first has ended, with other sequences. `max_outputs` is the device's limit.
+        """
         blocks = self.tables.blocks[seq_ids, :, : self.tables.stop.take(seq_ids, 0).max()]
         copies, self._copies = np.concatenate(self._copies) if self._copies else _NO_COPIES, []
         if not self.states:
             return StepCache(blocks, copies, NO_STATE_SLOTS)
-        return StepCache(blocks, copies, self.states.begin_step(seq_ids, self.computed[seq_ids], counts, starts))
+        states = self.states.begin_step(seq_ids, self.computed[seq_ids], counts, starts, max_outputs)
+        return StepCache(blocks, copies, states)
 
     def end_step(self, seq_ids: np.ndarray, counts: np.ndarray, paths: AcceptedPaths | None = None) -> None:
         """So many more of each sequence's tokens are computed, and after them the accepted part of its draft."""

@@ -79,8 +79,8 @@ def _least_cache_bytes(models: Sequence[Architecture], kernels: Kernels) -> int:
 
 
 def _draft_input_bytes(models: Sequence[Architecture], kernels: Kernels) -> int:
-    """What recurrent layers keep of a step's drafts. It comes with the cache, and is no part of its budget."""
-    return kernels.limits.outputs * sum(model.cache_layout.output_bytes for model in models)
+    """What recurrent layers keep of drafts. It comes with the cache, and is no part of its budget."""
+    return kernels.limits.kept_rows * sum(model.cache_layout.output_bytes for model in models)
 
 
 def _gib(size: float) -> str:

@@ -2,11 +2,12 @@
 
 A running sequence owns one slot, which it advances in place. A snapshot is a slot that is cached under the id of a
 prefix. It is never written again: a sequence that starts from it reads it in its first step, and writes its own.
-A draft changes no slot. The next step replays its accepted path, so there is nothing to undo.
+A draft changes no slot. The next step to begin replays its accepted path, so there is nothing to undo.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +21,19 @@ _SPARE_SHARE = 8  # one slot in so many is left to snapshots, however many seque
 
 
 class _Snapshot(NamedTuple):
-    """One that the current step writes."""
+    """One that a step in flight writes."""
 
     sequence: int  # its index in the step
     slot: int
     prefix_id: int
     last: bool  # after the sequence's last row before any draft, which then does not write its own slot
+
+
+class _OpenStep(NamedTuple):
+    """One that has begun and not ended."""
+
+    snapshots: list[_Snapshot]
+    keep_from: int  # as in `StateSlots`
 
 
 class RecurrentStates:
@@ -37,7 +45,7 @@ class RecurrentStates:
         self.marked: dict[int, int] = {}  # by seq_id: the slot to rewind to
         self._wanted: dict[int, dict[int, int]] = {}  # by seq_id: the lengths to snapshot at, and their prefix ids
         self._taken: dict[int, list[int]] = {}  # by seq_id: the prefix ids of the snapshots that it has made
-        self._writing: list[_Snapshot] = []
+        self._open_steps: deque[_OpenStep] = deque()
         self._replays = NO_STATE_SLOTS
 
     def find(self, prefix_id: int) -> int:
@@ -59,9 +67,13 @@ class RecurrentStates:
         self._wanted.setdefault(seq_id, {})[length] = prefix_id
 
     def begin_step(
-        self, seq_ids: np.ndarray, computed: np.ndarray, counts: np.ndarray, starts: np.ndarray
+        self, seq_ids: np.ndarray, computed: np.ndarray, counts: np.ndarray, starts: np.ndarray, max_outputs: int
     ) -> StateSlots:
         """For a step in which each sequence's rows are `counts` of its own tokens, and then its draft."""
+        # Two steps in flight keep their drafts apart, as the first one's are replayed only after the second.
+        first_half_taken = any(other.keep_from == 0 for other in self._open_steps)
+        step = _OpenStep([], keep_from=max_outputs if first_half_taken else 0)
+        self._open_steps.append(step)
         writes = np.full(starts[-1], NO_BLOCK, np.int32)
         writes[starts[:-1] + counts - 1] = self.own[seq_ids]
         for i, seq_id in enumerate(seq_ids.tolist() if self._wanted else ()):
@@ -69,15 +81,17 @@ class RecurrentStates:
                 if length > computed[i] and self.pool.free and self.find(prefix_id) == NO_BLOCK:
                     row = length - computed[i] - 1
                     slot = writes[starts[i] + row] = take(self.pool.arrays)
-                    self._writing.append(_Snapshot(i, slot, prefix_id, row == counts[i] - 1))
+                    step.snapshots.append(_Snapshot(i, slot, prefix_id, row == counts[i] - 1))
         replays, self._replays = self._replays, NO_STATE_SLOTS
-        return replays._replace(reads=self.current[seq_ids], writes=writes)
+        return replays._replace(reads=self.current[seq_ids], writes=writes, keep_from=step.keep_from)
 
     def end_step(self, seq_ids: np.ndarray, paths: AcceptedPaths) -> None:
+        """Steps end in the order in which they began."""
+        step = self._open_steps.popleft()
         for seq_id in seq_ids[self.current[seq_ids] != self.own[seq_ids]].tolist():
             self._move_to(seq_id, self.own.item(seq_id))
         before_drafts = self.own[seq_ids]
-        for i, slot, prefix_id, last in self._writing:
+        for i, slot, prefix_id, last in step.snapshots:
             seq_id = seq_ids.item(i)
             if last and paths.counts[i] > 1:  # the replay reads it before any row can overwrite it
                 before_drafts[i] = slot
@@ -85,9 +99,8 @@ class RecurrentStates:
                 self._move_to(seq_id, slot)
             release(self.pool.arrays, slot, prefix_id)
             self._taken.setdefault(seq_id, []).append(prefix_id)
-        self._writing.clear()
         if (paths.counts > 1).any():
-            self._replays = _replays(before_drafts, self.own[seq_ids], paths)
+            self._replays = _add_replays(self._replays, before_drafts, self.own[seq_ids], paths, step.keep_from)
 
     def mark(self, seq_id: int) -> bool:
         """Keep the current state for `rewind`, and go on in another slot. False if none is free."""
@@ -134,15 +147,19 @@ class RecurrentStates:
         self.current[seq_id] = slot
 
 
-def _replays(reads: np.ndarray, slots: np.ndarray, paths: AcceptedPaths) -> StateSlots:
+def _add_replays(
+    waiting: StateSlots, reads: np.ndarray, slots: np.ndarray, paths: AcceptedPaths, keep_from: int
+) -> StateSlots:
     """Advance each state over its accepted nodes, into `slots`. A node's output row is that of the token after it."""
     moving = paths.counts > 1
     slots, lengths, rows = slots[moving], paths.counts[moving] - 1, paths.rows[moving, 1:]
-    starts = np.zeros(len(slots) + 1, np.int32)
-    lengths.cumsum(out=starts[1:])
-    writes = np.full(starts[-1], NO_BLOCK, np.int32)
-    writes[starts[1:] - 1] = slots
-    outputs = rows[np.arange(rows.shape[1]) < lengths[:, None]]
-    return NO_STATE_SLOTS._replace(
-        replay_reads=reads[moving], replay_starts=starts, replay_outputs=outputs, replay_writes=writes
+    ends = lengths.cumsum(dtype=np.int32)
+    writes = np.full(ends[-1], NO_BLOCK, np.int32)
+    writes[ends - 1] = slots
+    kept_rows = keep_from + rows[np.arange(rows.shape[1]) < lengths[:, None]]
+    return waiting._replace(
+        replay_reads=np.concatenate([waiting.replay_reads, reads[moving]]),
+        replay_starts=np.concatenate([waiting.replay_starts, waiting.replay_starts[-1] + ends]),
+        replay_outputs=np.concatenate([waiting.replay_outputs, kept_rows]),
+        replay_writes=np.concatenate([waiting.replay_writes, writes]),
     )

@@ -52,7 +52,7 @@ class DraftModelRunner:
             counts = grant_in_order(chunks, self._runner.decoder.kernels.limits.tokens)
             taken, done = int(np.count_nonzero(counts)), counts == uncomputed
             scheduled = SchedulerOutput(seq_ids[left[:taken]], counts[:taken], done[:taken])
-            sampled = self._runner.run(scheduled, Drafts.empty(taken, 0)).sampler_output
+            sampled = self._runner.submit(scheduled, Drafts.empty(taken, 0)).wait()
             manager.end_step(scheduled.seq_ids, scheduled.counts)
             tokens[left[done]], logprobs[left[done]] = sampled.tokens, sampled.logprobs
             left = left[~done]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,15 +34,20 @@ def _copy_valid(given: Drafts, limits: np.ndarray, vocabulary: int, drafts: Draf
             drafts.counts[row] += 1
 
 
+class StepDrafts(NamedTuple):
+    """A step's drafts, and what the budget needs in order to learn from that step."""
+
+    drafts: Drafts  # to run
+    size: StepSize = StepSize(0, 0, 0)  # without them
+    proposed: Drafts | None = None  # all that the budget chose among
+
+
 class SpecDecoder:
     def __init__(self, runner: ModelRunner, drafter: Drafter | None, max_draft: int, *, adaptive: bool) -> None:
         self.drafter = drafter
         self._decoder, self._sequences, self._block_manager = runner.decoder, runner.sequences, runner.block_manager
         self._max_draft = max_draft
         self._budget = DraftBudget() if adaptive and drafter else None
-        # Of the current step, from `draft` to `observe`:
-        self._size = StepSize(0, 0, 0)
-        self._proposed: Drafts | None = None
 
     def start(self, state: RequestState) -> None:
         self._call(lambda drafter: drafter.start(state.seq_id, state.prompt, state.request.seed, state.request.params))
@@ -50,13 +55,16 @@ class SpecDecoder:
     def finish(self, seq_id: int) -> None:
         self._call(lambda drafter: drafter.finish(seq_id))
 
-    def draft(self, scheduled: SchedulerOutput) -> Drafts:
-        """Drafts for the scheduled sequences, in the rows and KV blocks that the scheduler has left over."""
+    def draft(self, scheduled: SchedulerOutput, *, device_is_busy: bool) -> StepDrafts:
+        """Drafts for the scheduled sequences, in the rows and KV blocks that the scheduler has left over.
+
+        While the device is busy with another step, the drafter's time costs nothing.
+        """
         seq_ids = scheduled.seq_ids
         if self.drafter is None:
-            return Drafts.empty(len(seq_ids), 0)
+            return StepDrafts(Drafts.empty(len(seq_ids), 0))
         sequences, step_limits = self._sequences, self._decoder.kernels.limits
-        self._size = size = StepSize(
+        size = StepSize(
             rows=int(scheduled.counts.sum()),
             sampled=int(np.count_nonzero(scheduled.sampled)),
             cached=int(self._block_manager.computed[seq_ids].sum()),
@@ -70,27 +78,30 @@ class SpecDecoder:
         forced_counts = self._write_forced(scheduled, limits, drafts)
         has_output = lengths > sequences.prompt_length[seq_ids]
         rows = np.flatnonzero((limits > 0) & has_output & (forced_counts == 0))
-        self._proposed = None
-        min_prob = self._min_prob() if len(rows) else None
+        proposed = None
+        min_prob = self._min_prob(size) if len(rows) else None
         counts = drafts.counts
         if min_prob is not None:
             began = perf_counter()
             self._call(lambda drafter: self._propose(drafter, seq_ids[rows], limits[rows], min_prob, drafts, rows))
             if self._budget:
-                self._proposed = drafts
-                counts = self._budget.choose(size, drafts, spare_rows, perf_counter() - began)
+                proposed = drafts
+                drafter_seconds = 0.0 if device_is_busy else perf_counter() - began
+                counts = self._budget.choose(size, drafts, spare_rows, drafter_seconds)
 
         counts = grant_in_order(counts + forced_counts, spare_rows)
         if counts.any():  # a draft is cut short where blocks run out, and preempts nothing
             counts = self._block_manager.reserve_drafts(seq_ids, counts)
-        return Drafts(counts, drafts.tokens, drafts.parents, drafts.probs)
+        return StepDrafts(Drafts(counts, drafts.tokens, drafts.parents, drafts.probs), size, proposed)
 
-    def observe(self, scheduled: SchedulerOutput, drafts: Drafts, accepted: AcceptedTokens, seconds: float) -> None:
+    def observe(
+        self, scheduled: SchedulerOutput, drafted: StepDrafts, accepted: AcceptedTokens, seconds: float
+    ) -> None:
         """Tell the budget what the step took and gave, and the drafter the new tokens."""
         if self.drafter is None:
             return
         if self._budget:
-            self._budget.observe(self._size, self._proposed, drafts.counts, accepted, seconds)
+            self._budget.observe(drafted.size, drafted.proposed, drafted.drafts.counts, accepted, seconds)
         grown = np.flatnonzero(accepted.counts)
         if not len(grown):
             return
@@ -103,8 +114,8 @@ class SpecDecoder:
             hidden = self._decoder.hidden_states()[accepted.rows[grown, counts - 1].tolist()]
         self._call(lambda drafter: drafter.extend(scheduled.seq_ids[grown], starts, tokens, hidden))
 
-    def _min_prob(self) -> float | None:
-        return self._budget.min_prob(self._size) if self._budget else 0.0
+    def _min_prob(self, size: StepSize) -> float | None:
+        return self._budget.min_prob(size) if self._budget else 0.0
 
     def _write_forced(self, scheduled: SchedulerOutput, limits: np.ndarray, drafts: Drafts) -> np.ndarray:
         """Write the tokens that a grammar forces as paths. Their counts are returned, as they need no budget."""

@@ -44,7 +44,7 @@ def test_a_bad_request_is_its_own_error(tiny_model, bad, error):
     assert content(others) == plainly(tiny_model, GOOD)
 
 
-@pytest.mark.parametrize(("stage", "method"), [(ModelRunner, "run"), (OutputProcessor, "cut_at_stop_strings")])
+@pytest.mark.parametrize(("stage", "method"), [(ModelRunner, "submit"), (OutputProcessor, "cut_at_stop_strings")])
 def test_a_stage_leaves_the_records_that_it_is_given_as_they_are(tiny_model, monkeypatch, stage, method):
     original = getattr(stage, method)
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from pipeline.engine.engine import Overlap
 from pipeline.engine.kv.block_manager import CacheShape
 from pipeline.errors import JobError
 from pipeline.model.cache_layout import lay_out
@@ -43,7 +44,7 @@ def random_chats(random, count):
     return requests
 
 
-def check_random_chats(model, shape, seed):
+def check_random_chats(model, shape, seed, overlap):
     random = np.random.default_rng(seed)
     requests = random_chats(random, 10)
     expected = {one.seed: continuation(one.prompt, one.seed, one.params.max_tokens) for one in requests}
@@ -54,7 +55,8 @@ def check_random_chats(model, shape, seed):
         step_tokens=int(random.choice([9, 40, 256])),
     )
     drafter = shape if seed % 3 == 0 else Oracle(expected, random)
-    engine = symbolic_engine(model, shape, drafter, prefix_cache=seed % 4 > 0, max_draft=int(random.choice([3, 30])))
+    max_draft = int(random.choice([3, 30]))
+    engine = symbolic_engine(model, shape, drafter, prefix_cache=seed % 4 > 0, max_draft=max_draft, overlap=overlap)
     found = {}
     while requests or not engine.idle:
         for _ in range(min(random.choice([0, 0, 1, 6]), len(requests))):
@@ -69,8 +71,9 @@ def check_random_chats(model, shape, seed):
 
 
 @each_kind
-def test_every_read_finds_the_right_state_under_random_chats_drafts_and_memory(tiny_model, shape):
-    counters = [check_random_chats(tiny_model, shape, seed) for seed in range(5)]
+@pytest.mark.parametrize("overlap", [None, Overlap(split_from=2)], ids=["plain", "half-batches"])
+def test_every_read_finds_the_right_state_under_random_chats_drafts_and_memory(tiny_model, shape, overlap):
+    counters = [check_random_chats(tiny_model, shape, seed, overlap) for seed in range(5)]
     assert any(one.preemptions for one in counters)
     assert sum(0 < one.accepted_tokens < one.draft_tokens for one in counters) >= 4
 
