@@ -81,6 +81,7 @@ class Scale(NamedTuple):
         "test_matmul.py",
         "test_gumbel.py",
         "test_sampler.py",
+        "test_transfer.py",
     )
     sanitized_tests: tuple[str, ...] = (
         "test_delta_net.py",

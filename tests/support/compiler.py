@@ -58,6 +58,9 @@ class NotingGpu(Gpu):
     def pinned(self, shape):
         return torch.zeros(shape, dtype=torch.int32)
 
+    def wait(self):
+        pass
+
     def launch(self, kernel, grid, *args, **options):
         def note(*args, **options):
             self.launches.append(Launch(kernel, args, options))

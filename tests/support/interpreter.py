@@ -188,6 +188,9 @@ class InterpretedGpu(Gpu):
     def wait(self):
         pass
 
+    def mark(self):
+        return self.wait
+
     def launch(self, kernel, grid, *args, num_warps, num_stages=None, **constants):
         named = inspect.signature(kernel.fn).bind(*args, **constants).arguments
         (programs,) = grid

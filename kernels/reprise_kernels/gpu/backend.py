@@ -106,6 +106,7 @@ class GpuKernels:
 
     def cache(self, groups: Sequence[KVGroup], blocks: int) -> Cache:
         if tuple(groups) != self._groups:
+            self.gpu.wait()  # a step in flight uses the graphs and the scratch memory that are dropped here
             shapes = dict.fromkeys(group.heads for group in groups)
             self._attention = {heads: Attention(self.gpu, heads, self.limits) for heads in shapes}
             for attention in self._attention.values():
@@ -120,6 +121,10 @@ class GpuKernels:
         return delta_net.new_states(self.gpu, self._dtype, slots, heads, self.limits)
 
     def run(self, step: Step, forward: Forward) -> SamplerOutput:
+        return self.submit(step, forward)()
+
+    def submit(self, step: Step, forward: Forward) -> Callable[[], SamplerOutput]:
+        """The host waits for the device here only to prove a kernel, to record graphs or to enlarge the upload."""
         limits, transfer = self.limits, self._transfer
         tokens, outputs = self._counts = len(step.tokens), len(step.outputs)
         if tokens > limits.tokens or outputs > limits.outputs:

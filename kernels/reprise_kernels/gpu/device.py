@@ -64,6 +64,12 @@ class Gpu:
     def wait(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
 
+    def mark(self) -> Callable[[], None]:
+        """Return a call that waits for the work queued so far, and for none that is queued later."""
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self.device))
+        return event.synchronize
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         # Triton's default for fusion differs between releases, so only what is written as an fma is fused.
         kernel[grid](*args, enable_fp_fusion=False, **options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from reprise_kernels.walks import NO_WALKS, Walks
 
 OUTPUT_WORDS = r.ALTERNATIVES.value + 2 * MAX_ALTERNATIVES
 WORDS_PER_TOKEN = 512  # the first size of the upload's buffer, which grows when a step needs more
+STEPS_IN_FLIGHT = 2
 _NO_SAMPLING = plain_sampling(0)
 
 
@@ -74,20 +75,37 @@ def _only_rows(step: Step) -> Step:
     return step._replace(outputs=step.outputs[:0], copies=step.copies[:0], sampling=_NO_SAMPLING)
 
 
+class Staging:
+    """The pinned host memory of one step in flight."""
+
+    def __init__(self, gpu: Gpu, limits: Limits) -> None:
+        self.words: dict[int, Tensor] = {}  # for each KV group
+        self.output = gpu.pinned((limits.outputs, OUTPUT_WORDS))
+        self.wait: Callable[[], None] = lambda: None  # until the device is done with them
+
+
 class Transfer:
-    """Pinned host buffers and their twins on the device. A group's words are replaced when a step outgrows them."""
+    """A step's words and output on the device, and the pinned memory through which they pass.
+
+    The device takes copies and launches in order, so one copy of each serves there. The host runs ahead of it, so
+    steps take turns at two stagings. A group's words are replaced when a step outgrows them.
+    """
 
     def __init__(self, gpu: Gpu, limits: Limits) -> None:
         self._gpu, self._first_size = gpu, WORDS_PER_TOKEN * limits.tokens
         self.group_words: dict[int, Tensor] = {}
-        self._host_words: dict[int, Tensor] = {}
+        self._stagings = [Staging(gpu, limits) for _ in range(STEPS_IN_FLIGHT)]
+        self._steps = 0  # whose download has been queued
         self.add_groups(1)
-        self._host_output = gpu.pinned((limits.outputs, OUTPUT_WORDS))
         self.sampler_output = gpu.empty((limits.outputs, OUTPUT_WORDS), torch.int32)
 
     @property
     def words(self) -> Tensor:
         return self.group_words[0]
+
+    @property
+    def _staging(self) -> Staging:
+        return self._stagings[self._steps % STEPS_IN_FLIGHT]
 
     def add_groups(self, groups: int) -> None:
         """Have words for so many KV groups."""
@@ -97,7 +115,8 @@ class Transfer:
     def _reserve(self, group: int, words: int) -> None:
         with self._gpu.allocating("a step's description", 4 * words, "Lower engine.kv_cache_gb."):
             self.group_words[group] = self._gpu.empty((words,), torch.int32)
-        self._host_words[group] = self._gpu.pinned((words,))
+        for staging in self._stagings:
+            staging.words[group] = self._gpu.pinned((words,))
         self.group_words[group][: r.HEADER.value].zero_()
 
     def count(self, rows: Rows) -> Tensor:
@@ -110,26 +129,40 @@ class Transfer:
             words[: r.HEADER.value].zero_()
 
     def upload(self, step: Step, divisions: Sequence[Division], walks: Walks = NO_WALKS) -> bool:
-        """There is a division for each KV group. Returns whether any words were replaced."""
-        replaced = False
+        """There is a division for each KV group. Returns whether any words were replaced, which leaves the GPU idle."""
+        staging, replaced = self._staging, False
+        staging.wait()  # at once, unless its last step was abandoned
         for group, division in enumerate(divisions):
             sections = pack(_only_rows(step), division, group=group) if group else pack(step, division, walks)
             size = sum(section.size for section in sections)
             if size > len(self.group_words[group]):
+                self._gpu.wait()  # a step in flight uses the old words, and a graph that points at them
                 self._reserve(group, 2 * size)
                 replaced = True
-            staged = self._host_words[group][:size]
+            staged = staging.words[group][:size]
             np.concatenate(sections, axis=None, out=staged.numpy())
             self.group_words[group][:size].copy_(staged, non_blocking=True)
         return replaced
 
-    def download(self, outputs: int) -> SamplerOutput:
-        """Wait for the step. Without outputs too, since the next upload reuses the pinned words."""
-        staged = self._host_output[:outputs]
+    def download(self, outputs: int) -> Callable[[], SamplerOutput]:
+        """Queue the download that ends a step. The returned call waits for it."""
+        staging, number = self._staging, self._steps
+        staged = staging.output[:outputs]
         staged.copy_(self.sampler_output[:outputs], non_blocking=True)
-        self._gpu.wait()
-        words = staged.numpy()
-        floats, middle = words.view(np.float32), r.ALTERNATIVES.value + MAX_ALTERNATIVES
-        alternatives = words[:, r.ALTERNATIVES.value : middle]
-        tokens = words[:, r.SAMPLED.value].copy()  # contiguous: for another layout numba would compile in mid-run
-        return SamplerOutput(tokens, floats[:, r.SAMPLED_LOGPROB.value], alternatives, floats[:, middle:])
+        staging.wait = self._gpu.mark()
+        self._steps += 1
+
+        def result() -> SamplerOutput:
+            if self._steps > number + STEPS_IN_FLIGHT:
+                raise RuntimeError(f"A step's output is gone once {STEPS_IN_FLIGHT} more steps have been submitted.")
+            staging.wait()
+            return _unpack(staged.numpy())
+
+        return result
+
+
+def _unpack(words: Ints) -> SamplerOutput:
+    floats, middle = words.view(np.float32), r.ALTERNATIVES.value + MAX_ALTERNATIVES
+    alternatives = words[:, r.ALTERNATIVES.value : middle]
+    tokens = words[:, r.SAMPLED.value].copy()  # contiguous: for another layout numba would compile in mid-run
+    return SamplerOutput(tokens, floats[:, r.SAMPLED_LOGPROB.value], alternatives, floats[:, middle:])
