@@ -1,4 +1,4 @@
-"""Reprise against vLLM, llama.cpp and transformers, one after the other. docs/peers.md says how to install them.
+"""Reprise against vLLM, OpenVINO, llama.cpp and transformers, in turn. docs/peers.md says how to install them.
 
     make bench
     make bench ARGS="chat single --engines Reprise llama.cpp --repeats 1"
@@ -33,6 +33,8 @@ from reprise_kernels.system import usable_cores
 _EVERYTHING = ("chat", "best-of-8", "single", "chat@HuggingFaceTB/SmolLM2-360M-Instruct", "prefill", *CHECKS)
 _PEER_PATHS = {
     "vllm_python": "the interpreter that has vLLM",
+    "openvino_python": "the interpreter that has OpenVINO GenAI",
+    "openvino_dir": "a folder with the export NAME for each model OWNER/NAME",
     "llama_server": "llama.cpp's server; unset: the one on the PATH",
     "gguf_dir": "a folder with NAME.gguf for each model OWNER/NAME",
     "transformers_python": "the interpreter that has transformers; unset: this one",

@@ -14,13 +14,15 @@ from benchmarks.engines.runner import Runner
 from benchmarks.engines.served import Served
 from benchmarks.results import BARE, OURS
 
-NAMES = (OURS, BARE, "vLLM", "llama.cpp", "transformers")
+NAMES = (OURS, BARE, "vLLM", "OpenVINO", "llama.cpp", "transformers")
 
 
 class PeerPaths(NamedTuple):
     """Where the peers are installed."""
 
     vllm_python: str | None
+    openvino_python: str | None
+    openvino_dir: str | None
     llama_server: str | None
     gguf_dir: str | None
     transformers_python: str | None
@@ -46,10 +48,14 @@ def open_runner(engine: str, paths: PeerPaths, scratch: Path) -> Runner:
     python, hint = {
         BARE: (sys.executable, "the project's installation"),
         "vLLM": (paths.vllm_python, "--vllm-python"),
+        "OpenVINO": (paths.openvino_python, "--openvino-python"),
         "transformers": (paths.transformers_python or sys.executable, "--transformers-python"),
     }[name]
     options = {key: _value(text) for key, _, text in (word.partition("=") for word in words)}
-    return Served(python, hint, f"benchmarks.engines.serve_{name.lower()}", options, kept=name != BARE)
+    if name == "OpenVINO":
+        options["models"] = paths.openvino_dir and str(Path(paths.openvino_dir).absolute())
+    kept = name not in (BARE, "OpenVINO")  # those two cannot empty their caches
+    return Served(python, hint, f"benchmarks.engines.serve_{name.lower()}", options, kept=kept)
 
 
 def _value(text: str) -> Any:

@@ -31,6 +31,8 @@ class TimeLeft:
 
     def estimate(self, progress: Progress) -> float | None:
         """In seconds. None until enough outputs have ended."""
+        if progress.completions == progress.total:
+            return 0.0
         self._measure(progress)
         recent, workers = self._recent, len(progress.workers)
         ended = sum(one.ended for one in progress.lengths)

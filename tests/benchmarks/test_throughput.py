@@ -27,6 +27,7 @@ def bench(tmp_path, monkeypatch, capsys):
     questions.write_text(json.dumps({"turns": ["Why?"]}) + "\n")
     tokenizer = SimpleNamespace(
         special_tokens_map={},
+        added_tokens_decoder={},
         bos_token=None,
         get_chat_template=lambda: "{{ messages[0].content }}",
         encode=lambda text, **_: list(text.encode()),
@@ -36,7 +37,7 @@ def bench(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(machine, "measure_peaks", lambda: (200e9, 20e9))
     for module in (measuring, throughput):
         monkeypatch.setattr(module, "open_model", lambda name: model)
-    for name in ("VLLM_PYTHON", "LLAMA_SERVER", "GGUF_DIR", "TRANSFORMERS_PYTHON"):
+    for name in ("VLLM_PYTHON", "OPENVINO_PYTHON", "OPENVINO_DIR", "LLAMA_SERVER", "GGUF_DIR", "TRANSFORMERS_PYTHON"):
         monkeypatch.delenv(f"BENCH_{name}", raising=False)
 
     def run(*words):

@@ -84,7 +84,7 @@ def test_bad_rows_hold_errors_and_harm_no_others(jobs, capsys):
         "long later": ({"turns": ["Hi", "word " * 600]}, ["", "prompt_too_long"]),
         "empty": ({"prompt": ""}, ["empty_prompt"]),
         "null": ({"prompt": None}, ["empty_prompt"]),
-        "list": ({"prompt": [1]}, ["bad_prompt"]),
+        "list": ({"prompt": [1.5]}, ["bad_prompt"]),
         "half": ({"prompt": "\ud83d"}, ["bad_prompt"]),
         "top_p": ({"prompt": "Hi", "sampling": {"top_p": 0, "n": 2}}, ["bad_setting"] * 2),
         "unknown": ({"prompt": "Hi", "sampling": {"temp\ud83d": 0}}, ["bad_setting"]),

@@ -69,6 +69,7 @@ def test_every_setting_every_kind_of_error_and_reused_rows_pass(jobs, verify):
         {"temperature": -1},
         {"stop_token_ids": [VOCABULARY]},
         {"choices": ["yes"], "min_tokens": 9},
+        {"choices": ["x"], "bad_words": ["x"]},
     ]
     rows = [row | {"sampling": one} for row, one in zip(questions(len(settings), turns=2), settings, strict=True)]
     rows += [{"id": "empty", "prompt": ""}, {"id": "long", "turns": ["word " * 500, "And?"]}]

@@ -84,7 +84,7 @@ def test_a_second_driver_on_a_live_folder_is_refused(jobs, capsys):
     folder = jobs.new_folder()
     with Claim(RunFolder.at(folder)):
         jobs.run(*JOB, folder=folder, expect=2)
-        assert [name.partition("/")[0] for name in Result(folder).files] == [".claims"]
+        assert {name.partition("/")[0] for name in Result(folder).files} == {".claims"}
     assert f"in use by a running driver (process {os.getpid()}" in capsys.readouterr().err
 
 

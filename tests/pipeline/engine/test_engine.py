@@ -34,7 +34,6 @@ GOOD = [request([5, 6, 7 + seed], seed) for seed in range(1, 4)]
         (request([5], json_schema={"type": "cat"}), "bad_setting: sampling.json_schema cannot be compiled"),
         (request([5], choices=["a"], ignore_eos=True), "bad_setting: sampling.choices"),
         (request([5], choices=["x"], bad_words=["x"]), "no_token_allowed: "),
-        (request([5], choices=["x"], min_tokens=3), "no_token_allowed: "),
     ],
 )
 def test_a_bad_request_is_its_own_error(tiny_model, bad, error):

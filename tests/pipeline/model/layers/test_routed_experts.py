@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import read_architecture
@@ -27,6 +27,7 @@ def test_the_published_layout_and_transformers_own_give_the_same_bits(tmp_path, 
     assert PUBLISHED[name] in load_file(folder / "model.safetensors")
     expected = logits_of(folder, TOKENS)
     AutoModelForCausalLM.from_pretrained(folder).save_pretrained(tmp_path / "own", save_original_format=False)
+    AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path / "own")
     assert PUBLISHED[name] not in load_file(tmp_path / "own/model.safetensors")
     assert torch.equal(logits_of(tmp_path / "own", TOKENS), expected)
 
