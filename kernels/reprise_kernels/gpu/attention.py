@@ -63,8 +63,8 @@ def attend_kernel(
     scale: tl.tensor,
     window: tl.tensor,
     plane_stride: tl.tensor,
+    qkv_stride: tl.tensor,  # not a constant: it is less in a layer that has no keys or values of its own
     SLOT_STRIDE: tl.constexpr,
-    IN_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     KV: tl.constexpr,
     GROUP: tl.constexpr,
@@ -93,7 +93,7 @@ def attend_kernel(
         live, inside = row < count, element < SIZE
         record = step + r.HEADER + (first + row) * r.TOKEN_WORDS
         position, route = tl.load(record + r.POSITION, mask=live, other=-1), tl.load(record + r.ROUTE, mask=live)
-        offsets = ((first + row).to(tl.int64) * IN_STRIDE + head * SIZE)[:, None] + element
+        offsets = ((first + row).to(tl.int64) * qkv_stride + head * SIZE)[:, None] + element
         query = tl.load(qkv + offsets, mask=live[:, None] & inside, other=0.0).to(keys.dtype.element_ty)
         plane = (job % KV + tl.zeros((), tl.int64)) * plane_stride * SIZE
 
@@ -224,9 +224,8 @@ class Attention:
             attend_kernel,
             (max(whole_tasks * heads.kv, self._resident),),
             *(step, qkv.values, *pages.values, sinks, out.values, *scratch),
-            *(scale * math.log2(math.e), min(window or NEVER, NEVER), plane_stride),
+            *(scale * math.log2(math.e), min(window or NEVER, NEVER), plane_stride, qkv.stride),
             SLOT_STRIDE=slot_stride,
-            IN_STRIDE=qkv.stride,
             OUT_STRIDE=out.stride,
             KV=heads.kv,
             GROUP=self._group,

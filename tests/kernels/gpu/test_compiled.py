@@ -11,7 +11,7 @@ from pipeline.model.architecture import read_architecture
 from pipeline.model.decoder import Decoder
 from reprise_kernels.gpu import invariance
 from reprise_kernels.gpu.backend import GpuKernels, buckets
-from reprise_kernels.interface import Limits
+from reprise_kernels.interface import Heads, KVGroup, Limits, Rows
 from tests.support.compiler import A100, H100, L4, NotingGpu
 
 LIMITS = Limits(tokens=8192, outputs=8192, sequences=256, context=8192)
@@ -70,6 +70,20 @@ def test_no_reductions_tile_split_or_warps_depend_on_the_row_count(chip, config)
                 seen[place].add(str({name: value for name, value in launch.settings.items() if name not in free}))
     assert len(seen) > 20
     assert {len(settings) for settings in seen.values()} == {1}
+
+
+def test_layers_with_any_window_sinks_or_parts_run_the_attention_that_start_up_proves():
+    gpu, heads = NotingGpu(A100), Heads(8, 2, 256)
+    kernels = GpuKernels(gpu, "bfloat16", LIMITS)
+    cache, out = kernels.cache([KVGroup(1, heads)], 64), kernels.buffer(Rows.TOKENS, heads.query * heads.size)
+    sinks = kernels.table(torch.empty(heads.query, device="meta"))
+    kernels._bucket = (16, 16)
+    for kv_parts, window, own_sinks in ((2, 0, None), (1, 128, sinks), (0, 513, None)):
+        qkv = kernels.buffer(Rows.TOKENS, (heads.query + kv_parts * heads.kv) * heads.size)
+        kernels.attend(qkv, cache, 0, 1.0, window, out, own_sinks)
+    launches = [launch for launch in gpu.launches if launch.name == "attend_kernel"]
+    # Triton compiles a kernel anew for other constants, and by whether an integer is a multiple of 16.
+    assert len({(str(launch.options), launch.settings["qkv_stride"] % 16) for launch in launches}) == 1
 
 
 @pytest.mark.parametrize(
