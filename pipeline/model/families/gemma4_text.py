@@ -142,4 +142,9 @@ class Family(gemma3_text.Family):
         return llama.FULL if index == self.config.size("num_hidden_layers") - 1 else super().layer_type(index)
 
     def rotary_parameters(self, layer_type: str) -> dict[str, Any]:
-        return dict(self.config["rope_parameters"][layer_type])
+        if self.config.get("rope_scaling"):
+            raise UsageError("rope_scaling is not implemented for Gemma 4. Set rope_parameters, by layer type.")
+        if layer_type not in self.config["rope_parameters"]:
+            raise UsageError(f"rope_parameters has no entry for {layer_type}.")
+        limit = {"max_position_embeddings": self.config["max_position_embeddings"]}
+        return limit | self.config["rope_parameters"][layer_type]

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from pipeline.model.families import granite
+from pipeline.model.families import granite, llama
 from pipeline.model.layers.expert_tensors import StackedExperts
 from pipeline.model.layers.parameters import Linear
 from pipeline.model.layers.routed_experts import RoutedExperts
@@ -14,6 +14,7 @@ _TRANSFORMERS = StackedExperts("block_sparse_moe.experts.gate_up_proj", "block_s
 class Family(granite.Family):
     defaults: ClassVar = {**granite.Family.defaults, "num_local_experts": 8, "num_experts_per_tok": 2}
     implements = ("num_local_experts",)
+    layer_types = (llama.FULL,)
 
     def feed_forward(self, index: int) -> RoutedExperts:
         count, top_k = self.config.experts("num_local_experts")

@@ -31,6 +31,8 @@ class Family:
 
     def __init__(self, config: Mapping[str, Any], max_context: int | None, tensors: Collection[str] = ()) -> None:
         self.config = ConfigJson({**_DEFAULTS, **self.defaults, **config})
+        if self.config.get("rope_parameters") is None:  # to transformers, null means the family's own
+            self.config["rope_parameters"] = self.defaults.get("rope_parameters")
         self.tensors = tensors
         self.width = self.config.size("hidden_size")
         self.heads = self.config.heads()

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from pipeline.model.families import mistral
+from pipeline.model.families import llama, mistral
 from pipeline.model.layers.expert_tensors import SeparateExperts, StackedExperts
 from pipeline.model.layers.parameters import Linear
 from pipeline.model.layers.routed_experts import RoutedExperts
@@ -31,3 +31,7 @@ class Family(mistral.Family):
             top_k=top_k,
             activation=self.config.activation(self.activation_field),
         )
+
+    def layer_type(self, index: int) -> str:
+        """transformers gives every layer the window, if there is one, whatever `layer_types` says."""
+        return llama.SLIDING

@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import read_architecture
-from tests.support.families import FAMILIES, logits_of, save_family
-from tests.support.tiny import SHAPE
+from tests.pipeline.model.test_decoder import assert_matches
+from tests.support.families import FAMILIES, YARN, logits_of, save_family
+from tests.support.tiny import SHAPE, save_tiny
 
 SMALL = SHAPE | FAMILIES["gemma4-small"][1] | {"model_type": "gemma4_text"}
 
@@ -32,6 +33,12 @@ def test_a_layer_that_shares_keys_may_store_matrices_for_them_all_the_same(tmp_p
     assert torch.equal(logits_of(folder, tokens), expected)
 
 
+def test_yarn_in_the_local_layers_matches_transformers(tmp_path):
+    rotary = {"sliding_attention": YARN, "full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    config = FAMILIES["gemma4-small"][1] | {"rope_parameters": rotary}
+    assert_matches(save_tiny(tmp_path, "gemma4_text", **config), list(range(5, 45)))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -41,6 +48,8 @@ def test_a_layer_that_shares_keys_may_store_matrices_for_them_all_the_same(tmp_p
         ({"num_kv_shared_layers": 3}, "num_kv_shared_layers leaves no full_attention layer"),
         ({"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input=100"),
         ({"final_logit_softcapping": -1}, "final_logit_softcapping must be a positive number"),
+        ({"rope_scaling": YARN}, "rope_scaling is not implemented for Gemma 4"),
+        ({"rope_parameters": YARN}, "rope_parameters has no entry for full_attention"),
         ({"enable_moe_block": True}, "num_experts must be a positive integer"),
     ],
 )

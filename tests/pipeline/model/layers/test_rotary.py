@@ -35,3 +35,9 @@ def test_yarn_has_the_frequencies_and_the_scale_of_transformers(options, context
     rotary = model.layers[0].mixer.rotary
     np.testing.assert_allclose(2 * np.pi * np.array(rotary.turns), frequencies, rtol=2e-6)
     assert (rotary.scale, model.max_context) == (pytest.approx(scale), context)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "ministral3", "gemma4_text"])
+def test_null_rope_parameters_are_the_familys_own_as_in_transformers(model_type):
+    config = QWEN | {"model_type": model_type}
+    assert read_architecture(config | {"rope_parameters": None}) == read_architecture(config)
