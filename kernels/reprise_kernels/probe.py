@@ -1,31 +1,51 @@
-"""A worker's proof of its numerics: the hash of a small pass through every kind of kernel."""
+"""A worker's proof of its numerics: the hashes of small passes through the kinds of kernel that its model runs."""
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from reprise_kernels.interface import Dtype, Heads, Kernels, KVGroup, Limits, Rows
+from reprise_kernels.interface import (
+    Buffer,
+    DeltaHeads,
+    DeltaWeights,
+    Dtype,
+    ExpertWeights,
+    Heads,
+    Kernels,
+    KVGroup,
+    Limits,
+    Mixture,
+    Rows,
+)
 from reprise_kernels.steps import Piece, plain_step
 
 _LONG_CONTEXT = 512
 LIMITS = Limits(tokens=24, outputs=24, sequences=1, context=_LONG_CONTEXT + 1)
-# What the probe must give under the numerics that are the same on all their hardware.
-KNOWN = {("cpu-1", "bfloat16"): "49882b3b0e735ec2", ("cpu-1", "float16"): "49d4b1fed12309ef"}
+_FEW_TOKENS = 5
+Probe = Callable[[Kernels, Dtype], str]  # on a device that was opened with `LIMITS`
 
 
-def probe(kernels: Kernels, dtype: Dtype) -> str:
-    """Run the probe on a device that was opened with `LIMITS`."""
-    bits = np.random.PCG64(0)
+class _Inputs:
+    """Numbers that are the same on every machine."""
 
-    def values(*shape: int) -> torch.Tensor:
-        return torch.from_numpy((bits.random_raw(shape) % 2039).astype(np.float32) - 1019) / 4096
+    def __init__(self, dtype: Dtype) -> None:
+        self._bits, self._dtype = np.random.PCG64(0), getattr(torch, dtype)
 
-    def weights(*shape: int) -> torch.Tensor:
-        return values(*shape).to(getattr(torch, dtype))
+    def values(self, *shape: int) -> torch.Tensor:
+        return torch.from_numpy((self._bits.random_raw(shape) % 2039).astype(np.float32) - 1019) / 4096
 
+    def weights(self, *shape: int) -> torch.Tensor:
+        return self.values(*shape).to(self._dtype)
+
+
+def dense(kernels: Kernels, dtype: Dtype) -> str:
+    """Products, norms, attention and the sampler, which every model runs."""
+    inputs = _Inputs(dtype)
+    values, weights = inputs.values, inputs.weights
     width, heads, vocabulary, tokens = 128, Heads(2, 1, 64), 200, LIMITS.tokens
     embedding, projection = kernels.matrix([weights(vocabulary, width)]), kernels.matrix([weights(2 * width, width)])
     mlp = kernels.gated_matrix(weights(width, width), weights(width, width))
@@ -50,7 +70,7 @@ def probe(kernels: Kernels, dtype: Dtype) -> str:
 
     pieces = [Piece(range(0, 7 * tokens, 7), range(blocks))]
     # The known hashes are stored in run folders, so their probe cannot grow.
-    if (kernels.numerics, dtype) not in KNOWN:
+    if (dense, kernels.numerics, dtype) not in KNOWN:
         # On a GPU this second step is replayed as a graph, and its attention is split into segments and merged.
         # Its context is the first block, over and over.
         table = [0] * (_LONG_CONTEXT // kernels.block_size) + [1]
@@ -61,3 +81,48 @@ def probe(kernels: Kernels, dtype: Dtype) -> str:
         output = kernels.run(step, forward)
         digest.update(output.tokens.tobytes() + output.logprobs.tobytes())
     return digest.hexdigest()[:16]
+
+
+def experts(kernels: Kernels, dtype: Dtype) -> str:
+    inputs, mixture = _Inputs(dtype), Mixture(experts=4, top_k=2, width=64, inner=64, activation="silu", normalise=True)
+    weights = [
+        ExpertWeights(inputs.weights(64, 64), inputs.weights(64, 64), inputs.weights(64, 64))
+        for _ in range(mixture.experts)
+    ]
+    layer = kernels.experts(mixture, weights)
+    x, out = kernels.buffer(Rows.TOKENS, mixture.width), kernels.buffer(Rows.TOKENS, mixture.width)
+    logits = kernels.buffer(Rows.TOKENS, mixture.experts, float32=True)
+    kernels.write(x, 4 * inputs.values(_FEW_TOKENS, mixture.width))
+    kernels.write(logits, 4 * inputs.values(_FEW_TOKENS, mixture.experts))
+    return _hash_after(kernels, lambda: kernels.mix_experts(x, logits, layer, None, out), out)
+
+
+def delta_net(kernels: Kernels, dtype: Dtype) -> str:
+    values, heads = _Inputs(dtype).values, DeltaHeads(key=1, value=2, key_size=32, value_size=32, taps=4)
+    weights = DeltaWeights(
+        convolution=4 * values(heads.taps, heads.channels),
+        log_rates=values(heads.value),
+        step_biases=values(heads.value),
+        norm=values(heads.value_size) + 1,
+    )
+    recurrence, states = kernels.recurrence(heads, weights), kernels.recurrent_states(1, heads)
+    width = heads.value * heads.value_size
+    x, out = kernels.buffer(Rows.TOKENS, heads.inputs + width), kernels.buffer(Rows.TOKENS, width)
+    kernels.write(x, 4 * values(_FEW_TOKENS, heads.inputs + width))
+    return _hash_after(kernels, lambda: kernels.delta_net(x, recurrence, states, 1e-5, out), out)
+
+
+def _hash_after(kernels: Kernels, forward: Callable[[], None], out: Buffer) -> str:
+    kernels.run(plain_step([Piece([0] * _FEW_TOKENS)], []), forward)
+    return hashlib.sha256(kernels.read(out).cpu().numpy().tobytes()).hexdigest()[:16]
+
+
+# What each probe must give under the numerics that are the same on all their hardware.
+KNOWN: dict[tuple[Probe, str, Dtype], str] = {
+    (dense, "cpu-1", "bfloat16"): "49882b3b0e735ec2",
+    (dense, "cpu-1", "float16"): "49d4b1fed12309ef",
+    (experts, "cpu-1", "bfloat16"): "f9d0d23c3ada1ed9",
+    (experts, "cpu-1", "float16"): "a3a0dc76d401dc34",
+    (delta_net, "cpu-1", "bfloat16"): "632670c1b6cac427",
+    (delta_net, "cpu-1", "float16"): "632670c1b6cac427",
+}

@@ -9,8 +9,9 @@ from drafters.protocol import Drafter, DrafterError
 from pipeline.engine.engine import Engine
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.kv.block_manager import BlockManager, CacheShape
-from pipeline.engine.kv.memory_budget import cache_shapes, check_model_fits
+from pipeline.engine.kv.memory_budget import cache_shapes, check_model_fits, checking_room
 from pipeline.engine.model_runner import ModelRunner
+from pipeline.engine.numerics import prove_numerics
 from pipeline.engine.request import Request
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
 from pipeline.engine.sampling.params import SamplingParams
@@ -24,13 +25,12 @@ from pipeline.engine.speculation.drafter_config import (
 )
 from pipeline.engine.speculation.drafter_factory import draft_checkpoint, make_drafter, make_model_free_drafter
 from pipeline.engine.speculation.spec_decoder import SpecDecoder
-from pipeline.errors import JobError, UsageError
+from pipeline.errors import UsageError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.decoder import Decoder
 from pipeline.model.files import weight_files
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.weights import Weights, reader
-from reprise_kernels import probe
 from reprise_kernels.devices import open_kernels, resolve_device
 from reprise_kernels.interface import DeviceError, Limits
 from reprise_kernels.system import usable_cores
@@ -61,7 +61,7 @@ def assemble(
         device = resolve_device(engine.device)
         threads = engine.threads or max(int(usable_cores() * share), 1)
         memory_share = share if device == "cpu" else 1.0
-        proof = _prove(checkpoint, device, threads)
+        proof = prove_numerics(checkpoint, device, threads)
         limits = _limits(engine, device, checkpoint.max_context)
         decoder = _load(checkpoint, weights, device, limits, threads)
         compiler = ParamsCompiler(checkpoint, tokenizer)
@@ -85,7 +85,7 @@ def assemble(
     kernels = decoder.kernels
     description = (
         f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.dtype} weights; "
-        f"{_describe_cache(runner.block_manager.shape)}; up to {limits.sequences} sequences"
+        f"{_describe_cache(runner.block_manager.shape)}; up to {runner.block_manager.max_running} sequences"
     )
     return Engine(runner, spec_decoder, compiler, tokenizer, proof, description)
 
@@ -97,20 +97,11 @@ def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
     return Limits(tokens, min(sequences + _DRAFT_ROWS, tokens), sequences, context)
 
 
-def _prove(checkpoint: Checkpoint, device: str, threads: int) -> str:
-    kernels = open_kernels(device, checkpoint.dtype, probe.LIMITS, threads)
-    proof = probe.probe(kernels, checkpoint.dtype)
-    if (expected := probe.KNOWN.get((kernels.numerics, checkpoint.dtype), proof)) != proof:
-        raise JobError(
-            f"This machine does not compute the numerics {kernels.numerics}: its probe gives {proof}, not {expected} "
-            f"({kernels.name}). Install the versions in constraints.txt; if that does not help, suspect the hardware."
-        )
-    return proof
-
-
 def _load(checkpoint: Checkpoint, weights: Weights, device: str, limits: Limits, threads: int) -> Decoder:
     kernels = open_kernels(device, checkpoint.dtype, limits, threads)
     check_model_fits(checkpoint, kernels, device)
+    if device == "cpu":  # a GPU reports an allocation that fails
+        weights = checking_room(weights, checkpoint, kernels)
     return Decoder(checkpoint.architecture, weights, checkpoint.dtype, kernels)
 
 

@@ -13,6 +13,7 @@ from pipeline.model.cache_layout import CacheLayout, lay_out
 from pipeline.model.families import MODEL_TYPES, find_family
 from pipeline.model.layers.layer import Layer
 from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
+from pipeline.model.layers.routed_experts import ExpertsBesideMLP, RoutedExperts
 from reprise_kernels.interface import Heads
 
 # Fields that change the arithmetic when they are set. Each is refused, unless the family `implements` it.
@@ -64,6 +65,10 @@ class Architecture:
         """Of the first attention layer."""
         return self.cache_layout.groups[0].heads
 
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward, RoutedExperts | ExpertsBesideMLP) for layer in self.layers)
+
     @cached_property
     def cache_layout(self) -> CacheLayout:
         return lay_out([layer.mixer.state for layer in self.layers])
@@ -104,7 +109,9 @@ def read_architecture(
     for name in config.get("architectures") or ():
         if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise UsageError(f"architectures lists {name}, which is not a causal language model.")
-    return read_text_model(config, max_context, tensors)
+    model = read_text_model(config, max_context, tensors)
+    _ = model.cache_layout  # it refuses some layers, and must do so before the weights are fetched
+    return model
 
 
 def read_text_model(config: Mapping[str, Any], max_context: int | None, tensors: Collection[str]) -> Architecture:

@@ -86,6 +86,11 @@ class BlockManager:
         # The longest sequence that fits when it is alone, up to the context.
         self.max_length = bisect_right(range(1, sequences.context + 1), shape.blocks, key=self.peak_blocks)
 
+    @property
+    def max_running(self) -> int:
+        """Each running sequence has a seq_id, and with a recurrence a slot."""
+        return min(self.sequences.capacity, self.states.max_running) if self.states else self.sequences.capacity
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 

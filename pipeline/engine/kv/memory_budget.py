@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pipeline.engine.kv.block_manager import CacheShape
 from pipeline.engine.kv.recurrent_states import MIN_SLOTS
 from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture
 from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.layers.parameters import Shape
+from pipeline.model.weights import Weights
 from reprise_kernels.interface import Kernels
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _GIB = 2**30
 _SLOTS_PER_SEQUENCE = 3  # its own, and snapshots at the ends of its prompt and of its output
+_CHECKS_WHILE_LOADING = 64
 
 
 def check_model_fits(checkpoint: Checkpoint, kernels: Kernels, device: str) -> None:
@@ -25,6 +33,32 @@ def check_model_fits(checkpoint: Checkpoint, kernels: Kernels, device: str) -> N
             f"cache, and the {device} device has {_gib(free)} free: {_gib(short)} too little. "
             "Choose a smaller model, or a device with more memory."
         )
+
+
+def checking_room(weights: Weights, checkpoint: Checkpoint, kernels: Kernels) -> Weights:
+    """The same weights, which stop loading once the rest of them no longer fits in a CPU's memory.
+
+    Workers that start together each find all of it free, and the system kills a process that takes too much.
+    """
+    total, seen = checkpoint.architecture.weight_bytes, set()
+    left = next_check = total
+
+    def read(name: str, shape: Shape) -> Tensor:
+        nonlocal left, next_check
+        if name not in seen and len(shape) > 1:
+            if left < next_check:
+                next_check = left - total // _CHECKS_WHILE_LOADING
+                if (short := left - kernels.cache_budget(0)) > 0:
+                    raise UsageError(
+                        f"{checkpoint.name} needs {_gib(total)} for its weights, and memory was taken while they "
+                        f"loaded: {_gib(short)} too little is left for the last {_gib(left)}. Each worker holds "
+                        "its own copy, so run fewer on this machine, or choose a smaller model."
+                    )
+            seen.add(name)
+            left -= 2 * math.prod(shape)
+        return weights(name, shape)
+
+    return read
 
 
 def cache_shapes(

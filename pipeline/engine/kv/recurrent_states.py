@@ -31,6 +31,7 @@ class _Snapshot(NamedTuple):
 class RecurrentStates:
     def __init__(self, slots: int, max_sequences: int) -> None:
         self.pool = BlockPool(slots)
+        self.max_running = slots - slots // _SPARE_SHARE
         self.own = np.full(max_sequences, NO_BLOCK, np.int32)
         # With the state after the computed tokens. If it is not the sequence's own, it has a reference of its own.
         self.current = np.full(max_sequences, NO_BLOCK, np.int32)
@@ -47,7 +48,7 @@ class RecurrentStates:
     def has_room(self, snapshot: int) -> bool:
         """For one more sequence, which starts from this slot or from NO_BLOCK."""
         needed = 1 + (snapshot != NO_BLOCK and not self.pool.ref_counts[snapshot])
-        return needed + self.pool.size // _SPARE_SHARE <= self.pool.free
+        return self.pool.size - self.pool.free + needed <= self.max_running
 
     def allocate(self, seq_id: int, snapshot: int) -> None:
         if snapshot != NO_BLOCK:

@@ -94,7 +94,7 @@ def test_a_step_beyond_the_limits_is_refused(kernels):
 
 def test_the_probe_repeats_and_the_numerics_name_what_it_depends_on(gpu):
     opened = [GpuKernels(gpu, dtype, probe.LIMITS) for dtype in ("bfloat16", "bfloat16", "float16")]
-    hashes = list(map(probe.probe, opened, ("bfloat16", "bfloat16", "float16")))
+    hashes = list(map(probe.dense, opened, ("bfloat16", "bfloat16", "float16")))
     assert hashes[0] == hashes[1] != hashes[2]
     assert opened[2].numerics.startswith(f"{gpu.kind}-1-sm{gpu.chip.architecture}-float16-triton3.")
     assert re.search(r"-ptxas\d+\.\d+$", opened[2].numerics)
@@ -102,7 +102,7 @@ def test_the_probe_repeats_and_the_numerics_name_what_it_depends_on(gpu):
 
 def test_the_probe_replays_a_graph_and_merges_segments(gpu):
     kernels = GpuKernels(gpu, "bfloat16", probe.LIMITS)
-    probe.probe(kernels, "bfloat16")
+    probe.dense(kernels, "bfloat16")
     assert kernels._graphs
     assert kernels._transfer.words[records.MERGES.value] == 1
 

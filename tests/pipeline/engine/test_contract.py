@@ -2,6 +2,7 @@ import pytest
 
 from pipeline.engine.speculation.drafter_config import DraftModelConfig, NgramConfig, SuffixConfig
 from tests.support.engines import content, generate, make_engine, plainly, request
+from tests.support.families import save_family
 from tests.support.schedules import check_random_schedule
 from tests.support.suffix_invariants import check_suffix_cache
 from tests.support.tiny import save_tiny
@@ -16,6 +17,12 @@ def test_random_settings_schedules_and_lying_drafts_change_nothing(tiny_model):
 def test_they_change_nothing_with_sliding_windows(tmp_path):
     model = save_tiny(tmp_path, "gemma3_text", sliding_window=7, layer_types=["sliding_attention", "full_attention"])
     assert sum(check_random_schedule(model, seed).accepted_tokens for seed in range(8)) > 50
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4-small"])
+def test_they_change_nothing_with_a_recurrence_and_experts_or_with_shared_kv(tmp_path, family):
+    model = save_family(tmp_path, family)
+    assert sum(check_random_schedule(model, seed, count=12).accepted_tokens for seed in range(3)) > 10
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -12,8 +12,7 @@ from pipeline.engine.model_runner import ModelRunner
 from pipeline.engine.output_processor import OutputProcessor
 from pipeline.engine.speculation.drafter_config import DraftModelConfig
 from pipeline.engine.speculation.drafter_factory import check_drafter
-from pipeline.errors import JobError, UsageError
-from reprise_kernels import probe
+from pipeline.errors import UsageError
 from reprise_kernels.cpu.backend import CpuKernels
 from tests.support.engines import content, generate, make_engine, opened, plainly, request
 from tests.support.schedules import check_random_schedule
@@ -72,12 +71,6 @@ def test_logits_that_are_not_finite_harm_no_other_row(tiny_model, tmp_path):
     found, *others = generate(make_engine(model, max_sequences=3, kv_blocks=6), [request([5, 6, *[2] * 20]), *good])
     assert found.error.startswith("logits_not_finite: ")
     assert content(others) == plainly(tiny_model, good)
-
-
-def test_a_machine_that_fails_its_probe_is_refused(tiny_model, monkeypatch):
-    monkeypatch.setitem(probe.KNOWN, ("cpu-1", "bfloat16"), "0" * 16)
-    with pytest.raises(JobError, match="does not compute the numerics cpu-1"):
-        make_engine(tiny_model)
 
 
 def test_a_model_that_does_not_fit_is_refused_with_the_sizes(tiny_model, monkeypatch):

@@ -28,7 +28,7 @@ def edit(file, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2' is not implemented. Supported are .* llama, mistral"),
+        ({"model_type": "gpt2"}, "model_type 'gpt2' is not implemented. Supported are .* llama, .*mistral"),
         ({"num_local_experts": 8}, "num_local_experts=8 is not implemented for llama"),
         ({"is_causal": False}, "is_causal=False is not implemented"),
         ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config=.* is not implemented"),
@@ -53,6 +53,22 @@ def edit(file, **changes):
 def test_what_is_not_implemented_or_does_not_add_up_is_refused_by_name(model, changes, message):
     edit(model / "config.json", **changes)
     with pytest.raises(UsageError, match=message):
+        resolve(ModelConfig(str(model)))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"mlp_bias": True},
+        {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
+        {"model_type": "qwen3_5_text", "layer_types": ["linear_attention"] * 2},
+    ],
+    ids=["an option", "quantised", "no attention"],
+)
+def test_what_the_config_shows_is_refused_before_the_weights_are_fetched(model, monkeypatch, changes):
+    monkeypatch.setattr("pipeline.model.checkpoint.fetch_weights", lambda *_: pytest.fail("fetched"))
+    edit(model / "config.json", **changes)
+    with pytest.raises(UsageError, match=r"by its config\.json"):
         resolve(ModelConfig(str(model)))
 
 

@@ -112,6 +112,14 @@ def test_a_recurrence_takes_a_snapshot_where_a_second_prompt_left_the_first(tiny
     assert counts == [160, 160, 96]
 
 
+def test_a_recurrence_runs_as_many_sequences_as_its_slots_allow(tiny_model):
+    engine = symbolic_engine(tiny_model, RECURRENT._replace(slots=8), max_sequences=12)
+    for seed in range(12):
+        engine.submit(ask([5 + seed, 6], seed))
+    engine.step()
+    assert engine.block_manager.is_running(np.arange(12)).sum() == engine.block_manager.max_running == 7
+
+
 def test_a_snapshot_may_fall_on_the_token_that_a_draft_follows(tiny_model):
     output = continuation(PROMPT[:31], 0, 30)
     engine = symbolic_engine(tiny_model, RECURRENT, Oracle({0: output}))

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.engine.kv.memory_budget import cache_shapes, check_model_fits
+from pipeline.engine.kv.memory_budget import cache_shapes, check_model_fits, checking_room
 from pipeline.errors import UsageError
 from pipeline.model.cache_layout import CacheLayout
 from reprise_kernels.interface import Heads, KVGroup, Limits
@@ -41,3 +41,21 @@ def test_a_model_that_does_not_fit_says_by_how_much():
     check_model_fits(checkpoint, device(11.1), "cuda")
     with pytest.raises(UsageError, match=r"10\.0 GiB for its weights and at least 1\.0 GiB .* 3\.0 GiB too little"):
         check_model_fits(checkpoint, device(8), "cuda")
+
+
+def test_workers_that_load_together_stop_before_the_memory_runs_out():
+    def load(workers, memory_gib):
+        """Each reads ten matrices of 1 GiB, in step with the others. Returns the GiB that are left."""
+        taken = []
+        kernels = SimpleNamespace(cache_budget=lambda _: (memory_gib - len(taken)) * GIB)
+        checkpoint = SimpleNamespace(name="big", architecture=MODEL)
+        readers = [checking_room(lambda name, _: taken.append(name), checkpoint, kernels) for _ in range(workers)]
+        for index in range(10):
+            for read in readers:
+                read(f"matrix {index}", (GIB // 2, 1))
+                assert len(taken) <= memory_gib
+        return memory_gib - len(taken)
+
+    assert load(1, 10) == load(3, 30) == 0
+    with pytest.raises(UsageError, match=r"1\.0 GiB too little is left for the last 4\.0 GiB\. Each worker"):
+        load(2, 16)
