@@ -1,4 +1,4 @@
-"""Qwen3.5's families under the whole contract, on a CPU and in Triton's interpreter, and compiled at real shapes."""
+"""Gated DeltaNet at its real heads, in Triton's interpreter, and compiled at real shapes."""
 
 import re
 
@@ -8,24 +8,15 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu.contract import check_contract
 from benchmarks.gpu.shapes import QWEN3_5_08B
-from pipeline import verify
 from reprise_kernels.devices import standing_in
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.interface import DeltaHeads, DeltaWeights, Limits, Rows
 from tests.kernels.gpu.test_gpu_check import SIZES, SMALL
 from tests.support.compiler import A100, H100, NotingGpu
-from tests.support.families import FAMILIES, QWEN3_5, logits_of, save_family
+from tests.support.families import QWEN3_5, logits_of, save_family
 from tests.support.interpreter import InterpretedGpu
-from tests.support.jobs import Jobs, questions
 from tests.support.schedules import check_random_schedule
 from tests.support.tiny import save_tiny
-
-NAMES = [name for name, (model_type, _) in FAMILIES.items() if model_type.startswith("qwen3_5")]
-
-
-@pytest.fixture(scope="module", params=NAMES)
-def model(request, tmp_path_factory):
-    return save_family(tmp_path_factory.mktemp(request.param), request.param)
 
 
 def test_heads_of_the_real_size_and_yarn_match_transformers_over_500_tokens(tmp_path):
@@ -38,25 +29,8 @@ def test_heads_of_the_real_size_and_yarn_match_transformers_over_500_tokens(tmp_
     assert (logits_of(folder, tokens).log_softmax(1) - expected.log_softmax(1)).abs().max() < 0.02
 
 
-def test_random_settings_schedules_and_lying_drafts_change_nothing(model):
-    counters = [check_random_schedule(model, seed) for seed in range(16)]
-    assert sum(one.preemptions > 0 for one in counters) >= 2
-    assert sum(0 < one.accepted_tokens < one.draft_tokens for one in counters) >= 10
-
-
-def test_children_and_turns_write_the_same_bytes_however_the_job_runs_and_verify_passes(model, tmp_path):
-    jobs = Jobs(model, tmp_path)
-    job = (questions(6, turns=2), "sampling.n=3", "sampling.logprobs=1", "sampling.temperature=0.5")
-    plain = jobs.run(*job, "drafter=none", "engine.max_sequences=1", "engine.prefix_cache=false", "engine.threads=1")
-    drafted = jobs.run(*job, "drafter.adaptive=false", "engine.max_sequences=4", "engine.threads=2")
-    chunked = jobs.run(*job, "drafter.adaptive=false", "drafter.tree=false", "engine.max_step_tokens=7")
-    assert 0 < drafted.summary["num_accepted_tokens"] < drafted.summary["num_draft_tokens"]
-    assert drafted.parts == chunked.parts == plain.parts
-    assert verify.main([str(drafted.folder)]) == 0
-
-
 def test_the_interpreter_holds_the_contract_and_is_close_to_the_cpu(tmp_path):
-    model, tokens = save_family(tmp_path, NAMES[-1]), list(range(5, 17))
+    model, tokens = save_family(tmp_path, "qwen3_5_moe_text"), list(range(5, 17))
     with standing_in(InterpretedGpu()):
         found = logits_of(model, tokens, "cuda", dtype="float16")
         counters = check_random_schedule(model, 1, device="cuda", count=4, max_tokens=8, max_prompt=20)

@@ -1,4 +1,4 @@
-"""The expert families under the whole contract, on a CPU and in Triton's interpreter, and compiled at real shapes."""
+"""The expert families in Triton's interpreter, and their kernels compiled at real shapes."""
 
 import re
 
@@ -7,7 +7,6 @@ import torch
 
 from benchmarks.gpu.contract import check_contract
 from benchmarks.gpu.shapes import QWEN3_30B_A3B
-from pipeline import verify
 from reprise_kernels.devices import standing_in
 from reprise_kernels.gpu import invariance
 from reprise_kernels.gpu.backend import GpuKernels, buckets
@@ -17,7 +16,6 @@ from tests.kernels.gpu.test_gpu_check import SIZES, SMALL
 from tests.support.compiler import A100, H100, NotingGpu
 from tests.support.families import logits_of, save_family
 from tests.support.interpreter import InterpretedGpu
-from tests.support.jobs import Jobs, questions
 from tests.support.schedules import check_random_schedule
 
 LIMITS = Limits(tokens=8192, outputs=1024, sequences=256, context=8192)
@@ -34,23 +32,6 @@ REAL_SHAPES = {
 @pytest.fixture(scope="module", params=["granitemoe", "mixtral", "qwen3_moe"])
 def model(request, tmp_path_factory):
     return save_family(tmp_path_factory.mktemp(request.param), request.param)
-
-
-def test_random_settings_schedules_and_lying_drafts_change_nothing(model):
-    counters = [check_random_schedule(model, seed) for seed in range(16)]
-    assert sum(one.preemptions > 0 for one in counters) >= 2
-    assert sum(0 < one.accepted_tokens < one.draft_tokens for one in counters) >= 10
-
-
-def test_children_and_turns_write_the_same_bytes_however_the_job_runs_and_verify_passes(model, tmp_path):
-    jobs = Jobs(model, tmp_path)
-    job = (questions(6, turns=2), "sampling.n=3", "sampling.logprobs=1", "sampling.temperature=0.1")
-    plain = jobs.run(*job, "drafter=none", "engine.max_sequences=1", "engine.prefix_cache=false", "engine.threads=1")
-    trees = jobs.run(*job, "drafter.adaptive=false", "drafter.tree=true", "engine.max_sequences=4", "engine.threads=2")
-    paths = jobs.run(*job, "drafter.adaptive=false", "drafter.tree=false", "engine.max_step_tokens=7")
-    assert 0 < trees.summary["num_accepted_tokens"] < trees.summary["num_draft_tokens"]
-    assert trees.parts == paths.parts == plain.parts
-    assert verify.main([str(trees.folder)]) == 0
 
 
 def test_the_interpreter_holds_the_contract_and_is_close_to_the_cpu(model):

@@ -1,4 +1,4 @@
-"""Log-probabilities against transformers', and Gemma 4, gpt-oss and Ministral 3 at their real heads and windows."""
+"""Log-probabilities against transformers', and published configs at their real heads and windows."""
 
 import json
 from pathlib import Path
@@ -21,19 +21,21 @@ from tests.support.near_ties import RouterMargins
 from tests.support.tiny import VOCABULARY, save_tiny
 
 NAMES = ["gemma4-e2b", "gemma4-26b-a4b", "gemma4-31b", "gpt-oss-20b", "devstral-small-2"]
+QWEN3_5 = ["qwen3.5-0.8b", "qwen3.5-35b-a3b"]
+OTHERS = ["granite-3.1-1b-a400m", "mixtral-8x7b", "qwen3-30b-a3b", "medgemma-27b"]
 TINY = ["gemma3-vision", "gemma4-small", "gemma4-experts", "gpt-oss", "mistral-small", "ministral3"]
-LAYER_TYPES = ["sliding_attention", "full_attention"]
+TINY += ["granitemoe", "mixtral", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"]
 
 
 def shortened(name):
     """A published text model with one layer of each kind."""
     config = json.loads((Path(__file__).parents[1] / "fixtures/published" / f"{name}.json").read_text())["config"]
     config = config.get("text_config", config)
-    config.pop("quantization_config", None)
+    config = {field: value for field, value in config.items() if field not in ("quantization_config", "dtype")}
     shares = bool(config.get("num_kv_shared_layers"))
     config["num_hidden_layers"] = 4 if shares else 2
     if "layer_types" in config:
-        config["layer_types"] = LAYER_TYPES * (2 if shares else 1)
+        config["layer_types"] = [config["layer_types"][0], "full_attention"] * (2 if shares else 1)
     return config | ({"num_kv_shared_layers": 2} if shares else {})
 
 
@@ -43,6 +45,7 @@ def save_narrow(folder, name, **changes):
     small = {"hidden_size": 64, "intermediate_size": 48, "moe_intermediate_size": 24, "num_attention_heads": 4}
     small |= {"num_key_value_heads": 2, "num_global_key_value_heads": 1, "num_experts": 10, "num_local_experts": 6}
     small |= {"vocab_size": VOCABULARY, "vocab_size_per_layer_input": VOCABULARY, "eos_token_id": 1}
+    small |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "bos_token_id": 2}
     config |= {field: value for field, value in small.items() if config.get(field)}
     return with_usual_spread(save_tiny(folder, config.pop("model_type"), **config | changes))
 
@@ -77,7 +80,16 @@ def largest_error(folder, tokens, **settings):
 @pytest.mark.parametrize("name", TINY)
 def test_a_tiny_checkpoint_is_within_two_hundredths_of_transformers(tmp_path, name):
     error, compared = largest_error(with_usual_spread(save_family(tmp_path / name, name)), list(range(5, 285, 4)))
-    assert compared > 13  # past the window of those with a router
+    assert compared > (19 if name == "mixtral" else 13)  # past the window of those with a router
+    assert error < 0.02
+
+
+@pytest.mark.parametrize("name", QWEN3_5 + OTHERS)
+def test_the_other_published_options_are_within_two_hundredths_of_transformers(tmp_path, name):
+    changes = {"sliding_window": 20} if name == "medgemma-27b" else {}
+    changes |= {"num_local_experts": 10} if name.startswith("granite") else {}  # a token takes eight
+    error, compared = largest_error(save_narrow(tmp_path / name, name, **changes), list(range(5, 285, 2)))
+    assert compared > 20
     assert error < 0.02
 
 
@@ -109,7 +121,7 @@ def test_a_steps_kernels_compile_at_the_real_shapes(monkeypatch, chip):
         return torch.ones(shape, device="cpu" if name.endswith("layer_scalar") else "meta")
 
     gpu = NotingGpu(chip)
-    for name in NAMES:
+    for name in NAMES + QWEN3_5:
         kernels = GpuKernels(gpu, "bfloat16", LIMITS)
         decoder = Decoder(read_architecture(shortened(name), 4096), weights, "bfloat16", kernels)
         decoder.allocate_cache(2**15)
@@ -118,4 +130,4 @@ def test_a_steps_kernels_compile_at_the_real_shapes(monkeypatch, chip):
     launches = [launch for launch in gpu.launches if launch.name != "sample_kernel"]
     compiled = [launch for launch, _ in compile_each(gpu, launches)]
     assert {launch.options["SIZE"] for launch in compiled if launch.name == "attend_kernel"} == {64, 128, 256, 512}
-    assert {"soft_cap_kernel", "gate_kernel"} <= {launch.name for launch in compiled}
+    assert {"soft_cap_kernel", "gate_kernel", "recur_kernel"} <= {launch.name for launch in compiled}
