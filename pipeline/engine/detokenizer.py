@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
 
 from pipeline.engine.sampling.params import SamplingParams
@@ -32,6 +33,7 @@ class TextDecoder:
             self._token_of_byte = byte_tokens
             self._letter = backend.encode("a", add_special_tokens=False).ids
         self._byte_of_token = {token: byte for byte, token in self._token_of_byte.items()}
+        self.prefix = cache(self._prefix)  # most prompts end in the same token
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._decode(tokens)
@@ -39,14 +41,15 @@ class TextDecoder:
             return str(self._decode(self._with_valid_bytes(tokens)))
         return text
 
-    def prefix(self, last_prompt_token: int, params: SamplingParams) -> list[int]:
-        """The tokens to decode an output after, since SentencePiece drops a space at the start of a text.
+    def _prefix(self, last_prompt_token: int, constrained: bool) -> tuple[list[int], str]:
+        """The tokens to decode an output after, and their text, since SentencePiece drops a space at a text's start.
 
         After a special token, as in a chat, that is right, unless a constraint has asked for the space.
         """
-        if _UNFINISHED in self.decode([last_prompt_token]) or (params.constraint and self._letter):
-            return self._letter
-        return [last_prompt_token]
+        text = self.decode([last_prompt_token])
+        if _UNFINISHED in text or (constrained and self._letter):
+            return self._letter, self.decode(self._letter)
+        return [last_prompt_token], text
 
     def _with_valid_bytes(self, tokens: Sequence[int]) -> list[int]:
         """For one bad byte, the tokenizer would replace every character in that run of byte tokens."""
@@ -68,8 +71,7 @@ class Detokenizer:
         self._decode = decoder.decode
         self._stops, self._min_tokens = params.stop, params.min_tokens
         self._longest_stop = max(map(len, params.stop), default=0)
-        self._prefix = decoder.prefix(last_prompt_token, params)
-        self._prefix_text = self._decode(self._prefix)
+        self._prefix, self._prefix_text = decoder.prefix(last_prompt_token, bool(params.constraint))
         self._tokens = list(self._prefix)
         self._window_start = 0  # the tokens from here on are decoded together
         self._read_offset = len(self._tokens)  # the tokens before here end on a whole character

@@ -8,6 +8,7 @@ import numpy as np
 
 # Range i has the lengths above EDGES[i], up to EDGES[i + 1]. Each is about a fifth longer than the one before.
 EDGES = np.unique(np.append(0, np.round(2 ** np.arange(0, 20.25, 0.25)))).astype(np.int64)
+_COUNT_EVERY = 1024  # outputs: counting one costs nearly as much as counting so many
 
 
 class OutputLengths(NamedTuple):
@@ -21,6 +22,7 @@ class OutputLengths(NamedTuple):
 class LengthCounter:
     def __init__(self) -> None:
         self._ended = self._limit = 0
+        self._uncounted: list[tuple[int, bool]] = []  # an output's length, and whether that is short of the limit
         self._stops = np.zeros(len(EDGES) - 1, np.int64)
         self._tokens = np.zeros(len(EDGES) - 1, np.int64)
 
@@ -28,16 +30,22 @@ class LengthCounter:
         self._limit = max(self._limit, limit)
 
     def end(self, length: int) -> None:
-        lengths = np.array([length])
-        self._ended += 1
-        self._tokens += _tokens_by_range(lengths)
-        if length < self._limit:
-            self._stops += _count_by_range(lengths)
+        self._uncounted.append((length, length < self._limit))
+        if len(self._uncounted) == _COUNT_EVERY:
+            self._count()
 
     def snapshot(self, running: np.ndarray) -> OutputLengths:
         """`running` has the lengths so far of the outputs that have not ended."""
+        self._count()
         tokens, counts = self._tokens + _tokens_by_range(running), _count_by_range(running)
         return OutputLengths(self._ended, self._limit, self._stops.tolist(), tokens.tolist(), counts.tolist())
+
+    def _count(self) -> None:
+        lengths, stopped = np.array(self._uncounted, np.int64).reshape(-1, 2).T
+        self._uncounted.clear()
+        self._ended += len(lengths)
+        self._tokens += _tokens_by_range(lengths)
+        self._stops += _count_by_range(lengths[stopped > 0])
 
 
 def _tokens_by_range(lengths: np.ndarray) -> np.ndarray:

@@ -47,7 +47,8 @@ def _walk(
     output_starts: np.ndarray,
     tokens_left: np.ndarray,
     end_tokens: np.ndarray,
-) -> AcceptedTokens:
+) -> tuple[np.ndarray, ...]:
+    """The fields of `AcceptedTokens`: numba is slow to return a named tuple."""
     sequences, width = drafts.tokens.shape
     counts, status = np.zeros(sequences, np.int32), np.zeros(sequences, np.int32)
     shape = (sequences, width + 1)
@@ -72,12 +73,13 @@ def _walk(
                     status[i] = END_TOKEN
             if status[i] != RUNNING or node < 0:
                 break
-    return AcceptedTokens(counts, status, tokens, rows, nodes)
+    return counts, status, tokens, rows, nodes
 
 
 def verify(sequences: Sequences, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> AcceptedTokens:
     sampled_tokens, tokens_left = output.sampler_output.tokens, sequences.max_length - sequences.length
-    return _walk(scheduled, output.drafts, sampled_tokens, output.output_starts, tokens_left, sequences.end_tokens)
+    walked = _walk(scheduled, output.drafts, sampled_tokens, output.output_starts, tokens_left, sequences.end_tokens)
+    return AcceptedTokens._make(walked)
 
 
 @compiled
