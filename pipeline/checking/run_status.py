@@ -10,7 +10,7 @@ from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import StorageError
 from pipeline.data.store.parallel import bounded_map
 from pipeline.data.store.reader import open_run
-from pipeline.data.store.saved import saved_counts
+from pipeline.data.store.saved import SavedCompletions
 from pipeline.errors import UsageError
 from pipeline.tracking.report.finish_counts import FinishCounts
 
@@ -68,7 +68,8 @@ def read_status(address: str) -> RunStatus:
         raise UsageError(str(error)) from None
     run = open_run(address)
     all_shards = range(run.manifest.shards)
-    saved = saved_counts(folder, all_shards)  # first, so that a shard which is committed meanwhile is not missed
+    # First, so that a shard which is committed meanwhile is not missed.
+    saved = SavedCompletions(folder, run.manifest.id).counts(all_shards)
     found = bounded_map(folder.read_stats, [shard for shard in folder.part_numbers() if shard in all_shards])
     committed = {stats.shard: stats.completions for stats in found if stats}
     finishes = FinishCounts(run, committed)

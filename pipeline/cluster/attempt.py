@@ -22,7 +22,7 @@ from pipeline.data.store.location import StorageError
 from pipeline.data.store.manifest import Manifest
 from pipeline.data.store.parallel import bounded_map
 from pipeline.data.store.reader import Run
-from pipeline.data.store.saved import saved_counts
+from pipeline.data.store.saved import SavedCompletions
 from pipeline.data.store.spool import Spool
 from pipeline.data.store.stats import ShardStats, Totals
 from pipeline.errors import UsageError
@@ -96,15 +96,17 @@ class _Attempt:
         self._tracker = ShardTracker(pending, job.manifest.rows_of, any_success=any_success, backups=backups)
         if not job.manifest.numerics:
             self._folder.saved.delete()  # another job's, which `rm DIR/*` has left behind
-        self._saved = saved_counts(self._folder, self._tracker.unfinished)
-        self._timeline = Timeline(self._totals.completions + sum(self._saved.values()), job.manifest.completions)
+        self._saved = SavedCompletions(self._folder, job.manifest.id)
+        self._saved_before = self._saved.counts(self._tracker.unfinished)
+        done = self._totals.completions + sum(self._saved_before.values())
+        self._timeline = Timeline(done, job.manifest.completions)
         self._observer_started = False
 
     def run(self, executor: ExecutorConfig) -> dict[str, Any]:
         folder, manifest, unfinished = self._folder, self.manifest, self._tracker.unfinished
         folder.reopen()
         folder.sweep()
-        done, saved = manifest.shards - len(unfinished), sum(self._saved.values())
+        done, saved = manifest.shards - len(unfinished), sum(self._saved_before.values())
         if done or saved:
             rest = f", and {saved:,} completions of the others are saved" if saved else ""
             log.info("Resuming: %d of %d shards are done%s.", done, manifest.shards, rest)
@@ -138,13 +140,14 @@ class _Attempt:
         unfinished = self._tracker.unfinished
         found = bounded_map(self._folder.read_stats, unfinished.intersection(self._folder.part_numbers()))
         late = [stats for stats in found if stats and stats.attempt == self._number and not stats.crashed]
-        saved = saved_counts(self._folder, unfinished - {stats.shard for stats in late})
+        saved = self._saved.counts(unfinished - {stats.shard for stats in late})
         return self._totals.completions + sum(stats.completions for stats in late) + sum(saved.values())
 
     def _generate(self, executor: ExecutorConfig) -> None:
         shard_size = self.manifest.completions / self.manifest.shards
         observed_at = saved_at = time.monotonic()
-        with open_pool(executor, replace(self._job.spec, attempt=self._number)) as pool:
+        spec = replace(self._job.spec, attempt=self._number, run_id=self.manifest.id)
+        with open_pool(executor, spec) as pool:
             self._start_observer()
             coordinator = Coordinator(
                 pool,
@@ -169,7 +172,7 @@ class _Attempt:
                     self._save_timeline()
 
     def _observe(self, coordinator: Coordinator) -> None:
-        done = self._totals.completions + coordinator.uncommitted_completions(self._saved)
+        done = self._totals.completions + coordinator.uncommitted_completions(self._saved_before)
         reports, active, lost = coordinator.reports, coordinator.active_workers, coordinator.lost_workers
         self._observer.update(self._timeline.record(done, reports, active, lost))
 

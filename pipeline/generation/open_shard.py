@@ -7,13 +7,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 import pyarrow as pa
 
 from pipeline.data.chat import Renderer
 from pipeline.data.store.parts import write_part
-from pipeline.data.store.saved import read_pieces, save_piece
+from pipeline.data.store.saved import SavedCompletions
 from pipeline.data.store.scratch import scratch_file, scratch_space
 from pipeline.data.store.spool import read_shard
 from pipeline.data.store.stats import ShardStats
@@ -45,7 +45,8 @@ class OpenShard:
         self._storing = threading.RLock()  # one save or commit at a time
         self._records = RecordBuffer()
         self._saved_turns: dict[RecordKey, tuple[str, str | None]] = {}  # text and error of those that another follows
-        for piece in read_pieces(spec.folder, task.shard):
+        self._saved = SavedCompletions(spec.folder, spec.run_id)
+        for piece in self._saved.pieces(task.shard):
             self._restore(piece)
 
     @property
@@ -99,8 +100,7 @@ class OpenShard:
         """Put the records that have finished since the last save into the run folder."""
         with self._storing:
             generated = self._generated
-            if piece := self._records.cut_piece(self._span):
-                save_piece(self._spec.folder, self.task.shard, piece, self._records.in_pieces)
+            self._records.cut_piece(self._span, partial(self._saved.add, self.task.shard))
             self.advanced = generated
 
     def commit(self, worker: str) -> ShardStats | None:
@@ -108,7 +108,7 @@ class OpenShard:
         with self._storing:
             is_trial = self.task.trial_rows is not None
             # Only a short shard goes unsaved. A long one's part may take longer to write than a stop waits.
-            if is_trial or self.task.crashed or self._records.in_pieces:
+            if is_trial or self.task.crashed or self._records.has_pieces:
                 self.save()
             else:
                 self._records.cut_piece(self._span)

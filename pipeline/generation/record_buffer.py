@@ -21,6 +21,7 @@ from pipeline.data.store.parts import RECORD_SCHEMA, Record, record_bytes, row_g
 from pipeline.data.store.scratch import scratch_file, scratch_space
 from pipeline.data.store.spool import encode_table
 from pipeline.engine.request import SpecDecodeStats
+from pipeline.errors import JobError
 
 SAVE_S = 10.0  # the longest that a finished record waits to be saved
 _BATCH_BYTES = 256 << 10  # as Python objects, records take up to 40 times their data's size
@@ -77,6 +78,7 @@ class RecordBuffer:
         self._unpacked_bytes = self._unsaved_bytes = 0
         self._save_at = float("inf")
         self._scratch = scratch_file()
+        self._scratch_failure: JobError | None = None
         self._places: dict[RecordKey, _Place] = {}
 
     def __len__(self) -> int:
@@ -91,8 +93,9 @@ class RecordBuffer:
         return list(self._earlier_spans.values())
 
     @property
-    def in_pieces(self) -> int:
-        return len(self._places)
+    def has_pieces(self) -> bool:
+        """Whether it has ever cut or restored one, or tried to."""
+        return bool(self._places or self._scratch_failure)
 
     @property
     def save_due(self) -> bool:
@@ -113,18 +116,24 @@ class RecordBuffer:
             if self._unpacked_bytes > _BATCH_BYTES:
                 self._pack()
 
-    def cut_piece(self, span: Span) -> bytes | None:
-        """Move the records that were added since the last piece to a new one. None if there are none."""
+    def cut_piece(self, span: Span, save: Callable[[bytes, int], None] | None = None) -> None:
+        """Move the records that are in no piece yet to a new one. If this fails, they wait for the next call.
+
+        `save` is given the piece, and the number of records in it and in all earlier ones.
+        """
         with self._lock:
             self._pack()
-            batches, self._batches = self._batches, []
+            batches = list(self._batches)
             self._unsaved_bytes, self._save_at = 0, float("inf")
         if not batches:
-            return None
+            return
         table = pa.Table.from_batches(batches).replace_schema_metadata({"span": json.dumps(span)})
         piece = encode_table(table)
+        if save:  # first, as the run folder may have room when the scratch file has none
+            save(piece, len(self._places) + len(table))
         self._places.update(self._spill(piece, table))
-        return piece
+        with self._lock:
+            del self._batches[: len(batches)]
 
     def restore(self, piece: bytes, wanted: Callable[[int, str | None], bool]) -> pa.Table:
         """Take from a saved piece the records that are `wanted`, given their row and error. Returns those."""
@@ -170,10 +179,16 @@ class RecordBuffer:
         self._unpacked, self._unpacked_bytes = [], 0
 
     def _spill(self, piece: bytes, table: pa.Table) -> list[tuple[RecordKey, _Place]]:
+        if self._scratch_failure:  # a failed move from memory to disk may have lost the file's earlier pieces
+            raise self._scratch_failure
         start = self._scratch.tell()
-        with scratch_space():
-            self._scratch.write(piece)
-            self._scratch.flush()
+        try:
+            with scratch_space():
+                self._scratch.write(piece)
+                self._scratch.flush()
+        except JobError as failure:
+            self._scratch_failure = failure
+            raise
         extent = range(start, start + len(piece))
         keys = zip(*(table[name].to_pylist() for name in _KEY_COLUMNS), strict=True)
         places = (_Place(extent, position, size) for position, size in enumerate(table["bytes"].to_pylist()))

@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any
 
 from pipeline.data.chat import Renderer
-from pipeline.data.store.saved import delete_pieces
+from pipeline.data.store.saved import SavedCompletions
 from pipeline.data.store.stats import ShardStats
 from pipeline.engine.request import Completion
 from pipeline.generation.conversation import key_of, numerics_key
@@ -41,6 +41,7 @@ class ShardRoutine:
         self._numerics = numerics_key(engine.numerics, engine.probe)
         self._lookahead = max(engine.room // 2, 1)  # completions kept ready beyond the batch, to cover a read
         self._storage = ThreadPoolExecutor(_STORAGE_THREADS, thread_name_prefix="storage")
+        self._saved = SavedCompletions(spec.folder, spec.run_id)
         self._assigned: set[int] = set()
         self._reading: dict[int, Future[OpenShard]] = {}
         self._open: dict[int, OpenShard] = {}
@@ -130,7 +131,7 @@ class ShardRoutine:
         What this fails to delete goes at the end of the run.
         """
         unfinished = [delete for delete in self._deleting if not delete.done()]
-        self._deleting = [*unfinished, self._storage.submit(delete_pieces, self._spec.folder, shard)]
+        self._deleting = [*unfinished, self._storage.submit(self._saved.delete, shard)]
 
     def _save_until_closed(self) -> None:
         try:

@@ -24,6 +24,7 @@ class JobSpec:
     drafter: DrafterConfig = field(default_factory=DrafterConfig)
     attempt: int = 0
     rules: Rules = CURRENT_RULES
+    run_id: str = ""  # the manifest's
 
 
 @dataclass(frozen=True)

@@ -20,52 +20,57 @@ log = logging.getLogger(__name__)
 _PIECE_NAME = re.compile(r"(?P<count>\d{8,})-(?P<checksum>[0-9a-f]{32})\.arrow")
 
 
-def save_piece(folder: RunFolder, shard: int, piece: bytes, count: int) -> None:
-    try:
-        (_shard_folder(folder, shard) / f"{count:08d}-{_checksum(piece)}.arrow").write(piece)
-    except StorageError:
-        if folder.read_stats(shard) is None:  # else another worker has committed the shard, and removed its folder
-            raise
+class SavedCompletions:
+    """Those of the run with this id. `rm DIR/*` and `cp` pass over hidden names, so another run's may lie here too."""
 
+    def __init__(self, folder: RunFolder, run_id: str) -> None:
+        self._folder = folder
+        self._suffix = f"-{_checksum(run_id.encode())[:16]}"  # of each shard's folder
 
-def read_pieces(folder: RunFolder, shard: int) -> Iterator[bytes]:
-    """The sound ones, the oldest first."""
-
-    def read(name: re.Match[str]) -> bytes | None:
-        file = _shard_folder(folder, shard) / name.string
+    def add(self, shard: int, piece: bytes, count: int) -> None:
         try:
-            piece = file.read()
-        except FileNotFoundError:  # another worker has committed the shard
-            return None
-        if _checksum(piece) != name["checksum"]:
-            log.warning("%s does not match its checksum, so its completions are generated again.", file)
-            return None
-        return piece
+            (self._shard_folder(shard) / f"{count:08d}-{_checksum(piece)}.arrow").write(piece)
+        except StorageError:
+            # Another worker may have committed the shard, and removed its folder. Figures alone do not show that: a
+            # shard whose part is damaged, or holds a crashed row, has them from an earlier attempt.
+            stats = self._folder.read_stats(shard)
+            if stats is None or stats.crashed or not self._folder.part_is_intact(stats):
+                raise
 
-    return filter(None, bounded_map(read, _piece_names(folder, shard)))
+    def pieces(self, shard: int) -> Iterator[bytes]:
+        """The sound ones, the oldest first."""
+
+        def read(name: re.Match[str]) -> bytes | None:
+            file = self._shard_folder(shard) / name.string
+            try:
+                piece = file.read()
+            except FileNotFoundError:  # another worker has committed the shard
+                return None
+            if _checksum(piece) != name["checksum"]:
+                log.warning("%s does not match its checksum, so its completions are generated again.", file)
+                return None
+            return piece
+
+        return filter(None, bounded_map(read, self._piece_names(shard)))
+
+    def delete(self, shard: int) -> None:
+        self._shard_folder(shard).delete()
+
+    def counts(self, shards: Container[int]) -> dict[int, int]:
+        """How many are saved, for those of these shards that have any. Of two copies, the one ahead counts."""
+
+        def count(shard: int) -> tuple[int, int]:
+            return shard, max((int(name["count"]) for name in self._piece_names(shard)), default=0)
+
+        numbers = (name.removesuffix(self._suffix) for name in self._folder.saved.names())
+        return dict(bounded_map(count, (int(name) for name in numbers if name.isdecimal() and int(name) in shards)))
+
+    def _shard_folder(self, shard: int) -> Location:
+        return self._folder.saved / f"{shard:08d}{self._suffix}"
+
+    def _piece_names(self, shard: int) -> list[re.Match[str]]:
+        return list(filter(None, map(_PIECE_NAME.fullmatch, self._shard_folder(shard).written_names())))
 
 
-def delete_pieces(folder: RunFolder, shard: int) -> None:
-    _shard_folder(folder, shard).delete()
-
-
-def saved_counts(folder: RunFolder, shards: Container[int]) -> dict[int, int]:
-    """How many completions are saved, for those of these shards that have any. Of two copies, the one ahead counts."""
-
-    def count(shard: int) -> tuple[int, int]:
-        return shard, max((int(name["count"]) for name in _piece_names(folder, shard)), default=0)
-
-    begun = (int(name) for name in folder.saved.names() if name.isdecimal() and int(name) in shards)
-    return dict(bounded_map(count, begun))
-
-
-def _shard_folder(folder: RunFolder, shard: int) -> Location:
-    return folder.saved / f"{shard:08d}"
-
-
-def _piece_names(folder: RunFolder, shard: int) -> list[re.Match[str]]:
-    return list(filter(None, map(_PIECE_NAME.fullmatch, _shard_folder(folder, shard).written_names())))
-
-
-def _checksum(piece: bytes) -> str:
-    return hashlib.sha256(piece).hexdigest()[:32]
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
