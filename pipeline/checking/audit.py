@@ -36,6 +36,12 @@ class StoredRow(NamedTuple):
     records: dict[tuple[int, int], Record]  # those of them that are stored
 
 
+class _Part(NamedTuple):
+    records: pa.Table
+    inputs: list[Any]  # of each record; those of one row share an object where they are equal
+    input_type: pa.DataType
+
+
 class Audit:
     """Reads a run once, one part at a time, and calls `report` with a line for each thing that is wrong."""
 
@@ -102,15 +108,13 @@ class Audit:
             self._report(f"{name}: its file under stats/ is missing or damaged")
         elif stats is not None and not folder.part_is_intact(stats):
             self._report(f"{name}: does not match its checksum")
-        table = self._table(shard, name)
+        part = self._part(shard, name)
         total = 0
-        if table is not None:
-            self._input_hash = self._input_hash or InputHash(table["input"].type)
-            stored = (row for batch in table.to_batches(max_chunksize=256) for row in batch.to_pylist())
-            for number, group in groupby(stored, key=lambda row: row["row"]):
-                completions = list(group)
-                inputs = [completion["input"] for completion in completions]
-                records = [Record._make(completion[name] for name in Record._fields) for completion in completions]
+        if part is not None:
+            self._input_hash = self._input_hash or InputHash(part.input_type)
+            stored = (Record(**row) for batch in part.records.to_batches(256) for row in batch.to_pylist())
+            for number, group in groupby(zip(stored, part.inputs, strict=True), key=lambda pair: pair[0].row):
+                records, inputs = map(list, zip(*group, strict=True))
                 total += self._count(records)
                 if number not in numbers:
                     self._report(f"id {records[0].id!r:.200}: row {number} does not belong in {name}")
@@ -121,12 +125,10 @@ class Audit:
                 self._report(f"{name}: its rows do not give the share of the digest that stats/ has for it")
         self._advance_to(numbers.stop)
 
-    def _table(self, shard: int, name: str) -> pa.Table | None:
+    def _part(self, shard: int, name: str) -> _Part | None:
+        """In order, or None if it cannot be read."""
         try:
-            table = self._run.table(shard)
-            schema = part_schema(table["input"].type)
-            table = table.select(schema.names).cast(schema)
-            table.validate(full=True)
+            table, inputs, input_type = part = _read_part(self._run, shard)
         except (UsageError, KeyError, ValueError, pa.ArrowException):
             self._report(f"{name}: cannot be read as a part")
             return None
@@ -136,9 +138,9 @@ class Audit:
                 return None
         order = pc.sort_indices(table, _ORDER)
         if order.to_pylist() == list(range(len(table))):
-            return table
+            return part
         self._report(f"{name}: its rows are out of order")
-        return table.take(order)
+        return _Part(table.take(order), [inputs[position] for position in order.to_pylist()], input_type)
 
     def _count(self, records: list[Record]) -> int:
         for record in records:
@@ -176,7 +178,7 @@ class Audit:
                     self._report(f"{name}: is stored under the id {record.id!r:.200}")
                 if record.seed != seed:
                     self._report(f"{name}: seed is {record.seed}, but should be {seed}")
-                if source != inputs[0] and repr(source) != repr(inputs[0]):  # NaN is not equal to itself
+                if not _same(source, inputs[0]):
                     self._report(f"{name}: its `input` is not that of the row's first completion")
         for key in row.keys:
             if key not in row.records:
@@ -211,6 +213,28 @@ class Audit:
             self._report("manifest.json: input.sha256 is not the hash of the `input` column, as `reading` reads it")
         if (expected := self._completions_expected) != manifest.completions:
             self._report(f"manifest.json: completions is {manifest.completions}, but the rows ask for {expected}")
+
+
+def _read_part(run: Run, shard: int) -> _Part:
+    """A row group at a time, as a large `input` is stored again with each completion of its row."""
+    groups: list[pa.Table] = []
+    inputs: list[Any] = []
+    last_row = input_type = None
+    for group in run.row_groups(shard):
+        input_type = group["input"].type
+        schema = part_schema(input_type)
+        group = group.select(schema.names).cast(schema)
+        group.validate(full=True)
+        groups.append(group.select(Record._fields))
+        for row, stored in zip(group["row"].to_pylist(), group["input"], strict=True):
+            value = stored.as_py()
+            inputs.append(inputs[-1] if inputs and row == last_row and _same(value, inputs[-1]) else value)
+            last_row = row
+    return _Part(pa.concat_tables(groups), inputs, input_type)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(one == other or repr(one) == repr(other))  # NaN is not equal to itself
 
 
 def _has_null(values: pa.ChunkedArray) -> bool:

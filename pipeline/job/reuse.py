@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain
 from typing import Any
 
 from pipeline.data.chat import Renderer
@@ -146,12 +146,13 @@ def _entries(run: Run, numerics: str, outdated: _Outdated) -> Iterator[tuple[byt
     """Errors are left out: they cost nothing to find again, and one of them, `crashed`, is meant to be retried."""
     manifest = run.manifest
     reading, grammar = Reading(**manifest.reading), manifest.identity.get("grammar_library")
-    for _, group in groupby(run.completions(shards=_sound_shards(run)), key=lambda stored: stored["row"]):
-        if completions := [stored for stored in group if stored["error"] is None]:
-            sample = reading.sample(completions[0]["row"], completions[0]["input"])
+    for _, completions in run.rows(shards=_sound_shards(run)):
+        answers = (stored for stored in completions if stored["error"] is None)
+        if first := next(answers, None):
+            sample = reading.sample(first["row"], first["input"])
             params = sampling_params_of(sample, manifest.sampling)
             context = _context(numerics, sample, params, grammar)
-            for stored in completions:
+            for stored in chain([first], answers):
                 if not outdated(params, stored):
                     length = len(stored["token_ids"])
                     was_cut = stored["finish_reason"] == "length" and length == params.max_tokens

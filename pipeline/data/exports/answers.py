@@ -33,8 +33,12 @@ class Answers(NamedTuple):
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
 
 
-def answers_of(run: Run, left_out: Counter[str]) -> Iterator[Answers]:
-    """Of an unfinished run, those of its committed shards. The other rows are counted in `left_out`."""
+def answers_of(run: Run, left_out: Counter[str], *, logprobs: bool = False) -> Iterator[Answers]:
+    """Of an unfinished run, those of its committed shards. The other rows are counted in `left_out`.
+
+    Without `logprobs` the records have none, which saves most of their memory.
+    """
+    columns = [name for name in Record._fields if logprobs or name not in ("logprobs", "top_logprobs")]
     shards = run.shards
     if run.summary is None:
         shards = [stats.shard for stats in run.stats()]  # a part is committed once it has its figures
@@ -42,11 +46,10 @@ def answers_of(run: Run, left_out: Counter[str]) -> Iterator[Answers]:
         left_out["rows that are not finished"] = run.manifest.rows - committed
     for shard in shards:
         run.require_intact(shard)
-        for row, group in groupby(run.completions(shards=[shard]), key=lambda stored: stored["row"]):
-            stored = list(group)
+        for first, stored in run.rows([*columns, "input"], [shard]):
             records = (Record(*map(each.get, Record._fields)) for each in stored)  # type: ignore[arg-type]
             children = [list(turns) for _, turns in groupby(records, key=lambda record: record.child)]
-            yield Answers(row, stored[0]["id"], stored[0]["input"], children)
+            yield Answers(first["row"], first["id"], first["input"], children)
 
 
 def model_name(run: Run) -> str:

@@ -28,7 +28,7 @@ def check(sample_id: str, turns: int) -> None:
 
 def lines(run: Run, failed: Counter[str], model: str | None) -> Iterator[dict[str, Any]]:
     reading, vocabulary = Reading(**run.manifest.reading), _Vocabulary(run, model)
-    for answers in answers_of(run, failed):
+    for answers in answers_of(run, failed, logprobs=True):
         check(answers.id, len(answers.children[0]))
         uid = answers.content_id
         line: dict[str, Any] = {"id": f"batch_req_{uid}", "custom_id": answers.id, "response": None, "error": None}

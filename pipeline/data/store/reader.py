@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby
 from typing import Any
 
 import pyarrow as pa
@@ -57,6 +58,14 @@ class Run:
             for group in self.row_groups(shard, columns):
                 for batch in group.to_batches(max_chunksize=256):
                     yield from batch.to_pylist()
+
+    def rows(
+        self, columns: Sequence[str] | None = None, shards: Iterable[int] | None = None
+    ) -> Iterator[tuple[dict[str, Any], Iterator[dict[str, Any]]]]:
+        """For each input row: its first completion, and all of them. Keep none whole: each has a copy of `input`."""
+        for _, group in groupby(self.completions(columns, shards), key=lambda stored: stored["row"]):
+            first = next(group)
+            yield first, chain([first], group)  # noqa: B031
 
     def records(self, shards: Iterable[int] | None = None) -> Iterator[Record]:
         return (Record(**row) for row in self.completions(Record._fields, shards))
