@@ -9,7 +9,7 @@ from pipeline.data.store.claim import running_driver
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import StorageError
 from pipeline.data.store.parallel import bounded_map
-from pipeline.data.store.reader import open_run
+from pipeline.data.store.reader import Run, open_run
 from pipeline.data.store.saved import SavedCompletions
 from pipeline.errors import UsageError
 from pipeline.tracking.report.finish_counts import FinishCounts
@@ -18,7 +18,7 @@ _STATES = {
     "starting": "Starting: no worker is ready yet.",
     "running": "Running.",
     "stopped": "Stopped. Run its job again to resume it.",
-    "damaged": "Damaged: it had finished, but shards are missing. Run its job again, which makes them anew.",
+    "damaged": "Damaged: it had finished, but parts are lost or unreadable. Run its job again, which makes them anew.",
     "finished": "Finished.",
 }
 
@@ -70,9 +70,7 @@ def read_status(address: str) -> RunStatus:
     all_shards = range(run.manifest.shards)
     # First, so that a shard which is committed meanwhile is not missed.
     saved = SavedCompletions(folder, run.manifest.id).counts(all_shards)
-    found = bounded_map(folder.read_stats, [shard for shard in folder.part_numbers() if shard in all_shards])
-    committed = {stats.shard: stats.completions for stats in found if stats}
-    finishes = FinishCounts(run, committed)
+    committed, finishes = _count_parts(run)
     if run.summary is not None and len(committed) == len(all_shards):
         state = "finished"
     elif driver:
@@ -92,3 +90,16 @@ def read_status(address: str) -> RunStatus:
         errors=dict(finishes.errors.most_common()),
         examples=dict(finishes.examples),
     )
+
+
+def _count_parts(run: Run) -> tuple[dict[int, int], FinishCounts]:
+    """The completions of each committed shard, and how they ended. Checksums are read only if a part cannot be."""
+    folder = run.folder
+    shards = [shard for shard in folder.part_numbers() if shard < run.manifest.shards]
+    committed = list(filter(None, bounded_map(folder.read_stats, shards)))
+    try:
+        finishes = FinishCounts(run, [stats.shard for stats in committed])
+    except UsageError:
+        committed = list(filter(folder.part_is_intact, committed))
+        finishes = FinishCounts(run, [stats.shard for stats in committed])
+    return {stats.shard: stats.completions for stats in committed}, finishes

@@ -2,6 +2,8 @@ import json
 import os
 import socket
 
+import pytest
+
 from pipeline import cli
 from pipeline.data.store.claim import Claim
 from pipeline.data.store.folder import RunFolder
@@ -33,7 +35,15 @@ def test_a_finished_run_has_its_errors_and_its_empty_and_cut_answers_counted(job
     assert found == {"state": "finished", "driver": None} | sizes | flaws
     assert "Completions: 8 of 8 (100%)" in text
     assert "prompt_too_long: 2, such as id '\\x1b[2J'" in text
-    (run.folder / "data/part-00000001.parquet").unlink()
+
+
+@pytest.mark.parametrize("kept", [None, 0, 200], ids=["missing", "empty", "cut short"])
+def test_a_part_that_cannot_be_read_makes_a_damaged_run_and_the_others_are_counted(jobs, capsys, kept):
+    run = jobs.run(questions(3), "output.shard_rows=1", "sampling.ignore_eos=true")
+    part = run.folder / "data/part-00000001.parquet"
+    part.unlink() if kept is None else os.truncate(part, kept)
+    found = status(capsys, run.folder, "--json")
+    assert (found["state"], found["committed"], found["cut_short"]) == ("damaged", 2, 2)
     assert status(capsys, run.folder).startswith("Damaged")
 
 
