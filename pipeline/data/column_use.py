@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from pipeline.data.chat_columns import CHAT_COLUMNS, is_empty
 from pipeline.data.openai_request import body_of, forbids_calls
 from pipeline.data.reading import Reading
-from pipeline.data.row import nan_as_null, normalize_name
+from pipeline.data.row import nan_as_null, normalize_name, siblings
 from pipeline.data.sample import Sample
 from pipeline.data.template import compile_template
 
@@ -30,9 +30,9 @@ class ColumnUse:
         named = [*reading.prompt_columns, reading.input_column, reading.id_column]
         if reading.template is not None:
             named += compile_template(reading.template).columns
-        if not reading.chat_columns:
-            named += CHAT_COLUMNS
-        self._watched = set(_PROMPT_PARTS) - {normalize_name(name.partition(".")[0]) for name in named if name}
+        self._watched_fields = set(_PROMPT_PARTS) - set(() if reading.chat_columns else CHAT_COLUMNS)
+        self._watched = self._watched_fields - {normalize_name(name.partition(".")[0]) for name in named if name}
+        self._nested_prompt = next((name for name in reading.prompt_columns if "." in name), None)
         self._used: Counter[str] = Counter()  # rows, by column
         self._unused: Counter[str] = Counter()
         self._are_requests = reading.rows == "openai"
@@ -44,12 +44,14 @@ class ColumnUse:
         if self._are_requests:
             self._forbidding += "tools" in sample.template_args and forbids_calls(body_of(row))
             return
-        for column, value in row.items():
-            name = normalize_name(column)
-            if name == "tool_choice" and value == "auto":  # what a model does anyway
-                continue
-            if name in self._watched and not is_empty(nan_as_null(value)):
-                (self._used if name in sample.chat_columns else self._unused)[column] += 1
+        used = set(sample.chat_columns)
+        if self._nested_prompt:
+            parent = self._nested_prompt.rpartition(".")[0]
+            for name, field in _filled(siblings(row, self._nested_prompt), self._watched_fields):
+                (self._used if name in used else self._unused)[f"{parent}.{field}"] += 1
+                used.discard(name)  # it hides the column of that name
+        for name, column in _filled(row, self._watched):
+            (self._used if name in used else self._unused)[column] += 1
 
     def report(self) -> None:
         if self._used:
@@ -66,6 +68,15 @@ class ColumnUse:
                 "tools and may call one. To prevent that, remove them from those requests.",
                 f"{self._forbidding:,}",
             )
+
+
+def _filled(row: Mapping[str, Any], watched: Container[str]) -> Iterator[tuple[str, str]]:
+    """The watched columns that hold something: each one's usual name, and its own."""
+    for column, value in row.items():
+        name = normalize_name(column)
+        is_default = name == "tool_choice" and value == "auto"  # what a model does anyway
+        if name in watched and not is_default and not is_empty(nan_as_null(value)):
+            yield name, column
 
 
 def _listed(rows: Counter[str]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from pipeline.data import messages_v1, openai_request
 from pipeline.data.chat_columns import given_chat_columns, history_of, system_of, template_args_of
 from pipeline.data.messages import for_template, read_messages
-from pipeline.data.row import JSON, as_json, cell, nan_as_null, normalize_name, parse_if_json
+from pipeline.data.row import JSON, as_json, cell, nan_as_null, normalize_name, parse_if_json, siblings
 from pipeline.data.sample import Message, Sample
 from pipeline.data.seeds import own_seed
 from pipeline.data.template import compile_template
@@ -151,7 +151,7 @@ class Reading:
         value = parse_if_json(value) if name in _LIST_COLUMNS else value
         if isinstance(value, list) or name in _LIST_COLUMNS:
             turns = self._turns_of_list(column, value, typed)
-            return self._with_chat_columns(turns, row, fields, sharegpt=name == "conversations")
+            return self._with_chat_columns(turns, row, fields, sharegpt=name.rpartition(".")[2] == "conversations")
         turn = self._user_turn(value)
         if self.input_column and (more := cell(row, self.input_column)) is not None and str(more).strip():
             turn[0]["content"] += "\n\n" + self._user_turn(more)[0]["content"]
@@ -171,6 +171,7 @@ class Reading:
         if not (self.chat and self.chat_columns and self.rules.whole_chats):
             return turns
         given = given_chat_columns(row, typed=self.rows == "typed")
+        given |= given_chat_columns(siblings(row, self.prompt_columns[0]), typed=self.rows == "typed")
         if not alpaca:  # a chat holds its own history
             given.pop("history", None)
         if history := history_of(given):
@@ -235,6 +236,8 @@ def _without_nan(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _are_token_ids(column: str, value: Any) -> bool:
-    """Under `turns`, numbers are what the user says."""
-    items = parse_if_json(value) if column in _TOKEN_COLUMNS else value
-    return column != "turns" and isinstance(items, list) and bool(items) and all(type(item) is int for item in items)
+    """Under `turns`, numbers are what the user says. pandas pads ids with NaN, and so makes floats of them."""
+    items = parse_if_json(value) if column.rpartition(".")[2] in _TOKEN_COLUMNS else value
+    if column == "turns" or not isinstance(items, list):
+        return False
+    return bool(items) and all(isinstance(item, int | float) and not isinstance(item, bool) for item in items)

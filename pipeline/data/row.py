@@ -111,3 +111,12 @@ def cell(row: Mapping[str, Any], name: str) -> Any:
     outer, dot, rest = name.partition(".")
     inner = map_as_dict(parse_if_json(cell(row, outer))) if dot else None
     return cell(inner, rest) if isinstance(inner, dict) else None
+
+
+def siblings(row: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The other fields of the object that holds a nested one such as `input.messages`. A column has none."""
+    outer, dot, own = name.rpartition(".")
+    parent = map_as_dict(parse_if_json(cell(row, outer))) if dot and not find_column(name, row) else None
+    if not isinstance(parent, dict):
+        return {}
+    return {field: value for field, value in parent.items() if normalize_name(field) != normalize_name(own)}

@@ -14,6 +14,7 @@ from pipeline.data.store.reader import Run
 def lines(run: Run, failed: Counter[str]) -> Iterator[dict[str, Any]]:
     """A chat's finish reason is `length` if any of its answers was cut short."""
     reading = Reading(**run.manifest.reading)
+    job_tools = run.manifest.model.get("template_args", {}).get("tools") if reading.rules.whole_chats else None
     for answers in answers_of(run, failed):
         sample = reading.sample(answers.row, answers.input)
         for child, turns in enumerate(answers.children):
@@ -29,13 +30,13 @@ def lines(run: Run, failed: Counter[str]) -> Iterator[dict[str, Any]]:
                 "id": answers.id,
                 "child": child,
                 "messages": messages,
-                **_template_fields(sample.template_args),
+                **_template_fields({"tools": job_tools if sample.turns else None} | sample.template_args),
                 "finish_reason": "length" if cut else "stop",
             }
 
 
 def _template_fields(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A row's `tools` and `chat_template_kwargs`, each if it has any."""
+    """A chat's `tools` and `chat_template_kwargs`, each if it has any."""
     others = {name: value for name, value in arguments.items() if name != "tools"}
     fields = {"tools": arguments.get("tools"), "chat_template_kwargs": others}
     return {name: value for name, value in fields.items() if value}

@@ -23,6 +23,18 @@ def test_alpacas_system_and_history_are_part_of_the_chat(read):
     assert [sample.turns for sample in read(sheet, "rows.csv").samples] == [[chat], [[user("e")]]]
 
 
+@pytest.mark.parametrize(
+    ("format", "column"), [("openai", "messages"), ("openai's functions", "messages"), ("sharegpt", "conversations")]
+)
+def test_the_fields_beside_a_nested_chat_count_as_its_columns_do(read, format, column):
+    """OpenAI's preference files keep the messages and the tools under `input`."""
+    (flat,) = read([ROWS[format]]).samples
+    rows = [{"input": ROWS[format]}, {"input": json.dumps(ROWS[format]), "chat_template_kwargs": {"mood": 1}}]
+    nested, as_text = read(rows, prompt=f"input.{column}").samples
+    assert nested.turns == as_text.turns == flat.turns
+    assert (nested.template_args, as_text.template_args) == ({"tools": TOOLS}, {"tools": TOOLS, "mood": 1})
+
+
 def test_a_key_makes_the_columns_data(read):
     rows = [{"messages": [user("a")], "system": "s", "tools": "a hammer", "chat_template_kwargs": {"a": 1}}]
     assert "`tools` must be a list of objects" in read(rows).samples[0].error
@@ -50,6 +62,8 @@ def test_nan_is_missing(read, tmp_path):
 
 def test_token_ids_are_not_taken_for_turns(read):
     assert read([{"input_ids": [1, 4093, 198]}], prompt="input_ids").prompts == ["unsupported"]
+    assert read([{"tokens": [1.0, 4093.0, NAN]}], prompt="tokens").prompts == ["unsupported"]
+    assert read([{"x": {"input_ids": "[1, 4093]"}}], prompt="x.input_ids").prompts == ["unsupported"]
     assert read([{"prompt": [1, 2]}], chat=False).prompts == ["unsupported"]
     assert read('input_ids\n"[1, 4093]"\n', "rows.csv", prompt="input_ids").prompts == ["unsupported"]
 
@@ -82,6 +96,13 @@ def test_a_job_gives_every_turn_the_rows_tools_and_variables_and_exports_them(ti
     jobs.run(rows, *without, folder=run.folder, expect=2)
 
 
+def test_an_export_keeps_the_tools_that_the_job_gave_to_rows_without_their_own(jobs):
+    rows = [{"prompt": "a"}, {"messages": [user("a")], "tools": [{"name": "own"}]}]
+    run = jobs.run(rows, f"model.template_args={json.dumps({'tools': TOOLS})}", "output.export=messages")
+    lines = map(json.loads, (run.folder / "exports/messages.jsonl").read_text().splitlines())
+    assert [line["tools"] for line in lines] == [TOOLS, [{"name": "own"}]]
+
+
 @pytest.mark.parametrize(
     ("row", "words", "named"),
     [
@@ -92,6 +113,9 @@ def test_a_job_gives_every_turn_the_rows_tools_and_variables_and_exports_them(ti
         ({"messages": [SYSTEM, user("a")], "system": "another"}, [], "`system` (rows: 2)"),
         ({"messages": [user("a")], "chat_template_kwargs": {"mood": 1}}, [], "the rows' 'mood', which"),
         (ROWS["sharegpt"], [], "the rows' 'tools', 'tool_calls', 'reasoning', which"),
+        ({"q": {"text": "a", "context": "c"}}, ["dataset.prompt=q.text"], "`q.context` (rows: 2)"),
+        ({"q": {"chat": [user("a")], "system": "s"}, "system": "t"}, ["dataset.prompt=q.chat"], "`system` (rows: 2)"),
+        ({"q": {"instruction": "a"}}, ["dataset.prompt=q.instruction"], None),
         ({"question": "a", "context": "c"}, ["dataset.template={{ context }} {{ question }}"], None),
         ({"messages": [user("a")], "system": "s"}, ["dataset.chat_columns=false"], None),
         ({"prompt": "a", "system": NAN, "tools": "[]", "context": ""}, [], None),

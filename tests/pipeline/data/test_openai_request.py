@@ -44,6 +44,13 @@ def test_a_completion_request_is_a_raw_prompt_with_that_endpoints_default_length
     assert (sample.text, sample.sampling, sample.protocol) == ("a ", {"logprobs": 0}, {"max_tokens": 16})
 
 
+@pytest.mark.parametrize("variables", [{"enable_thinking": False}, '{"enable_thinking": false}'])
+def test_a_requests_variables_and_a_messages_name_reach_the_template(variables):
+    messages = [user("a") | {"name": "ann"}]
+    sample = chat(chat_template_kwargs=variables, messages=messages)
+    assert (sample.error, sample.turns, sample.template_args) == (None, [messages], {"enable_thinking": False})
+
+
 def test_a_chat_is_answered_as_it_stands():
     messages = [{"role": "developer", "content": "s"}, user("a"), assistant("b")]
     assert chat(messages=messages).turns == [[{"role": "system", "content": "s"}, *messages[1:]]]
