@@ -38,12 +38,14 @@ def test_an_embedded_ray_keeps_its_files_in_a_tmpdir_that_is_too_long_for_a_sock
     assert list(long_tmpdir.glob("ray/session_2*/logs/raylet.out"))
 
 
-def test_a_cluster_of_other_versions_is_refused_with_both(cluster):
+@pytest.mark.parametrize("other", ["Ray", "Python"])
+def test_a_cluster_of_other_versions_is_refused_with_both(cluster, other):
     import ray
 
+    ours = ("2.1.0", sys.version.split()[0]) if other == "Ray" else (ray.__version__, "3.9.1")
     script = f"""
 import ray._private.utils, pipeline.cluster.ray.session as session, pipeline.command as command
-ray._private.utils.compute_version_info = lambda: ("2.1.0", "3.9.1")
+ray._private.utils.compute_version_info = lambda: {ours!r}
 config = session.RayConfig(address={ray.get_runtime_context().gcs_address!r})
 command.leave(command.guarded(session.ray_session(config).__enter__))
 """
@@ -51,7 +53,7 @@ command.leave(command.guarded(session.ray_session(config).__enter__))
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=False)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
     assert f"Ray: {ray.__version__} Python: {sys.version.split()[0]}" in done.stderr
-    assert "Ray: 2.1.0 Python: 3.9.1" in done.stderr
+    assert f"Ray: {ours[0]} Python: {ours[1]}" in done.stderr
 
 
 def test_a_gpu_that_ray_offers_and_torch_cannot_use_is_an_error(jobs, cluster, capsys):

@@ -1,7 +1,10 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from pipeline.cluster.executor_config import RayConfig
-from pipeline.cluster.ray.session import ray_session
+from pipeline.cluster.ray.session import _short_path_to_rays_folder, ray_session
 from pipeline.errors import JobError
 
 
@@ -16,3 +19,13 @@ def test_a_ray_that_has_renamed_what_we_patch_is_not_started_and_is_left_as_it_w
         pass
     assert not starts
     assert Node.start_api_server is original
+
+
+@pytest.mark.parametrize("name", ["x" * 40, "é" * 100])
+def test_a_long_ray_tmpdir_is_reached_through_a_short_link_that_is_then_removed(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / name))
+    with _short_path_to_rays_folder() as short:
+        assert len(os.fsencode(short)) <= 39
+        Path(short, "log").touch()
+    assert (tmp_path / name / "ray/log").exists()
+    assert not Path(short).parent.exists()
