@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -240,4 +241,8 @@ def _are_token_ids(column: str, value: Any) -> bool:
     items = parse_if_json(value) if column.rpartition(".")[2] in _TOKEN_COLUMNS else value
     if column == "turns" or not isinstance(items, list):
         return False
-    return bool(items) and all(isinstance(item, int | float) and not isinstance(item, bool) for item in items)
+    return bool(items) and all(map(_may_be_token_id, items))
+
+
+def _may_be_token_id(item: Any) -> bool:
+    return (item.is_integer() or math.isnan(item)) if isinstance(item, float) else type(item) is int
