@@ -26,7 +26,7 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}
     implements: ClassVar[tuple[str, ...]] = ()  # of the options that `architecture.py` otherwise refuses
     activation_field = "hidden_act"
-    layer_types = (SLIDING, FULL)  # what the field of that name may list
+    layer_types: ClassVar[tuple[str, ...]] = (SLIDING, FULL)  # what the field of that name may list
     has_head_norms = False  # an RMSNorm on each query and key head
 
     def __init__(self, config: Mapping[str, Any], max_context: int | None, tensors: Collection[str] = ()) -> None:

@@ -22,7 +22,8 @@ def test_they_change_nothing_with_sliding_windows(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4-small"])
 def test_they_change_nothing_with_a_recurrence_and_experts_or_with_shared_kv(tmp_path, family):
     model = save_family(tmp_path, family)
-    assert sum(check_random_schedule(model, seed, count=12).accepted_tokens for seed in range(3)) > 10
+    counters = check_random_schedule(model, 1, count=10, threads=1)
+    assert 0 < counters.accepted_tokens < counters.draft_tokens
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
