@@ -2,7 +2,8 @@
 
 TRITON_INTERPRET would hold for the whole process, and keep other tests from compiling. So the language is switched
 to the interpreter only during a launch. Its dot is replaced by the tensor cores' arithmetic, and its truncation to
-bfloat16 by rounding. Every load and store is checked for bounds.
+bfloat16 by rounding. Every load and store is checked for bounds. Launches and copies wait in the queue of a
+`FakeCuda`, through which the real code of `Gpu` waits and captures.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from reprise_kernels.gpu.device import Chip, Gpu
 from tests.support import tensor_core
+from tests.support.fake_cuda import FakeCuda
 
 Handle = interpreter.TensorHandle
 
@@ -152,6 +154,9 @@ def _interpreting():
                 setattr(owner, name, original)
 
 
+_signature = functools.cache(inspect.signature)
+
+
 def _argument(parameter, value):
     if parameter.is_constexpr:
         return value
@@ -168,7 +173,8 @@ class InterpretedGpu(Gpu):
     def __init__(self, *, graphs=True, processors=1, architecture=90, memory=2**30 + 2**26):
         chip = Chip("Triton's interpreter", architecture, processors, 166_912)
         super().__init__(chip, torch.device("cpu"), graphs=graphs)
-        self._memory, self._recording = memory, None
+        self.cuda, self._memory = FakeCuda(), memory
+        self._warm_up = types.SimpleNamespace(running=False, done=set())  # shared with copies of this GPU
 
     def rated_bandwidth(self):
         return 1e9
@@ -180,25 +186,26 @@ class InterpretedGpu(Gpu):
         """Fresh memory holds the worst that it could."""
         if np.prod(shape) * dtype.itemsize > self._memory:
             raise torch.OutOfMemoryError
-        return torch.full(shape, torch.nan if dtype.is_floating_point else 2**30, dtype=dtype)
+        return self.cuda.on_device(torch.full(shape, torch.nan if dtype.is_floating_point else 2**30, dtype=dtype))
 
     def pinned(self, shape):
         return torch.zeros(shape, dtype=torch.int32)
 
-    def wait(self):
-        pass
-
-    def mark(self):
-        return self.wait
-
     def launch(self, kernel, grid, *args, num_warps, num_stages=None, **constants):
-        named = inspect.signature(kernel.fn).bind(*args, **constants).arguments
+        named = _signature(kernel.fn).bind(*args, **constants).arguments
         (programs,) = grid
         assert programs > 0
-        if self._recording is None:
-            self._interpret(kernel, programs, named)
-        else:
-            self._recording.append((kernel, programs, named))
+        if self._warm_up.running:
+            with torch._C.DisableTorchFunctionSubclass():
+                key = (kernel.fn, *(x.data_ptr() if isinstance(x, torch.Tensor) else x for x in named.values()))
+            if self.cuda.capturing:
+                assert key in self._warm_up.done, "a capture cannot compile or load a kernel"
+            elif key in self._warm_up.done:
+                return
+            else:
+                self._warm_up.done.add(key)
+                programs = 1
+        self.cuda.enqueue(lambda: self._interpret(kernel, programs, named))
 
     def _interpret(self, kernel, programs, named):
         tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
@@ -214,13 +221,9 @@ class InterpretedGpu(Gpu):
                 function(*arguments)
 
     def capture(self, launches):
-        """Like a CUDA graph, a replay has the grids and the arguments of the recording."""
-        recorded = self._recording = []
-        launches()
-        self._recording = None
-
-        def replay():
-            for launch in recorded:
-                self._interpret(*launch)
-
-        return replay
+        """To save time, the run before a capture takes one program of each launch that no such run has had."""
+        self._warm_up.running = True
+        try:
+            return super().capture(launches)
+        finally:
+            self._warm_up.running = False

@@ -35,6 +35,7 @@ class Gpu:
     """The current CUDA device. Tests stand a subclass in for it, to interpret or only compile the kernels."""
 
     kind = "cuda"  # starts the name of the numerics
+    cuda: Any = torch.cuda  # for streams, events and graphs
 
     def __init__(self, chip: Chip, device: torch.device, *, graphs: bool = True) -> None:
         self.chip = chip
@@ -62,12 +63,12 @@ class Gpu:
         return torch.zeros(shape, dtype=torch.int32, pin_memory=True)
 
     def wait(self) -> None:
-        torch.cuda.current_stream(self.device).synchronize()
+        self.cuda.current_stream(self.device).synchronize()
 
     def mark(self) -> Callable[[], None]:
         """Return a call that waits for the work queued so far, and for none that is queued later."""
-        event = torch.cuda.Event()
-        event.record(torch.cuda.current_stream(self.device))
+        event = self.cuda.Event()
+        event.record(self.cuda.current_stream(self.device))
         return event.synchronize
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -78,8 +79,8 @@ class Gpu:
         """Record launches as a graph, and return its replay. They run once first, to be compiled and loaded."""
         launches()
         self.wait()
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        with torch.cuda.stream(torch.cuda.Stream(self.device)):
+        graph, collecting = self.cuda.CUDAGraph(), gc.isenabled()
+        with self.cuda.stream(self.cuda.Stream(self.device)):
             gc.disable()  # freeing an old graph or pinned memory makes calls that a capture forbids
             graph.capture_begin(capture_error_mode="thread_local")
             try:

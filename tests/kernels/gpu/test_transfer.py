@@ -1,5 +1,7 @@
 """Two steps in flight."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.interface import Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
+from tests.support.interpreter import InterpretedGpu
 
 SIZE = 700
 BANS = (1, 2, 3, 4, 600, 5, 6, 7)  # the second step records the graphs, and the fifth outgrows the upload
@@ -61,3 +64,46 @@ def test_an_abandoned_step_harms_no_other_and_its_overwritten_output_is_refused(
     assert [result().tokens[0] for result in results] == [2, 3]
     with pytest.raises(RuntimeError, match="output is gone"):
         abandoned()
+
+
+def test_a_submit_waits_for_nothing_and_its_result_for_that_step_alone():
+    gpu = InterpretedGpu()
+    picker = Picker(gpu)
+    picker.overlapped((1, 2))  # proves and records
+    first = picker.submit(3)
+    one_step = len(gpu.cuda.pending)
+    second = picker.submit(4)
+    assert len(gpu.cuda.pending) == 2 * one_step > 0
+    first()
+    assert len(gpu.cuda.pending) == one_step
+    second()
+    assert not gpu.cuda.pending
+
+
+def test_without_the_wait_the_tokens_are_stale():
+    gpu = InterpretedGpu()
+    gpu.mark = lambda: lambda: None
+    assert Picker(gpu).overlapped((1, 2, 3, 4)) != (1, 2, 3, 4)
+
+
+def test_with_one_pinned_upload_a_step_runs_on_the_next_ones_words():
+    picker = Picker(InterpretedGpu())
+    first, second = picker.kernels._transfer._stagings
+    second.words = first.words
+    assert picker.overlapped((4, 3, 2, 1)) == (4, 2, 1, 1)
+
+
+def test_with_one_pinned_download_an_output_is_lost_to_the_next_step():
+    picker = Picker(InterpretedGpu())
+    first, second = picker.kernels._transfer._stagings
+    second.output = first.output
+    output = picker.submit(1)()
+    assert picker.submit(9)().logprobs[0] == output.logprobs[0]
+
+
+def test_a_pass_that_waits_for_the_device_cannot_be_captured():
+    gpu = InterpretedGpu()
+    with pytest.raises(RuntimeError, match="capturing"):
+        gpu.capture(gpu.empty((1,), torch.int32).item)
+    assert gc.isenabled()
+    gpu.wait()
