@@ -14,14 +14,16 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from benchmarks.gpu import contract, engine_speed, kernels, soak, suites, tensor_cores
+from benchmarks.gpu import contract, engine_speed, kernels, rivals, soak, suites, tensor_cores
 from benchmarks.gpu.shapes import Scale
 from reprise_kernels.gpu.device import Gpu, open_gpu
+from reprise_kernels.gpu.variants import Variants
 from reprise_kernels.interface import DeviceError
 
 
@@ -40,6 +42,7 @@ STAGES = {
     "kernels": Stage(kernels.measure_kernels, 300),
     "throughput": Stage(engine_speed.measure_engine, 300),
     "transformers": Stage(engine_speed.measure_transformers, 200),
+    "variants": Stage(rivals.race_variants, 600),
 }
 
 
@@ -95,20 +98,30 @@ def check(stages: Mapping[str, Stage], open_device: Callable[[], Gpu], scale: Sc
     return failed
 
 
+def _open_flipped(names: list[str]) -> Gpu:
+    gpu = open_gpu()
+    gpu.variants = gpu.variants.flipped(*names)
+    return gpu
+
+
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.check", description=__doc__)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="by default, all")
     parser.add_argument("--out", type=Path, default=Path("outputs/gpu-check"), help="the folder for the reports")
+    parser.add_argument(
+        "--flip", nargs="+", choices=Variants._fields, default=[], help="variants to turn the other way"
+    )
     options = parser.parse_args(arguments)
+    open_device = partial(_open_flipped, options.flip)
     try:
         if not torch.cuda.is_available():
             raise DeviceError(f"torch {torch.__version__} sees no GPU. Without one, `make test` checks the kernels.")
-        gpu = open_gpu()
+        gpu = open_device()
     except DeviceError as error:
         print(error, file=sys.stderr)
         return 2
-    print(f"# {gpu.chip.name}, torch {torch.__version__}, {gpu.compiler}\n", flush=True)
-    failed = check({name: STAGES[name] for name in options.stages}, open_gpu, Scale(), options.out)
+    print(f"# {gpu.chip.name}, torch {torch.__version__}, {gpu.compiler}\n\n{gpu.variants}\n", flush=True)
+    failed = check({name: STAGES[name] for name in options.stages}, open_device, Scale(), options.out)
     print(f"FAILED: {', '.join(failed)}" if failed else "All stages passed.")
     return 1 if failed else 0
 

@@ -112,7 +112,8 @@ class KernelBench:
         paged = cache.planes.normal_().view(layers, 2, heads.kv, sequences, -1, heads.size)
         plain = paged[..., :length, :].transpose(2, 3).contiguous()
         queries = values.view(sequences, new, -1, heads.size)[:, :, : heads.query].transpose(1, 2)
-        step = plain_step([Piece([0] * new, range(s * blocks, (s + 1) * blocks), cached) for s in range(sequences)], [])
+        pieces = [Piece([0] * new, range(s * blocks, (s + 1) * blocks), cached) for s in range(sequences)]
+        step = plain_step(pieces, range(new - 1, rows, new))  # the outputs mark a decoding step as one
         ours = [partial(kernels.attend, qkv, cache, layer, heads.size**-0.5, 0, out) for layer in range(layers)]
         attend = partial(functional.scaled_dot_product_attention, is_causal=new > 1, enable_gqa=True)
         theirs = [partial(attend, queries, *layer) for layer in plain]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from reprise_kernels.gpu.variants import Variants
+
 LLAMA_8B: dict[str, Any] = {
     "model_type": "llama",
     "vocab_size": 128_256,
@@ -82,6 +84,7 @@ class Scale(NamedTuple):
         "test_gumbel.py",
         "test_sampler.py",
         "test_transfer.py",
+        "test_variants.py",
     )
     sanitized_tests: tuple[str, ...] = (
         "test_delta_net.py",
@@ -105,6 +108,7 @@ class Scale(NamedTuple):
     batches: tuple[int, ...] = (1, 32, 256, 512)
     profiled_batches: tuple[int, ...] = (1, 512)
     soak_shares: tuple[float, ...] = (1, 0.6, 0.2)  # of the largest batch, in flight in each round
+    variants: tuple[str, ...] = Variants._fields  # those to time both ways
     prompt: int = 200
     output: int = 200
     uncached_bytes: int = 2**28  # a timed kernel cycles through this much data, so that none is found in the L2 cache

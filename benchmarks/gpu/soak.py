@@ -32,7 +32,7 @@ def _requests(vocabulary: int, scale: Scale, random: np.random.Generator) -> lis
     return requests
 
 
-def _generate(engine: Engine, requests: Iterable[Request], in_flight: int) -> Outputs:
+def generate(engine: Engine, requests: Iterable[Request], in_flight: int) -> Outputs:
     waiting, running = deque(requests), 0
     outputs: Outputs = {}
     while waiting or running:
@@ -53,13 +53,13 @@ def check_full_batches(gpu: Gpu, scale: Scale) -> list[str]:
     config = EngineConfig("cuda", max_sequences=largest, prefix_cache=False)
     engine = model.engine(gpu, config, DrafterConfig())
     requests = _requests(model.architecture.vocabulary, scale, random)
-    expected = _generate(engine, requests, largest)
+    expected = generate(engine, requests, largest)
 
     failures = []
     print("| Sequences in flight | Completions | Tokens | Completions that differ |\n|--:|--:|--:|--:|")
     rounds = [(requests, max(round(largest * share), 1)) for share in scale.soak_shares]
     for chosen, in_flight in [*rounds, (requests[:_ALONE], 1)]:
-        found = _generate(engine, [chosen[i] for i in random.permutation(len(chosen))], in_flight)
+        found = generate(engine, [chosen[i] for i in random.permutation(len(chosen))], in_flight)
         tokens = sum(len(token_ids) for token_ids, _ in found.values())
         different = sum(found[key] != expected[key] for key in found)
         print(f"| {in_flight} | {len(found)} | {tokens:,} | {different} |")

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from reprise_kernels.gpu.device import Chip, Gpu
 
@@ -30,9 +31,12 @@ class Launch(NamedTuple):
 
     @property
     def settings(self):
-        """Every argument and option by name, with a tensor as its dtype."""
+        """Every argument and option by name, with a tensor as its dtype and a descriptor as its block's shape."""
         named = dict(zip(inspect.signature(self.kernel.fn).parameters, self.args, strict=False)) | self.options
-        return {name: getattr(value, "dtype", value) for name, value in named.items()}
+        return {
+            name: value.block_shape if isinstance(value, TensorDescriptor) else getattr(value, "dtype", value)
+            for name, value in named.items()
+        }
 
 
 class Compiled(NamedTuple):
@@ -40,6 +44,7 @@ class Compiled(NamedTuple):
     shared_bytes: int
     registers: int
     spilled_bytes: int
+    cubin: bytes
 
     @property
     def tensor_instructions(self):
@@ -81,4 +86,4 @@ class NotingGpu(Gpu):
             command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
             usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        return Compiled(binary.asm["ptx"], binary.metadata.shared, registers, stack)
+        return Compiled(binary.asm["ptx"], binary.metadata.shared, registers, stack, binary.asm["cubin"])

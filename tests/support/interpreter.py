@@ -18,6 +18,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from reprise_kernels.gpu.device import Chip, Gpu
 from tests.support import tensor_core
@@ -157,6 +158,12 @@ def _interpreting():
 _signature = functools.cache(inspect.signature)
 
 
+def _memory_of(value):
+    """The tensor that an argument points into, if any."""
+    value = value.base if isinstance(value, TensorDescriptor) else value
+    return value if isinstance(value, torch.Tensor) else None
+
+
 def _argument(parameter, value):
     if parameter.is_constexpr:
         return value
@@ -197,7 +204,7 @@ class InterpretedGpu(Gpu):
         assert programs > 0
         if self._warm_up.running:
             with torch._C.DisableTorchFunctionSubclass():
-                key = (kernel.fn, *(x.data_ptr() if isinstance(x, torch.Tensor) else x for x in named.values()))
+                key = (kernel.fn, *(x if _memory_of(x) is None else _memory_of(x).data_ptr() for x in named.values()))
             if self.cuda.capturing:
                 assert key in self._warm_up.done, "a capture cannot compile or load a kernel"
             elif key in self._warm_up.done:
@@ -208,7 +215,7 @@ class InterpretedGpu(Gpu):
         self.cuda.enqueue(lambda: self._interpret(kernel, programs, named))
 
     def _interpret(self, kernel, programs, named):
-        tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
+        tensors = [x for x in map(_memory_of, named.values()) if x is not None]
         ends = [x.data_ptr() + (1 + np.dot(np.subtract(x.shape, 1), x.stride())) * x.itemsize for x in tensors]
         _builder.bounds = np.array([(x.data_ptr(), end) for x, end in zip(tensors, ends, strict=True)], np.uint64)
         _builder.rule = tensor_core.HOPPER if self.chip.architecture >= 90 else tensor_core.AMPERE

@@ -10,6 +10,7 @@ or many write theirs out for `merge_kernel`, the arithmetic is the same. A sink'
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -24,6 +25,7 @@ from reprise_kernels.gpu.transfer import Division
 from reprise_kernels.interface import Heads, Limits
 
 PARTIALS = 4096  # rows of scratch for the sums of single segments
+SHORT_LANES = 16  # the fewest rows of a tensor core's instruction
 _SEGMENT, _BLOCK_SIZE = tl.constexpr(SEGMENT), tl.constexpr(BLOCK_SIZE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _EMPTY = tl.constexpr(-1e30)  # the maximum of no scores: finite, so that the difference of two is 0 and not NaN
@@ -50,6 +52,20 @@ def _normalise(row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, sink: tl.
     return acc * tl.div_rn(tl.full(row_sum.shape, 1.0, tl.float32), row_sum)[:, None]
 
 
+@triton.jit
+def _sum_by_pairs(x: tl.tensor, LANES: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """Each lane's sum in one tree under any layout: neighbours first, and then half onto half.
+
+    The tree of `tl.sum` follows the layout, which differs between tiles. This one adds first what a thread holds.
+    """
+    tl.static_assert(KEYS <= 64)
+    x = tl.sum(tl.reshape(x, (LANES, KEYS // 2, 2)), axis=2)
+    for _ in tl.static_range(5):
+        if x.shape[1] > 1:
+            x = tl.sum(tl.reshape(x, (LANES, 2, x.shape[1] // 2)), axis=1)
+    return tl.reshape(x, (LANES,))
+
+
 @triton.jit(do_not_specialize=["window"])  # so that all layers run the code which start-up has proven
 def attend_kernel(
     step: tl.tensor,
@@ -72,6 +88,7 @@ def attend_kernel(
     SPAN: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
+    BY_PAIRS: tl.constexpr,
 ) -> None:
     """A program takes a task and a KV head at a time. Its lanes are the task's rows times the head's queries.
 
@@ -126,7 +143,7 @@ def attend_kernel(
                 row_max, row_sum, acc = _empty(LANES, SPAN)
             highest = tl.maximum(row_max, tl.max(scores, axis=1))
             weights, rescale = tl.exp2(scores - highest[:, None]), tl.exp2(row_max - highest)
-            row_sum = row_sum * rescale + tl.sum(weights, axis=1)
+            row_sum = row_sum * rescale + (_sum_by_pairs(weights, LANES, KEYS) if BY_PAIRS else tl.sum(weights, axis=1))
             acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None])
             row_max = highest
         row_max, row_sum, acc = _fold(folded_max, folded_sum, folded_acc, row_max, row_sum, acc)
@@ -181,6 +198,13 @@ def merge_kernel(
         tl.store(out + offsets[:, None] + element, result, mask=live[:, None] & (element < SIZE))
 
 
+class Tiling(NamedTuple):
+    lanes: int
+    warps: int
+    resident: int  # the programs that the GPU runs at once
+    division: Division
+
+
 class Attention:
     """The tiles for one shape of heads, and the scratch memory for split tasks."""
 
@@ -189,19 +213,27 @@ class Attention:
         self._group, self._span = heads.query // heads.kv, max(power_of_two(heads.size), 16)
         # Two programs should fit on a processor, each with two states in registers and its tiles in shared memory.
         self._keys = min(max(8192 // self._span, 16), 64)
-        self._warps = 4 if self._span <= 256 else 8
+        warps = 4 if self._span <= 256 else 8
         if gpu.chip.architecture == 90 and self._span <= 128:
             lanes = 64
         else:
             lanes = min(max(4096 // self._span, 16), 32 if gpu.chip.tall_instructions else 64)
-        self._lanes = max(lanes, power_of_two(self._group))
-        self._resident = 2 * gpu.chip.processors
         partials = min(PARTIALS, limits.tokens * -(-limits.context // SEGMENT))
-        self.division = Division(self._lanes // self._group, max(self._resident // heads.kv, 1), partials)
+
+        def tiling(lanes: int, warps: int, per_processor: int) -> Tiling:
+            resident = per_processor * gpu.chip.processors
+            division = Division(lanes // self._group, max(resident // heads.kv, 1), partials)
+            return Tiling(lanes, warps, resident, division)
+
+        # Either is right for any step. The start-up proof, which compares them, needs two rows of partial sums.
+        self.tall = self.short = tiling(max(lanes, power_of_two(self._group)), warps, 2)
+        if gpu.variants.short_attention and self._group <= SHORT_LANES < lanes and partials > 1:
+            three_fit = gpu.chip.shared_bytes >= 220_000
+            self.short = tiling(SHORT_LANES, 2, 3) if three_fit else tiling(SHORT_LANES, warps, 2)
         size = 4 * partials * heads.query * (heads.size + 2)
         with gpu.allocating("attention's partial sums", size, "Lower engine.kv_cache_gb."):
-            self._totals = gpu.empty((partials, heads.query, heads.size), torch.float32)
-            self._scales = gpu.empty((partials, heads.query, 2), torch.float32)
+            self.partial_totals = gpu.empty((partials, heads.query, heads.size), torch.float32)
+            self.partial_scales = gpu.empty((partials, heads.query, 2), torch.float32)
         # These weigh nothing. Layers with sinks and without thus run the same code, which start-up has proven.
         self._no_sinks = gpu.empty((heads.query,), torch.float32).fill_(-math.inf)
 
@@ -214,15 +246,19 @@ class Attention:
         scale: float,
         window: int,
         out: Buffer,
-        sinks: Tensor | None = None,
+        sinks: Tensor | None,
+        tiling: Tiling,
+        *,
+        merging: bool = True,
     ) -> None:
-        heads, scratch = self.heads, (self._totals, self._scales)
+        """The step must be planned for the tiling's division. Without `merging`, it must have no split task."""
+        heads, scratch = self.heads, (self.partial_totals, self.partial_scales)
         sinks = self._no_sinks if sinks is None else sinks
         plane_stride, slot_stride = plane_strides(pages.values)
-        whole_tasks = min(rows, self._sequences + rows // self.division.task_rows)
+        whole_tasks = min(rows, self._sequences + rows // tiling.division.task_rows)
         self._gpu.launch(
             attend_kernel,
-            (max(whole_tasks * heads.kv, self._resident),),
+            (max(whole_tasks * heads.kv, tiling.resident),),
             *(step, qkv.values, *pages.values, sinks, out.values, *scratch),
             *(scale * math.log2(math.e), min(window or NEVER, NEVER), plane_stride),
             SLOT_STRIDE=slot_stride,
@@ -232,15 +268,18 @@ class Attention:
             GROUP=self._group,
             SIZE=heads.size,
             SPAN=self._span,
-            LANES=self._lanes,
+            LANES=tiling.lanes,
             KEYS=self._keys,
-            num_warps=self._warps,
+            BY_PAIRS=self._gpu.variants.short_attention,
+            num_warps=tiling.warps,
             num_stages=5,  # the table's entries load two visits ahead of the keys, and those two ahead of their use
         )
+        if not merging:
+            return
         lanes = max(512 // self._span, 1)
         self._gpu.launch(
             merge_kernel,
-            (min(-(-rows * heads.query // lanes), 2 * self._resident),),
+            (min(-(-rows * heads.query // lanes), 2 * self.tall.resident),),
             *(step, *scratch, sinks, out.values),
             OUT_STRIDE=out.stride,
             QUERY=heads.query,

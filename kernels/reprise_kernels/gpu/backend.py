@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from reprise_kernels.gpu import delta_net, invariance, kv, matmul, rowwise, sampler, storage
-from reprise_kernels.gpu.attention import Attention
+from reprise_kernels.gpu.attention import Attention, Tiling
 from reprise_kernels.gpu.device import GIB, Gpu
 from reprise_kernels.gpu.experts import Experts, Workspace, mix_experts, new_workspace, pack_experts
 from reprise_kernels.gpu.storage import Buffer, Cache, Matrix
@@ -36,6 +36,7 @@ from reprise_kernels.walks import NO_WALKS, plan_walks
 
 VERSION = 1  # of the numerics: raise it with any change that can move a bit
 SMALLEST_BUCKET = 16
+DECODED_ROWS = 4  # the most rows for each sequence of a step that counts as decoding
 
 Forward = Callable[[], None]
 Bucket = tuple[int, int]  # the tokens and outputs that a step's grids have room for
@@ -52,6 +53,12 @@ def buckets(limits: Limits) -> list[Bucket]:
     return sorted({(_bucket(tokens, limits.tokens), _bucket(outputs, limits.outputs)) for tokens, outputs in pairs})
 
 
+def _decodes(bucket: Bucket, limits: Limits) -> bool:
+    """Whether its steps are likely to have few rows for each sequence. A wrong guess costs only time."""
+    tokens, outputs = bucket
+    return 2 * outputs > tokens and tokens <= max(DECODED_ROWS * limits.sequences, SMALLEST_BUCKET)
+
+
 class GpuKernels:
     """Implements `Kernels`."""
 
@@ -60,19 +67,20 @@ class GpuKernels:
     def __init__(self, gpu: Gpu, dtype: Dtype, limits: Limits) -> None:
         self.gpu, self.limits = gpu, limits
         self.name = f"Triton {triton.__version__}, {gpu.chip.name}, {dtype}, graphs {'on' if gpu.graphs else 'off'}"
-        self.numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-{gpu.compiler}"
+        self.numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-{gpu.compiler}{gpu.variants.numerics}"
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._transfer = Transfer(gpu, limits)
+        self._matmul_scratch = matmul.new_scratch(gpu)
         self._delta_scratch: dict[DeltaHeads, delta_net.Scratch] = {}
         self._groups: tuple[KVGroup, ...] = ()  # of the newest cache
-        self._divisions = [Division(limits.tokens, 1, 0)]  # for each of them
         self._attention: dict[Heads, Attention] = {}
         self._proven_products: set[Hashable] = set()
         self._workspaces: dict[Mixture, Workspace] = {}
         self._counts: tuple[int, int] = (0, 0)
         self._bucket: Bucket = (0, 0)
+        self._merging = True  # whether attention launches its merge
         self._last_forward: Forward | None = None
-        self._graphs: dict[Forward, dict[Bucket, Forward]] = {}
+        self._graphs: dict[Forward, dict[tuple[Bucket, bool], Forward]] = {}
 
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
         return storage.pack_matrix(self.gpu, self._dtype, parts, bias)
@@ -112,7 +120,6 @@ class GpuKernels:
             for attention in self._attention.values():
                 invariance.prove_attention(self.gpu, self._dtype, attention, groups)
             self._groups = tuple(groups)
-            self._divisions = [self._attention[group.heads].division for group in groups]
             self._transfer.add_groups(len(groups))
             self._graphs.clear()
         return storage.new_cache(self.gpu, self._dtype, groups, blocks)
@@ -133,24 +140,36 @@ class GpuKernels:
         if self.gpu.graphs and forward == self._last_forward and forward not in self._graphs:
             self._record(forward)
         self._last_forward = forward
-        if transfer.upload(step, self._divisions, plan_walks(step) if self._delta_scratch else NO_WALKS):
-            self._graphs.clear()
         bucket = _bucket(tokens, limits.tokens), _bucket(outputs, limits.outputs)
+        divisions = [self._tiling(group.heads, bucket).division for group in self._groups]
+        walks = plan_walks(step) if self._delta_scratch else NO_WALKS
+        if transfer.upload(step, divisions or [Division(limits.tokens, 1, 0)], walks):
+            self._graphs.clear()
+        merging = transfer.has_merges or not self._may_skip_merges(bucket)
         if forward in self._graphs:
-            self._graphs[forward][bucket]()
+            self._graphs[forward][bucket, merging]()
         else:
-            self._launch(forward, bucket)
+            self._launch(forward, bucket, merging)
         return transfer.download(outputs)
 
-    def _launch(self, forward: Forward, bucket: Bucket) -> None:
-        self._bucket = bucket
+    def _tiling(self, heads: Heads, bucket: Bucket) -> Tiling:
+        attention = self._attention[heads]
+        return attention.short if _decodes(bucket, self.limits) else attention.tall
+
+    def _may_skip_merges(self, bucket: Bucket) -> bool:
+        """That takes a second graph, which is worth it only for short steps."""
+        return self.gpu.variants.skip_merges and bool(self._groups) and _decodes(bucket, self.limits)
+
+    def _launch(self, forward: Forward, bucket: Bucket, merging: bool = True) -> None:
+        self._bucket, self._merging = bucket, merging
         forward()
 
     def _record(self, forward: Forward) -> None:
         """Record every bucket at once, so that no later step pauses to compile and misleads the scheduler's timing."""
         self._transfer.clear()
-        captures = {bucket: partial(self._launch, forward, bucket) for bucket in buckets(self.limits)}
-        self._graphs[forward] = {bucket: self.gpu.capture(launches) for bucket, launches in captures.items()}
+        keys = [(bucket, True) for bucket in buckets(self.limits)]
+        keys += [(bucket, False) for bucket in buckets(self.limits) if self._may_skip_merges(bucket)]
+        self._graphs[forward] = {key: self.gpu.capture(partial(self._launch, forward, *key)) for key in keys}
 
     def read(self, buffer: Buffer) -> Tensor:
         return buffer.values[: self._counts[buffer.rows], : buffer.width].to(torch.float32, copy=True)
@@ -190,12 +209,13 @@ class GpuKernels:
             raise ValueError(
                 f"A matrix [{matrix.outputs}, {matrix.inputs}] cannot take {x.width} columns to {out.width}."
             )
+        scratch = self._matmul_scratch
         kind = (x.values.dtype, x.width, matrix.bias is None, activation, out.values.dtype, out.width, out.rows)
         if kind not in self._proven_products:
-            invariance.prove_matmul(self.gpu, self._bucket_sizes(out.rows), x, matrix, activation, out)
+            invariance.prove_matmul(self.gpu, self._bucket_sizes(out.rows), x, matrix, activation, scratch, out)
             self._proven_products.add(kind)
         if rows := self._bucket[out.rows]:
-            matmul.multiply(self.gpu, self._transfer.count(out.rows), rows, x, matrix, activation, out)
+            matmul.multiply(self.gpu, self._transfer.count(out.rows), rows, x, matrix, activation, scratch, out)
 
     def _bucket_sizes(self, rows: Rows) -> set[int]:
         return {bucket[rows] for bucket in buckets(self.limits)} - {0}
@@ -229,8 +249,9 @@ class GpuKernels:
         pages = cache.layers[layer]
         if [group.heads for group in self._groups[pages.group : pages.group + 1]] != [pages.heads]:
             raise ValueError(f"Steps are planned for the heads of the newest cache, which are not {pages.heads}.")
-        words = self._transfer.group_words[pages.group]
-        self._attention[pages.heads](words, self._bucket[Rows.TOKENS], qkv, pages, scale, window, out, sinks)
+        words, rows = self._transfer.group_words[pages.group], self._bucket[Rows.TOKENS]
+        attention, tiling = self._attention[pages.heads], self._tiling(pages.heads, self._bucket)
+        attention(words, rows, qkv, pages, scale, window, out, sinks, tiling, merging=self._merging)
 
     def apply_gate(self, gate: Buffer, function: GateFunction, x: Buffer) -> None:
         if rows := self._bucket[x.rows]:

@@ -13,6 +13,7 @@ import triton
 from torch import Tensor
 from triton.backends.nvidia.compiler import get_ptxas
 
+from reprise_kernels.gpu.variants import Variants
 from reprise_kernels.interface import DeviceError
 
 OLDEST = 80  # the first architecture with bf16 tensor cores and asynchronous copies
@@ -36,6 +37,7 @@ class Gpu:
 
     kind = "cuda"  # starts the name of the numerics
     cuda: Any = torch.cuda  # for streams, events and graphs
+    variants = Variants()
 
     def __init__(self, chip: Chip, device: torch.device, *, graphs: bool = True) -> None:
         self.chip = chip

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from reprise_kernels.gpu import routing, storage
 from reprise_kernels.gpu.device import Chip, Gpu
-from reprise_kernels.gpu.matmul import Tile, place_tile, stages_for, store_tile, tile_product
+from reprise_kernels.gpu.matmul import Tile, finish_tile, place_tile, stages_for, store_tile, tile_product
 from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix, power_of_two, round_up
 from reprise_kernels.interface import Activation, ClampedGate, ExpertWeights, Limits, Mixture, Rows
 
@@ -121,9 +121,8 @@ def expert_matmul_kernel(
     live = place < size
     pair = tl.load(order + tl.load(firsts + expert) + place, mask=live, other=0)
     row, tile = (pair // PAIRS_PER_ROW).to(tl.int64), expert * (padded_outputs // WIDTH) + left
-    result = tile_product(
-        x, row, live, panels, bias, tile, depth, ACTIVATION, ALPHA, LIMIT, DEPTH, PANEL, HEIGHT, WIDTH
-    )
+    total = tile_product(x, row, live, panels, tile, depth, 0, depth // DEPTH, DEPTH, PANEL, HEIGHT, WIDTH)
+    result = finish_tile(total, bias, tile, ACTIVATION, ALPHA, LIMIT, HEIGHT, WIDTH)
     store_tile(out, pair.to(tl.int64), live, left, result, out_width, out_stride, COLUMNS)
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from reprise_kernels.gpu import experts, matmul
-from reprise_kernels.gpu.attention import Attention
+from reprise_kernels.gpu.attention import Attention, Tiling
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.plan import NEVER, SEGMENT
 from reprise_kernels.gpu.storage import BLOCK_SIZE, Buffer, Matrix, new_buffer, new_cache
-from reprise_kernels.gpu.transfer import Division, Transfer
+from reprise_kernels.gpu.transfer import Transfer
 from reprise_kernels.interface import Activation, DeviceError, KVGroup, Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
 
@@ -35,10 +35,16 @@ def _require_equal(gpu: Gpu, first: Tensor, second: Tensor, variants: str) -> No
 
 
 def prove_matmul(
-    gpu: Gpu, bucket_sizes: Iterable[int], x: Buffer, matrix: Matrix, activation: Activation | None, out: Buffer
+    gpu: Gpu,
+    bucket_sizes: Iterable[int],
+    x: Buffer,
+    matrix: Matrix,
+    activation: Activation | None,
+    scratch: Tensor,
+    out: Buffer,
 ) -> None:
     """Compare each tile that the buckets choose for this product with the largest. `x` and `out` stay as they are."""
-    sizes = {matmul.choose_tile(gpu.chip, size, x, matrix): size for size in sorted(bucket_sizes)}
+    sizes = {matmul.choose_tile(gpu, size, x, matrix): size for size in sorted(bucket_sizes)}
     if len(sizes) == 1:
         return
     rows = min(max(tile.height for tile in sizes), max(sizes.values()))
@@ -48,7 +54,7 @@ def prove_matmul(
     def product(size: int) -> Tensor:
         result = out._replace(values=torch.zeros_like(out.values[: min(size, rows)]))
         count = torch.tensor([len(result.values)], dtype=torch.int32, device=gpu.device)
-        matmul.multiply(gpu, count, size, inputs, matrix, activation, result)
+        matmul.multiply(gpu, count, size, inputs, matrix, activation, scratch, result)
         return result.values
 
     *smaller, largest = sizes
@@ -92,10 +98,11 @@ def prove_experts(gpu: Gpu, bucket_sizes: Iterable[int], layer: experts.Experts)
 def prove_attention(gpu: Gpu, dtype: torch.dtype, attention: Attention, groups: Sequence[KVGroup]) -> None:
     """Compare a prefill, whose program folds its segments, with the same rows decoded in split tasks and merged.
 
+    A short tiling must give the tall one's outputs both ways, and its partial sums in all 32 bits.
     `groups` are those of the job's cache, whose strides are compiled into the kernel.
     """
-    heads, division = attention.heads, attention.division
-    rows = min(max(gpu.chip.processors // 2, 2), division.partials // 2)  # each has two segments
+    heads, tall, short = attention.heads, attention.tall, attention.short
+    rows = min(max(gpu.chip.processors // 2, 2), tall.division.partials // 2)  # each has two segments
     if not rows:
         return
     context = SEGMENT + rows
@@ -107,14 +114,21 @@ def prove_attention(gpu: Gpu, dtype: torch.dtype, attention: Attention, groups: 
     _randomise(pages.values)
     _randomise(qkv.values)
 
-    def attend(pieces: list[Piece], division: Division) -> Tensor:
+    def attend(pieces: list[Piece], tiling: Tiling, **division: int) -> Tensor:
         out = new_buffer(gpu, dtype, limits, Rows.TOKENS, heads.query * heads.size)
-        transfer.upload(plain_step(pieces, []), [division])
-        attention(transfer.words, rows, qkv, pages, heads.size**-0.5, 0, out)
+        transfer.upload(plain_step(pieces, []), [tiling.division._replace(**division)])
+        attention(transfer.words, rows, qkv, pages, heads.size**-0.5, 0, out, None, tiling)
         gpu.wait()
         return out.values
 
-    never_split, always_split = division._replace(partials=0), division._replace(lanes=NEVER)
-    prefilled = attend([Piece([0] * rows, blocks, SEGMENT)], never_split)
-    decoded = attend([Piece([0], blocks, SEGMENT + row) for row in range(rows)], always_split)
-    _require_equal(gpu, prefilled, decoded, "attention's prefill and its decoding")
+    def partial_sums() -> Tensor:
+        return torch.cat([attention.partial_totals[: 2 * rows], attention.partial_scales[: 2 * rows]], 2)
+
+    prefill, decoding = [Piece([0] * rows, blocks, SEGMENT)], [Piece([0], blocks, SEGMENT + row) for row in range(rows)]
+    expected = attend(prefill, tall, partials=0)  # never split
+    _require_equal(gpu, attend(decoding, tall, lanes=NEVER), expected, "attention's prefill and its decoding")
+    if short != tall:
+        expected_sums, tilings = partial_sums(), f"attention's tiles of {short.lanes} and {tall.lanes} lanes"
+        _require_equal(gpu, attend(prefill, short, partials=0), expected, tilings)
+        _require_equal(gpu, attend(decoding, short, lanes=NEVER), expected, tilings)
+        _require_equal(gpu, partial_sums(), expected_sums, tilings)

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from reprise_kernels.gpu.device import Chip, Gpu
-from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix
+from reprise_kernels.gpu.storage import DEPTH, PANEL, WIDEST_TILE, Buffer, Matrix, round_up
 from reprise_kernels.interface import Activation
 
 WIDE = 12_288  # from this many outputs on, tiles of 128 outputs fill a GPU even for one row
 MOST_STAGES = 9
+BUSY = 0.7  # the share of the processors that a tile must have programs for
+MOST_PARTS = 4  # of a split k
+SHORTEST_PART = 512
+SPLIT_OUTPUTS = 16_384  # the most that a weight's parts have in all: a tile of 128 for each processor
 
 
 class Tile(NamedTuple):
@@ -23,6 +29,12 @@ class Tile(NamedTuple):
     width: int
     warps: int
     stages: int = 0
+    spread: bool = False  # each part of a split k has a program of its own
+
+
+_LARGEST = Tile(128, 256, 8)
+_FOLDING = Tile(128, 128, 8)  # the largest with registers for a part's sum and the total of the parts
+_ADDING = Tile(4, WIDEST_TILE, 4)
 
 
 @triton.jit
@@ -56,35 +68,69 @@ def tile_product(
     x_rows: tl.tensor,
     live: tl.tensor,
     panels: tl.tensor,
-    bias: tl.tensor,
     tile: tl.tensor,
     depth: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
+    first: tl.tensor,
+    stretches: tl.tensor,
     DEPTH: tl.constexpr,
     PANEL: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """These rows of x times the transpose of the matrix's `tile`-th WIDTH outputs, with the bias and the activation.
+    """These rows of x times the transpose of the matrix's `tile`-th WIDTH outputs, over some stretches of k.
 
     Each output is one float32 accumulator, which takes k in ascending order, 16 products to an instruction.
-    Nothing splits k, so HEIGHT and WIDTH only choose the program that holds the accumulator.
+    HEIGHT and WIDTH only choose the program that holds the accumulator.
     """
     column, k = tl.arange(0, WIDTH), tl.arange(0, DEPTH)
-    panels += tile.to(tl.int64) * WIDTH * depth
+    x += first * DEPTH
+    panels += tile.to(tl.int64) * WIDTH * depth + first * (PANEL * DEPTH)
     inputs = x_rows[:, None] * depth + k[None, :]
     weights = (column // PANEL * PANEL * depth + column % PANEL * DEPTH)[None, :] + k[:, None]
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for _ in range(depth // DEPTH):
+    for _ in range(stretches):
         weight = tl.load(panels + weights)
         total = tl.dot(tl.load(x + inputs, mask=live[:, None], other=0.0).to(weight.dtype), weight, total)
         x += DEPTH
         panels += PANEL * DEPTH
+    return total
 
+
+@triton.jit
+def _tma_product(
+    x: tl.tensor_descriptor,
+    top: tl.tensor,
+    panels: tl.tensor_descriptor,
+    tile: tl.tensor,
+    first: tl.tensor,
+    stretches: tl.tensor,
+    DEPTH: tl.constexpr,
+    PANEL: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """The sums of `tile_product`. Rows past the step's are loaded too, and reach only their own unstored outputs."""
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for stretch in range(first, first + stretches):
+        weight = panels.load([tile * (WIDTH // PANEL), stretch * PANEL, 0]).reshape(WIDTH, DEPTH)
+        total = tl.dot(x.load([top, stretch * DEPTH]), tl.trans(weight), total)
+    return total
+
+
+@triton.jit
+def finish_tile(
+    total: tl.tensor,
+    bias: tl.tensor,
+    tile: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Apply the bias and the activation."""
     if bias is not None:
-        total += tl.load(bias + tile * WIDTH + column)[None, :]
+        total += tl.load(bias + tile * WIDTH + tl.arange(0, WIDTH))[None, :]
     if ACTIVATION is None:
         result = total
     else:
@@ -125,35 +171,91 @@ def matmul_kernel(
     PANEL: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPREAD: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
-    """x [count, depth] times the panels' transpose."""
+    """x [count, depth] times the panels' transpose. With TMA, both are tensor descriptors.
+
+    k has PARTS equal parts. Each is summed from zero, and several are then added to zero from left to right: here,
+    or with SPREAD by `add_parts_kernel`, for which `out` takes them as [part, count, stride].
+    """
     COLUMNS: tl.constexpr = WIDTH if ACTIVATION is None else WIDTH // 2
+    PROGRAMS: tl.constexpr = PARTS if SPREAD else 1  # for each tile
+    OWN_PARTS: tl.constexpr = PARTS // PROGRAMS
     rows = tl.load(count)
     down, across = tl.cdiv(rows, HEIGHT), tl.cdiv(out_width, COLUMNS)
-    program = tl.program_id(0)
-    if program >= down * across:
+    tile, first_part = tl.program_id(0) // PROGRAMS, tl.program_id(0) % PROGRAMS
+    if tile >= down * across:
         return
-    top, left = place_tile(program, down, across, HEIGHT)
-    row = tl.arange(0, HEIGHT)
+    top, left = place_tile(tile, down, across, HEIGHT)
+    row, stretches = tl.arange(0, HEIGHT), depth // (DEPTH * PARTS)
     live = top + row < rows
-    x += top.to(tl.int64) * depth
-    result = tile_product(x, row, live, panels, bias, left, depth, ACTIVATION, None, None, DEPTH, PANEL, HEIGHT, WIDTH)
-    store_tile(out + top.to(tl.int64) * out_stride, row, live, left, result, out_width, out_stride, COLUMNS)
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for part in range(OWN_PARTS):
+        first = (first_part + part) * stretches
+        if TMA:
+            sums = _tma_product(x, top, panels, left, first, stretches, DEPTH, PANEL, HEIGHT, WIDTH)
+        else:
+            own_x = x + top.to(tl.int64) * depth
+            sums = tile_product(own_x, row, live, panels, left, depth, first, stretches, DEPTH, PANEL, HEIGHT, WIDTH)
+        total = sums if OWN_PARTS == 1 else total + sums
+    result = finish_tile(total, bias, left, ACTIVATION, None, None, HEIGHT, WIDTH)
+    out += (first_part * rows + top).to(tl.int64) * out_stride
+    store_tile(out, row, live, left, result, out_width, out_stride, COLUMNS)
 
 
-def _programs(tile: Tile, rows: int, outputs: int) -> int:
-    return -(-rows // tile.height) * -(-outputs // tile.width)
+@triton.jit
+def add_parts_kernel(
+    count: tl.tensor,
+    parts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    part_stride: tl.tensor,
+    out_width: tl.tensor,
+    out_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """End a product whose parts were spread, with the arithmetic of a program that has them all."""
+    COLUMNS: tl.constexpr = WIDTH if ACTIVATION is None else WIDTH // 2
+    rows, across = tl.load(count), tl.cdiv(out_width, COLUMNS)
+    row, left = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT), tl.program_id(0) % across
+    live, column = row < rows, (left * WIDTH + tl.arange(0, WIDTH))[None, :]
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for part in tl.static_range(PARTS):
+        cells = parts + (part * rows + row)[:, None] * part_stride + column
+        total += tl.load(cells, mask=live[:, None] & (column < part_stride), other=0.0)
+    result = finish_tile(total, bias, left, ACTIVATION, None, None, HEIGHT, WIDTH)
+    store_tile(out, row, live, left, result, out_width, out_stride, COLUMNS)
 
 
-def _candidates(chip: Chip, outputs: int) -> list[Tile]:
+def _programs(tile: Tile, rows: int, outputs: int, parts: int = 1) -> int:
+    return -(-rows // tile.height) * -(-outputs // tile.width) * (parts if tile.spread else 1)
+
+
+def parts_of_k(gpu: Gpu, matrix: Matrix) -> int:
+    """They set the order of the sum, so they follow from the weight's shape and never from the rows."""
+    depth, parts = matrix.panels.shape[1], MOST_PARTS if gpu.variants.split_k else 1
+    while parts > 1 and (
+        depth % (parts * DEPTH) or depth < parts * SHORTEST_PART or parts * matrix.outputs > SPLIT_OUTPUTS
+    ):
+        parts //= 2
+    return parts
+
+
+def _candidates(gpu: Gpu, outputs: int) -> list[Tile]:
     """The tiles that may serve one weight, smallest first. They all compile to one kind of instruction."""
     if outputs >= WIDE:
         warps, shapes = 8, [(16, 128), (64, 128), (128, 128)]
-        if chip.shared_bytes >= 150_000:
-            shapes.append((128, 256))
     else:
         warps, shapes = 4, [(16, 32), (64, 32), (64, 64), (64, 128), (128, 128)]
-    return [Tile(height, width, warps) for height, width in shapes if height >= 64 or not chip.tall_instructions]
+    tiles = [Tile(height, width, warps) for height, width in shapes if height >= 64 or not gpu.chip.tall_instructions]
+    if gpu.chip.shared_bytes >= 150_000 and (outputs >= WIDE or gpu.variants.wide_tiles):
+        tiles.append(_LARGEST)
+    return tiles
 
 
 def stages_for(chip: Chip, tile: Tile, programs: int, input_bytes: int) -> int:
@@ -165,30 +267,80 @@ def stages_for(chip: Chip, tile: Tile, programs: int, input_bytes: int) -> int:
     return min(half if programs > chip.processors and half >= 3 else whole, MOST_STAGES)
 
 
-def choose_tile(chip: Chip, rows: int, x: Buffer, matrix: Matrix) -> Tile:
-    """The largest tile that still keeps most processors busy."""
-    chosen, *larger = _candidates(chip, matrix.outputs)
+def choose_tile(gpu: Gpu, rows: int, x: Buffer, matrix: Matrix) -> Tile:
+    """The largest tile that still keeps most processors busy. A split k is spread unless folding it does so."""
+    chip, outputs, parts = gpu.chip, matrix.outputs, parts_of_k(gpu, matrix)
+    if parts > 1 and _programs(_FOLDING, rows, outputs) >= BUSY * chip.processors:
+        return _FOLDING._replace(stages=stages_for(chip, _FOLDING, 1, x.values.itemsize))  # two cannot share registers
+    chosen, *larger = (tile._replace(spread=parts > 1) for tile in _candidates(gpu, outputs))
     tallest = max(rows, chosen.height)
     for tile in larger:
-        if tile.height <= tallest and _programs(tile, rows, matrix.outputs) >= 0.7 * chip.processors:
+        if tile.height <= tallest and _programs(tile, rows, outputs, parts) >= BUSY * chip.processors:
             chosen = tile
-    return chosen._replace(stages=stages_for(chip, chosen, _programs(chosen, rows, matrix.outputs), x.values.itemsize))
+    return chosen._replace(stages=stages_for(chip, chosen, _programs(chosen, rows, outputs, parts), x.values.itemsize))
+
+
+def new_scratch(gpu: Gpu) -> Tensor:
+    """Room for the parts of any product that is spread, as such a one has fewer folding tiles than processors."""
+    cells = MOST_PARTS * gpu.chip.processors * _FOLDING.height * _FOLDING.width if gpu.variants.split_k else 0
+    with gpu.allocating("a matmul's partial sums", 4 * cells, "Use a GPU with more free memory."):
+        return gpu.empty((cells,), torch.float32)
+
+
+def _descriptors(tile: Tile, rows: int, x: Buffer, matrix: Matrix) -> tuple[TensorDescriptor, TensorDescriptor]:
+    """Rows past the bucket's read as zeros, and cost no traffic."""
+    panels = matrix.panels.view(-1, x.stride // DEPTH * PANEL, DEPTH)
+    return (
+        TensorDescriptor.from_tensor(x.values[:rows], [tile.height, DEPTH]),
+        TensorDescriptor.from_tensor(panels, [tile.width // PANEL, PANEL, DEPTH]),
+    )
 
 
 def multiply(
-    gpu: Gpu, count: Tensor, rows: int, x: Buffer, matrix: Matrix, activation: Activation | None, out: Buffer
+    gpu: Gpu,
+    count: Tensor,
+    rows: int,
+    x: Buffer,
+    matrix: Matrix,
+    activation: Activation | None,
+    scratch: Tensor,
+    out: Buffer,
 ) -> None:
     """`count` points at the number of live rows, which is at most `rows`."""
-    tile = choose_tile(gpu.chip, rows, x, matrix)
+    tile, parts = choose_tile(gpu, rows, x, matrix), parts_of_k(gpu, matrix)
+    tma = gpu.variants.tma and gpu.chip.architecture >= 90 and x.values.dtype == matrix.panels.dtype
+    operands = _descriptors(tile, rows, x, matrix) if tma else (x.values, matrix.panels)
+
+    def launch(bias: Tensor | None, activation: Activation | None, target: Buffer) -> None:
+        gpu.launch(
+            matmul_kernel,
+            (_programs(tile, rows, matrix.outputs, parts),),
+            *(count, *operands, bias, target.values, x.stride, target.width, target.stride),
+            ACTIVATION=activation,
+            DEPTH=DEPTH,
+            PANEL=PANEL,
+            HEIGHT=tile.height,
+            WIDTH=tile.width,
+            PARTS=parts,
+            SPREAD=tile.spread,
+            TMA=tma,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+    if not tile.spread:
+        launch(matrix.bias, activation, out)
+        return
+    stride = round_up(matrix.outputs, DEPTH)
+    sums = Buffer(scratch[: parts * rows * stride].view(parts * rows, stride), out.rows, matrix.outputs)
+    launch(None, None, sums)
     gpu.launch(
-        matmul_kernel,
-        (_programs(tile, rows, matrix.outputs),),
-        *(count, x.values, matrix.panels, matrix.bias, out.values, x.stride, out.width, out.stride),
+        add_parts_kernel,
+        (_programs(_ADDING, rows, matrix.outputs),),
+        *(count, sums.values, matrix.bias, out.values, stride, out.width, out.stride),
         ACTIVATION=activation,
-        DEPTH=DEPTH,
-        PANEL=PANEL,
-        HEIGHT=tile.height,
-        WIDTH=tile.width,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        HEIGHT=_ADDING.height,
+        WIDTH=_ADDING.width,
+        PARTS=parts,
+        num_warps=_ADDING.warps,
     )

@@ -96,6 +96,7 @@ class Transfer:
         self.group_words: dict[int, Tensor] = {}
         self._stagings = [Staging(gpu, limits) for _ in range(STEPS_IN_FLIGHT)]
         self._steps = 0  # whose download has been queued
+        self.has_merges = False  # whether the last upload splits any task of attention
         self.add_groups(1)
         self.sampler_output = gpu.empty((limits.outputs, OUTPUT_WORDS), torch.int32)
 
@@ -132,8 +133,10 @@ class Transfer:
         """There is a division for each KV group. Returns whether any words were replaced, which leaves the GPU idle."""
         staging, replaced = self._staging, False
         staging.wait()  # at once, unless its last step was abandoned
+        self.has_merges = False
         for group, division in enumerate(divisions):
             sections = pack(_only_rows(step), division, group=group) if group else pack(step, division, walks)
+            self.has_merges |= bool(sections[0][r.MERGES.value])
             size = sum(section.size for section in sections)
             if size > len(self.group_words[group]):
                 self._gpu.wait()  # a step in flight uses the old words, and a graph that points at them

@@ -25,6 +25,7 @@ SMALL = Scale(
     batches=(1, 2),
     profiled_batches=(),
     soak_shares=(1,),
+    variants=("short_attention",),
     prompt=10,
     output=4,
     uncached_bytes=6000,  # two layers of attention, and two copies of the smallest weight
@@ -47,6 +48,7 @@ def stages(*names):
         ("kernels", r"\| gate and up \| 20 x 64(.|\n)*\| attention \|(.|\n)*target of 90%"),
         ("throughput", r"\| 2 \|(.|\n)*target of 75%"),
         ("transformers", r"\| 2 \|"),
+        ("variants", r"\| short_attention=True \|.*(wins|loses|ties)(.|\n)*The fastest"),
     ],
 )
 def test_a_stage_passes_alone_and_leaves_its_report(tmp_path, stage, expected):
