@@ -26,11 +26,13 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}
     implements: ClassVar[tuple[str, ...]] = ()  # of the options that `architecture.py` otherwise refuses
     activation_field = "hidden_act"
-    layer_types = (SLIDING, FULL)  # what the field of that name may list
+    layer_types: ClassVar[tuple[str, ...]] = (SLIDING, FULL)  # what the field of that name may list
     has_head_norms = False  # an RMSNorm on each query and key head
 
     def __init__(self, config: Mapping[str, Any], max_context: int | None, tensors: Collection[str] = ()) -> None:
         self.config = ConfigJson({**_DEFAULTS, **self.defaults, **config})
+        if self.config.get("rope_parameters") is None:  # to transformers, null means the family's own
+            self.config["rope_parameters"] = self.defaults.get("rope_parameters")
         self.tensors = tensors
         self.width = self.config.size("hidden_size")
         self.heads = self.config.heads()
