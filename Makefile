@@ -22,9 +22,10 @@ lint: setup
 
 test: lint pytest
 
+# Three processes keep two cores busy, since many tests wait for a server or a time-out.
 # In the files' own order: by default those with few tests go last, and they are the longest.
 pytest: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15
 
 bench: setup
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

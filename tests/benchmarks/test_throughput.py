@@ -29,7 +29,7 @@ def bench(tmp_path, monkeypatch, capsys):
         special_tokens_map={},
         added_tokens_decoder={},
         bos_token=None,
-        get_chat_template=lambda: "{{ messages[0].content }}",
+        get_chat_template=lambda **_: "{{ messages[0].content }}",
         encode=lambda text, **_: list(text.encode()),
     )
     model = SimpleNamespace(folder=tmp_path, architecture=MODEL), tokenizer

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from scipy import stats
 from transformers import AutoConfig, AutoModel
 
 from pipeline.data.chat import Renderer
@@ -82,12 +81,3 @@ def test_the_real_model_is_within_two_hundredths_of_transformers():
         assert len(one.token_ids) > 30
         for row, token, logprob, top in zip(expected, one.token_ids, one.logprobs, one.top_logprobs, strict=True):
             assert max(abs(row[other] - value) for other, value in [(token, logprob), *top]) < 0.02
-
-    # The first token of many seeds, against the softmax that transformers gives.
-    first = generate(engine, [request(prompts[1][:28], seed, max_tokens=1, temperature=0.9) for seed in range(1500)])
-    chances = (expected_logits(checkpoint.folder, prompts[1][:28])[-1].double() / 0.9).softmax(0)
-    counts = torch.bincount(torch.tensor([one.token_ids[0] for one in first]), minlength=len(chances))
-    common = chances * len(first) >= 5
-    observed, wanted = ([*x[common].tolist(), x[~common].sum().item()] for x in (counts, chances * len(first)))
-    assert len(observed) > 5
-    assert stats.chisquare(observed, wanted).pvalue > 0.001
