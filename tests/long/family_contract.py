@@ -31,7 +31,9 @@ def test_on_the_cpu(tmp_path, family):
 @pytest.mark.parametrize("family", TEMPERATURES)
 def test_random_settings_schedules_and_lying_drafts_change_nothing(tmp_path, family):
     model = save_family(tmp_path, family)
-    counters = [check_random_schedule(model, seed) for seed in range(16)]
+    # Mixtral's window frees blocks, so only a smaller cache preempts it. The cache is sized by the longest prompt.
+    max_prompt = 8 if family == "mixtral" else 60
+    counters = [check_random_schedule(model, seed, max_prompt=max_prompt) for seed in range(16)]
     assert sum(one.preemptions > 0 for one in counters) >= 2
     assert sum(0 < one.accepted_tokens < one.draft_tokens for one in counters) >= 10
 

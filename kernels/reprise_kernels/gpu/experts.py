@@ -21,7 +21,7 @@ from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix, power_of_t
 from reprise_kernels.interface import Activation, ClampedGate, ExpertWeights, Limits, Mixture, Rows
 
 _WIDEST_TILE = 128
-_TILES = [Tile(16, 64, 4), Tile(64, 64, 4), Tile(64, 128, 4), Tile(128, 128, 4)]  # smallest first
+_TILES = [Tile(16, 64, 4), Tile(64, 64, 4), Tile(64, 128, 4), Tile(128, 128, 8)]  # smallest first
 _GROUP_CHUNK = 4096  # pairs that the sort reads at a time
 
 
