@@ -24,15 +24,24 @@ from tests.support.stopping import generating
 
 pytestmark = pytest.mark.skipif(not shutil.which("azurite-blob"), reason="needs Azurite (npm: azurite)")
 ACCOUNT, KEY = "reprise", b"a key for tests"
+EXPIRY, VERSION = "2099-01-01T00:00:00Z", "2019-12-12"
 
 
-def signed_query(key=KEY):
-    """An account SAS. With it the client looks for no other credentials, and so asks no metadata address."""
-    fields = {"sp": "rwdlac", "ss": "b", "srt": "sco", "st": "", "se": "2099-01-01T00:00:00Z", "sip": "", "spr": ""}
-    fields["sv"] = "2019-12-12"
-    signature = hmac.digest(key, "\n".join([ACCOUNT, *fields.values(), ""]).encode(), "sha256")
-    given = {name: value for name, value in fields.items() if value}
-    return urlencode(given | {"sig": base64.b64encode(signature), "enable_tls": "false"})
+def signed_query(fields, signed_lines, key):
+    """A SAS. With one the client looks for no other credentials, and so asks no metadata address."""
+    signature = base64.b64encode(hmac.digest(key, "\n".join(signed_lines).encode(), "sha256"))
+    return urlencode(fields | {"se": EXPIRY, "sv": VERSION, "sig": signature, "enable_tls": "false"})
+
+
+def account_sas():
+    """It can make a container. Azurite does not let it delete in batches, as deleting a folder does."""
+    lines = [ACCOUNT, "rwdlac", "b", "sco", "", EXPIRY, "", "", VERSION, ""]
+    return signed_query({"sp": "rwdlac", "ss": "b", "srt": "sco"}, lines, KEY)
+
+
+def container_sas(key):
+    lines = ["racwdl", "", EXPIRY, f"/blob/{ACCOUNT}/jobs", "", "", "", VERSION, "c", *[""] * 6]
+    return signed_query({"sp": "racwdl", "sr": "c"}, lines, key)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +53,7 @@ def url(tmp_path_factory):
     env = os.environ | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{base64.b64encode(KEY).decode()}"}
 
     def address(path, key=KEY):
-        return f"abfs://{ACCOUNT}@127.0.0.1:{port}/jobs/{path}?{signed_query(key)}"
+        return f"abfs://{ACCOUNT}@127.0.0.1:{port}/jobs/{path}?{container_sas(key)}"
 
     def listening():
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
@@ -53,7 +62,7 @@ def url(tmp_path_factory):
     with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("azurite"), env=env) as server:
         try:
             wait_for(listening)
-            fs.FileSystem.from_uri(address(""))[0].create_dir("jobs")
+            fs.FileSystem.from_uri(f"abfs://{ACCOUNT}@127.0.0.1:{port}/jobs?{account_sas()}")[0].create_dir("jobs")
             yield address
         finally:
             server.kill()

@@ -13,7 +13,7 @@ from tests.support.schedules import check_random_schedule
 # The interpreter is slow, and these run no kernel or option that the others leave out.
 CPU_ONLY = {"llama2", "llama3", "smollm2", "mistral", "qwen2", "qwen3", "phi3", "phi4", "gemma3", "smollm3", "granite"}
 # Those with experts or a recurrence, at a temperature that is low enough for the suffix drafter to be right at times.
-TEMPERATURES = dict.fromkeys(["granitemoe", "mixtral", "qwen3_moe"], 0.1)
+TEMPERATURES = {"granitemoe": 1, "mixtral": 0.1, "qwen3_moe": 0.1}
 TEMPERATURES |= dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], 0.5)
 
 
@@ -31,9 +31,9 @@ def test_on_the_cpu(tmp_path, family):
 @pytest.mark.parametrize("family", TEMPERATURES)
 def test_random_settings_schedules_and_lying_drafts_change_nothing(tmp_path, family):
     model = save_family(tmp_path, family)
-    # Mixtral's window frees blocks, so only a smaller cache preempts it. The cache is sized by the longest prompt.
-    max_prompt = 8 if family == "mixtral" else 60
-    counters = [check_random_schedule(model, seed, max_prompt=max_prompt) for seed in range(16)]
+    counters = [check_random_schedule(model, seed) for seed in range(10)]
+    # The cache is sized by the longest prompt. With short prompts, outputs outgrow it and are preempted.
+    counters += [check_random_schedule(model, seed, max_prompt=8) for seed in range(16)]
     assert sum(one.preemptions > 0 for one in counters) >= 2
     assert sum(0 < one.accepted_tokens < one.draft_tokens for one in counters) >= 10
 
@@ -58,4 +58,5 @@ def test_on_the_triton_kernels(tmp_path, family):
     from tests.support.interpreter import InterpretedGpu
 
     with standing_in(open_gpu() if torch.cuda.is_available() else InterpretedGpu(architecture=90, processors=1)):
-        check_contract_briefly(save_family(tmp_path, family), "cuda")
+        temperature = 12 if family == "gemma3-vision" else 4  # its logits are so peaked that children would be alike
+        check_contract_briefly(save_family(tmp_path, family), "cuda", temperature)

@@ -59,9 +59,10 @@ class Chats(NamedTuple):
     children: int = 3
     output: int = 24
     second_turns: int = 2
+    temperature: float = 4
 
     def request(self, prompt, seed):
-        settings = {"temperature": 4, "logprobs": 2, "ignore_eos": True, "presence_penalty": 0.5}
+        settings = {"temperature": self.temperature, "logprobs": 2, "ignore_eos": True, "presence_penalty": 0.5}
         return request(prompt, seed, max_tokens=self.output, **settings)
 
     def run(self, engine):
@@ -147,9 +148,9 @@ def check_contract(model):
     contract.verifies()
 
 
-def check_contract_briefly(model, device):
+def check_contract_briefly(model, device, temperature=4):
     """Several ways at once, in few steps, for Triton's interpreter."""
-    chats = Chats(prompt=45, children=2, output=7, second_turns=1)
+    chats = Chats(prompt=45, children=2, output=7, second_turns=1, temperature=temperature)
     contract = Contract(model, chats, device, max_step_tokens=128, prefix_cache=False)
     cramped = contract.holds_with_drafts(TREE, preempt_every=3, max_step_tokens=27)
     assert cramped.preemptions
