@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from tests.support.jobs import Driver, Result
 
@@ -23,13 +23,23 @@ def answers(tmp_path_factory):
     return Result(scratch / "run").rows
 
 
-def differences(model, tokenizer, answer):
-    """For each token of the answer: the largest among its five alternatives, and whether it is transformers' best."""
+class Float16Cache(DynamicCache):
+    """Rounds keys and values as our KV cache does."""
+
+    def update(self, keys, values, *arguments, **keywords):
+        return super().update(keys.half().float(), values.half().float(), *arguments, **keywords)
+
+
+def log_probabilities(model, tokenizer, answer, cache=None):
+    """A row for each token of the answer."""
     prompt, tokens = tokenizer.encode(answer["prompt"], add_special_tokens=False), answer["token_ids"]
     with torch.no_grad():
-        rows = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0].log_softmax(1)
-    for row, token, top in zip(rows, tokens, answer["top_logprobs"], strict=True):
-        yield max(abs(row[one["token_id"]].item() - one["logprob"]) for one in top), row.argmax().item() == token
+        output = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens), past_key_values=cache)
+    return output.logits[0].log_softmax(1)
+
+
+def describe(errors):
+    return f"median {np.median(errors):.4f}, {np.mean(np.less(errors, 0.02)):.0%} within 0.02, most {max(errors):.2f}"
 
 
 def test_the_answers_are_sensible(answers):
@@ -41,13 +51,25 @@ def test_the_answers_are_sensible(answers):
     assert all(word in texts[question] for question, word in EXPECTED.items())
 
 
-def test_log_probabilities_are_those_of_transformers_but_for_near_ties(answers):
-    """With 24 routers, nearly every prompt has a near tie. A token that takes the other expert differs by more."""
+def test_log_probabilities_are_as_close_to_transformers_as_a_float16_kv_cache_allows(answers):
+    """With 24 routers nearly every text has near ties, which any rounding can tip, so no fixed bound holds.
+
+    The yardstick is how far transformers moves from itself when its keys and values are rounded.
+    """
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, experts_implementation="eager")
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    errors, same = np.array([pair for answer in answers for pair in differences(model, tokenizer, answer)]).T
-    print(f"\n{len(errors)} tokens: median {np.median(errors):.4f}, largest {errors.max():.3f}, ", end="")
-    print(f"within 0.02 {np.mean(errors < 0.02):.2%}, transformers' best token {same.mean():.2%}")
-    assert np.median(errors) < 0.005
-    assert np.mean(errors < 0.02) > 0.9
-    assert same.mean() > 0.99
+    ours, yardstick, same = [], [], []
+    for answer in answers:
+        # A token's error is the largest among its five alternatives.
+        ids = torch.tensor([[one["token_id"] for one in top] for top in answer["top_logprobs"]])
+        found = torch.tensor([[one["logprob"] for one in top] for top in answer["top_logprobs"]])
+        exact = log_probabilities(model, tokenizer, answer)
+        rounded = log_probabilities(model, tokenizer, answer, Float16Cache())
+        ours += (found - exact.gather(1, ids)).abs().amax(1).tolist()
+        yardstick += (rounded - exact).gather(1, ids).abs().amax(1).tolist()
+        same += (exact.argmax(1) == torch.tensor(answer["token_ids"])).tolist()
+    print(f"\n{len(same)} tokens, of which {np.mean(same):.2%} are transformers' best.")
+    print(f"Ours: {describe(ours)}. The yardstick: {describe(yardstick)}.")
+    assert np.mean(same) > 0.99
+    for share in (0.5, 0.9):
+        assert np.quantile(ours, share) < 1.5 * np.quantile(yardstick, share)
