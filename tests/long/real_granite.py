@@ -34,7 +34,7 @@ def log_probabilities(model, tokenizer, answer, cache=None):
     """A row for each token of the answer."""
     prompt, tokens = tokenizer.encode(answer["prompt"], add_special_tokens=False), answer["token_ids"]
     with torch.no_grad():
-        output = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens), past_key_values=cache)
+        output = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens), cache=cache)
     return output.logits[0].log_softmax(1)
 
 
