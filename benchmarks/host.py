@@ -27,7 +27,7 @@ from pipeline.generation.task import JobSpec, ShardTask
 from pipeline.model.model_config import ModelConfig
 
 SEQUENCES, PROMPT, OUTPUT, REQUESTS = 256, 200, 200, 768
-JOB_SEQUENCES, JOB_SHARDS, SHARD_ROWS, JOB_STEP_S = 512, 8, 1024, 0.007
+JOB_SHARDS, SHARD_ROWS, JOB_STEP_S = 8, 1024, 0.007
 
 
 def max_tokens(random: np.random.Generator) -> int:
@@ -53,15 +53,17 @@ def time_passes(drafter: str) -> None:
     print(f"| {drafter} | {np.median(steady):.2f} | {np.mean(steady):.2f} | {gain:.2f} |")
 
 
-def time_job(drafter: str, *, overlap: bool) -> None:
-    """From chats in a run folder to Parquet, with a GPU's default sizes."""
+def time_job(sequences: int, split_from: int, *, overlap: bool) -> None:
+    """From chats in a run folder to Parquet, with the suffix drafter."""
     checkpoint, tokenizer = open_model(ModelConfig().name)
-    config = EngineConfig("cpu", max_sequences=JOB_SEQUENCES, max_step_tokens=8192, kv_cache_gb=6, overlap=overlap)
-    drafting, random = DRAFTERS[drafter](), np.random.default_rng(0)
+    config = EngineConfig(
+        "cpu", max_sequences=sequences, max_step_tokens=8192, kv_cache_gb=6, overlap=overlap, split_from=split_from
+    )
+    drafting, random = DRAFTERS["suffix"](), np.random.default_rng(0)
     engine, rows = load_engine(checkpoint, tokenizer, config, drafting), JOB_SHARDS * SHARD_ROWS
     device = PretendDevice(random, rows, 2 * OUTPUT, lambda rows: JOB_STEP_S, spin=False)
     engine.decoder.submit = device.submit  # type: ignore[method-assign]
-    questions = tokenizer.batch_decode(random.integers(100, 40_000, (rows, PROMPT - 50)).tolist())
+    questions = tokenizer.backend_tokenizer.decode_batch(random.integers(100, 40_000, (rows, PROMPT - 50)).tolist())
     samples = [
         Sample(str(row), turns=[[{"role": "user", "content": question}]], sampling={"max_tokens": max_tokens(random)})
         for row, question in enumerate(questions)
@@ -80,16 +82,19 @@ def time_job(drafter: str, *, overlap: bool) -> None:
         routine.close()
     seconds = device.free_at - device.first_began
     busy, rate = device.busy_seconds / seconds, engine.counters.output_tokens / seconds
-    print(f"| {drafter} | {'on' if overlap else 'off'} | {busy:.1%} | {rate:,.0f} |")
+    schedule = "off" if not overlap else "half-batches" if sequences >= split_from else "whole batches"
+    print(f"| {sequences} | {schedule} | {busy:.1%} | {rate:,.0f} |")
 
 
 def main() -> None:
     print("| Drafter | Median, ms | Mean, ms | Tokens per step |\n|---|---|---|---|")
     for drafter in ("none", "suffix"):
         time_passes(drafter)
-    print("\n| Drafter | Overlap | The device is busy | Tokens a second |\n|---|---|---|---|")
-    for overlap in (True, False):
-        time_job("suffix", overlap=overlap)
+    print("\n| Sequences | Overlap | The device is busy | Tokens a second |\n|---|---|---|---|")
+    for sequences in (SEQUENCES, 2 * SEQUENCES):
+        time_job(sequences, 2, overlap=True)
+        time_job(sequences, sequences + 1, overlap=True)
+        time_job(sequences, 2, overlap=False)
 
 
 if __name__ == "__main__":

@@ -81,11 +81,15 @@ class Conversation:
         job_sampling: Mapping[str, Any],
         renderer: Renderer,
         task: int = 0,
+        *,
+        crashed: bool = False,
     ) -> None:
         self.row, self.sample = row, sample
         self.records: list[Record] = []
         self._task, self._run_seed, self._job_sampling, self._renderer = task, run_seed, job_sampling, renderer
         self._children = children_of(sample, job_sampling)
+        self._error = CRASHED if crashed else sample.error  # that all its records get
+        self._first_prompt: Prompt | None = None
         self._open_turns: dict[int, _OpenTurn] = {}  # by child
         self._reusable: dict[tuple[int, int], dict[str, Any]] = {}  # by child and turn
 
@@ -98,24 +102,30 @@ class Conversation:
     def in_flight(self) -> Iterator[RequestKey]:
         return (turn.key for turn in self._open_turns.values())
 
-    def begin(self, *, crashed: bool = False, numerics: str = "") -> list[Request]:
+    def prepare(self) -> None:
+        """Render and tokenise the first prompt. Another thread may do this ahead of `begin`."""
+        if self._first_prompt or self._error is not None:
+            return
+        try:
+            self._params = sampling_params_of(self.sample, self._job_sampling)
+            self._first_prompt = self._renderer.first_prompt(self.sample)
+        except SamplingParamsError as error:
+            self._error = f"bad_setting: {error}"
+        except RowError as error:
+            self._error = str(error)
+
+    def begin(self, numerics: str = "") -> list[Request]:
         """The first request of each child that needs one. `numerics` is the engine's `numerics_key`."""
         sample = self.sample
         self._reusable = {(found["child"], found["turn"]): found for found in sample.reusable.get(numerics, ())}
         for other in sample.reusable.keys() - {numerics}:
             _warn_once(other, numerics)
-        if crashed:
-            return self._fail_all(CRASHED)
-        if sample.error is not None:
-            return self._fail_all(sample.error)
+        self.prepare()
+        if self._error is not None:
+            return self._fail_all(self._error)
+        prompt, self._first_prompt = self._first_prompt, None  # it is kept only while a child needs it
+        assert prompt is not None
         messages = sample.turns[0] if sample.turns else []
-        try:
-            self._params = sampling_params_of(sample, self._job_sampling)
-            prompt = self._renderer.first_prompt(sample)
-        except SamplingParamsError as error:
-            return self._fail_all(f"bad_setting: {error}")
-        except RowError as error:
-            return self._fail_all(str(error))
         requests = [self._skip_reusable(self._open_turn(child, 0, prompt, messages)) for child in range(self._children)]
         return [request for request in requests if request is not None]
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from functools import cache, partial
 
 import pyarrow as pa
@@ -19,24 +20,25 @@ from pipeline.data.store.spool import read_shard
 from pipeline.data.store.stats import ShardStats
 from pipeline.engine.request import Completion, Request
 from pipeline.generation.conversation import CRASHED, Conversation, RequestKey, key_of
+from pipeline.generation.prompt_prefetch import PrefetchQueue
 from pipeline.generation.record_buffer import RecordBuffer, RecordKey, Span
 from pipeline.generation.shard_figures import ShardFigures
 from pipeline.generation.task import JobSpec, ShardTask
 
 
 class OpenShard:
-    def __init__(self, task: ShardTask, spec: JobSpec, renderer: Renderer) -> None:
+    def __init__(self, task: ShardTask, spec: JobSpec, renderer: Renderer, prompt_thread: Executor) -> None:
         """Read the shard's rows, and what is saved of it. Only this, `save` and `commit` wait for storage."""
         self.task = task
         self._spec = spec
         self._first_row, samples, self._inputs = read_shard(spec.folder, task.shard)
         self._conversations = {
-            row: Conversation(row, sample, spec.seed, spec.sampling, renderer, task.number)
+            row: Conversation(row, sample, spec.seed, spec.sampling, renderer, task.number, crashed=row in task.crashed)
             for row, sample in enumerate(samples, self._first_row)
             if task.trial_rows is None or row in task.trial_rows
         }
-        self._waiting = deque(self._conversations.values())  # rows that have not begun
-        self._waiting_size = sum(conversation.size for conversation in self._waiting)
+        self._waiting = PrefetchQueue(self._conversations.values(), prompt_thread)
+        self._waiting_size = sum(conversation.size for conversation in self._conversations.values())
         self._ready: deque[Request] = deque()  # of the latest row to begin: its children that have not started
         self._running = 0  # children in the engine
         self._generated = False  # it has a completion from this engine
@@ -133,9 +135,9 @@ class OpenShard:
                 self._saved_turns[saved["row"], saved["child"], saved["turn"]] = saved["text"], saved["error"]
 
     def _begin_row(self, numerics: str) -> None:
-        conversation = self._waiting.popleft()
+        conversation = self._waiting.pop()
         self._waiting_size -= conversation.size
-        self._ready.extend(conversation.begin(crashed=conversation.row in self.task.crashed, numerics=numerics))
+        self._ready.extend(conversation.begin(numerics))
         self._collect_records(conversation, None)  # errors, and copies from earlier runs
 
     def _skip_saved(self, request: Request | None) -> Request | None:

@@ -41,6 +41,7 @@ class ShardRoutine:
         self._numerics = numerics_key(engine.numerics, engine.probe)
         self._lookahead = max(engine.room // 2, 1)  # completions kept ready beyond the batch, to cover a read
         self._storage = ThreadPoolExecutor(_STORAGE_THREADS, thread_name_prefix="storage")
+        self._prompts = ThreadPoolExecutor(1, thread_name_prefix="prompts")
         self._saved = SavedCompletions(spec.folder, spec.run_id)
         self._assigned: set[int] = set()
         self._reading: dict[int, Future[OpenShard]] = {}
@@ -95,7 +96,7 @@ class ShardRoutine:
                 self._engine.cancel(shard.in_flight)
         for number, task in wanted.items():
             if number not in self._assigned:
-                self._reading[number] = self._storage.submit(OpenShard, task, self._spec, self._renderer)
+                self._reading[number] = self._storage.submit(OpenShard, task, self._spec, self._renderer, self._prompts)
         self._assigned = set(wanted)
 
     def step(self) -> None:

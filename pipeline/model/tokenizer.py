@@ -53,7 +53,9 @@ class Tokenizer:
         return template
 
     def encode(self, text: str, *, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
-        return list(self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        # The batch form releases the GIL, and the fast one keeps no offsets.
+        [encoding] = self.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return str(self.backend_tokenizer.decode(tokens, skip_special_tokens))

@@ -82,8 +82,10 @@ def _choose(
     fixed_seconds: float,
     acceptance_curve: np.ndarray,
     exploration_cut: float,
-) -> tuple[np.ndarray, float, float]:
-    """How many tokens of each draft to verify; the time that their rows add; and the expected tokens a second."""
+) -> tuple[np.ndarray, float, float, float]:
+    """How many tokens of each draft to verify; the time that their rows add; the expected tokens a second; and the
+    probability of the likeliest token for which there is no row, or 0.
+    """
     sequences, probs = _rank(drafts)
     most = min(len(probs), max_rows)
     expected_tokens = np.zeros(most + 1)  # accepted, if the n likeliest are verified
@@ -108,7 +110,7 @@ def _choose(
     for i in sequences[:chosen]:
         counts[i] += 1
     added_seconds = step_seconds(size.rows + chosen, cost_curve) - step_seconds(size.rows, cost_curve)
-    return counts, added_seconds, tokens_per_second
+    return counts, added_seconds, tokens_per_second, probs[most] if most < len(probs) else 0.0
 
 
 class _DrafterAccount:
@@ -139,6 +141,7 @@ class DraftBudget:
         self._plain_token_seconds = 0.0  # to decode one token without drafts, in the latest step
         self._speedup = 1.0  # expected over plain decoding, as a moving average
         self._proposing_seconds = 0.0  # the drafter's time for each token that it proposes, likewise
+        self._crowded_out_prob = 0.0  # below which tokens find no row in the step, likewise
         self._calls = 0
         self._exploration_cuts = itertools.cycle(_EXPLORATION_CUTS)
 
@@ -154,15 +157,16 @@ class DraftBudget:
         # A token breaks even when its acceptance rate, times the time that it would save, equals its cost.
         saved_seconds = self._plain_token_seconds / self._speedup
         break_even_rate = (row_seconds + self._proposing_seconds) / saved_seconds
-        return _MIN_PROB_MARGIN * self._acceptance.prob_for(break_even_rate)
+        return _MIN_PROB_MARGIN * max(self._acceptance.prob_for(break_even_rate), self._crowded_out_prob)
 
     def choose(self, size: StepSize, proposed: Drafts, max_rows: int, drafter_seconds: float) -> np.ndarray:
         """How many of each sequence's proposed tokens to verify, and at most `max_rows` in all."""
         fixed_seconds = self._costs.seconds_per_cached_token * size.cached + drafter_seconds
-        counts, added_seconds, tokens_per_second = _choose(
+        counts, added_seconds, tokens_per_second, crowded_out_prob = _choose(
             proposed, size, max_rows, self._costs.curve, fixed_seconds, self._acceptance.curve, self._exploration_cut()
         )
         self._account.seconds -= drafter_seconds + added_seconds
+        self._crowded_out_prob += _SMOOTHING * (crowded_out_prob - self._crowded_out_prob)
         speedup = max(tokens_per_second * self._plain_token_seconds, 1)
         self._speedup += _SMOOTHING * (speedup - self._speedup)
         # Both bounds keep a drafter that proposes little from looking so dear that it is asked for even less.
