@@ -81,6 +81,29 @@ def _fault(records: Records, seq_ids: Ints) -> tuple[int, int]:
     return _OK, 0
 
 
+@inner
+def _add_token(record: Any, token: int) -> None:
+    block, position = ints_at(record.address, _ROWS, record.capacity), record.end
+    block[0, position] = token
+    for chain in range(len(CHAINS)):
+        bucket = _bucket(block[0], position, CHAINS[chain], record.capacity)
+        block[_LINKS + chain, position] = block[_BUCKETS + chain, bucket]
+        block[_BUCKETS + chain, bucket] = position
+    record.end = position + 1
+
+
+@entry
+def _fill(records: Records, seq_id: int, block: Ints, tokens: Ints, output_start: int) -> None:
+    """Give a sequence a block of zeros, which has room for these tokens."""
+    record = records[seq_id]
+    record.address, record.capacity = block.ctypes.data, block.shape[1]
+    record.end, record.output_start, record.last_call = DEPTH, output_start, 0
+    for position in range(DEPTH):
+        block[0, position] = PAD
+    for token in tokens:
+        _add_token(record, token)
+
+
 @entry
 def _append(records: Records, seq_ids: Ints, starts: Ints, tokens: Ints, call: int) -> tuple[int, int]:
     """Append to every sequence, or to none and say why."""
@@ -99,16 +122,8 @@ def _append(records: Records, seq_ids: Ints, starts: Ints, tokens: Ints, call: i
         if records[seq_id].end + starts[i + 1] - starts[i] > records[seq_id].capacity:
             return _FULL, seq_id
     for i, seq_id in enumerate(seq_ids):
-        record = records[seq_id]
-        block = ints_at(record.address, _ROWS, record.capacity)
         for k in range(starts[i], starts[i + 1]):
-            position = record.end
-            block[0, position] = tokens[k]
-            for chain in range(len(CHAINS)):
-                bucket = _bucket(block[0], position, CHAINS[chain], record.capacity)
-                block[_LINKS + chain, position] = block[_BUCKETS + chain, bucket]
-                block[_BUCKETS + chain, bucket] = position
-            record.end = position + 1
+            _add_token(records[seq_id], tokens[k])
     return _OK, 0
 
 
@@ -167,10 +182,7 @@ class Histories:
     def _rebuild(self, seq_id: int, tokens: Ints, output_start: int, room: int) -> None:
         capacity = 1 << (DEPTH + len(tokens) + room - 1).bit_length()
         block = self._blocks[seq_id] = np.zeros((_ROWS, capacity), np.int32)
-        block[0, :DEPTH] = PAD
-        self.records[seq_id] = (block.ctypes.data, capacity, DEPTH, output_start, 0)
-        if len(tokens):
-            self.extend(np.array([seq_id], np.int32), np.array([0, len(tokens)], np.int32), tokens)
+        _fill(self.records, int(seq_id), block, tokens, output_start)
 
     def _refuse(self, fault: int, seq_id: int) -> None:
         if fault:

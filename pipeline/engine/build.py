@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from drafters.model import ModelDrafter
 from drafters.protocol import Drafter, DrafterError
+from pipeline.engine.detokenizer import TextDecoder
 from pipeline.engine.engine import Engine, Overlap
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.kv.block_manager import BlockManager, CacheShape
@@ -67,6 +68,7 @@ def assemble(
         limits = _limits(engine, device, checkpoint.max_context)
         decoder = _load(checkpoint, weights, device, limits, threads)
         compiler = ParamsCompiler(checkpoint, tokenizer)
+        text_decoder = TextDecoder(tokenizer, compiler.rules)
         drafter: Drafter | None
         if isinstance(drafting, DraftModelConfig):
             draft = draft_checkpoint(checkpoint, drafting)
@@ -74,11 +76,11 @@ def assemble(
             draft_decoder = _load(draft, reader(weight_files(draft.folder)), device, draft_limits, threads)
             runner, draft_runner = _runners([decoder, draft_decoder], engine, device, memory_share)
             drafter = ModelDrafter(DraftModelRunner(draft_runner, ParamsCompiler(draft, tokenizer)))
-            _warm_up(draft_runner, compiler, tokenizer, None)
+            _warm_up(draft_runner, compiler, text_decoder, None)
         else:
             drafter = make(checkpoint, drafting, limits.sequences, device)  # first, as it may take device memory
             [runner] = _runners([decoder], engine, device, memory_share)
-        _warm_up(runner, compiler, tokenizer, _throwaway_drafter(drafting) if drafter else None)
+        _warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
     if not isinstance(drafting, DraftingConfig):
@@ -89,7 +91,7 @@ def assemble(
         f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.dtype} weights; "
         f"{_describe_cache(runner.block_manager.shape)}; up to {runner.block_manager.max_running} sequences"
     )
-    return Engine(runner, spec_decoder, compiler, tokenizer, proof, description, _overlap(engine, device, drafter))
+    return Engine(runner, spec_decoder, compiler, text_decoder, proof, description, _overlap(engine, device, drafter))
 
 
 def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
@@ -141,9 +143,9 @@ def _throwaway_drafter(config: DrafterConfig) -> Drafter | None:
     return make_model_free_drafter(config, 1) or make_model_free_drafter(NgramConfig(), 1)
 
 
-def _warm_up(runner: ModelRunner, compiler: ParamsCompiler, tokenizer: Tokenizer, drafter: Drafter | None) -> None:
+def _warm_up(runner: ModelRunner, compiler: ParamsCompiler, text_decoder: TextDecoder, drafter: Drafter | None) -> None:
     """Load or compile what a step needs, so that neither a run's clock nor the cost of a step counts it."""
-    engine = Engine(runner, SpecDecoder(runner, drafter, 1, adaptive=True), compiler, tokenizer, "", "")
+    engine = Engine(runner, SpecDecoder(runner, drafter, 1, adaptive=True), compiler, text_decoder, "", "")
     engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
     while not engine.idle:
         engine.step()

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from tokenizers import decoders
 
+from pipeline.engine.byte_level import ByteLevelDecoder
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.rules import CURRENT_RULES, Rules
@@ -22,36 +23,13 @@ def byte_fallback(tokenizer: Tokenizer) -> dict[int, int]:
     return found if found.keys() >= set(_UNFINISHED.encode()) else {}
 
 
-class _ByteLevelDecoder:
-    """Each token of a byte-level BPE stands for fixed bytes. To join them is ten times as fast as the library."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._backend = tokenizer.backend_tokenizer
-        # A token's name has a character for each byte: the printable ones are themselves, the rest count from 256.
-        printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-        others = sorted(set(range(256)) - set(printable))
-        self._byte_of = {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
-        self._bytes_of = cache(self._look_up)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return b"".join(map(self._bytes_of, tokens)).decode(errors="replace")
-
-    def _look_up(self, token: int) -> bytes:
-        text: str = self._backend.decode([token])
-        if _UNFINISHED in text:
-            name = self._backend.id_to_token(token)
-            if self._byte_of.keys() >= set(name):  # an added token may be plain text
-                return bytes(self._byte_of[character] for character in name)
-        return text.encode()
-
-
 class TextDecoder:
     """Turns tokens into text. Special tokens are left out."""
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules = CURRENT_RULES) -> None:
         backend = tokenizer.backend_tokenizer
-        is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
-        self._decode = _ByteLevelDecoder(tokenizer).decode if is_byte_level else backend.decode
+        self._is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
+        self._decode = ByteLevelDecoder(backend).decode if self._is_byte_level else backend.decode
         self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._token_of_byte: dict[int, int] = {}
         self._letter: list[int] = []
@@ -72,6 +50,8 @@ class TextDecoder:
 
         After a special token, as in a chat, that is right, unless a constraint has asked for the space.
         """
+        if self._is_byte_level:
+            return [], ""
         text = self.decode([last_prompt_token])
         if _UNFINISHED in text or (constrained and self._letter):
             return self._letter, self.decode(self._letter)

@@ -19,7 +19,6 @@ from pipeline.engine.scheduler import NO_STEP, RequestState, Scheduler, Schedule
 from pipeline.engine.speculation.spec_decoder import SpecDecoder, StepDrafts
 from pipeline.engine.speculation.verification import AcceptedTokens, commit, verify
 from pipeline.errors import RowError
-from pipeline.model.tokenizer import Tokenizer
 
 
 class Overlap(NamedTuple):
@@ -42,7 +41,7 @@ class Engine:
         runner: ModelRunner,
         spec_decoder: SpecDecoder,
         compiler: ParamsCompiler,
-        tokenizer: Tokenizer,
+        text_decoder: TextDecoder,
         probe: str,
         description: str,
         overlap: Overlap | None = None,
@@ -56,9 +55,7 @@ class Engine:
         self._scheduler = Scheduler(
             runner.block_manager, kernels.limits.tokens, self._start, self.counters, overlap and overlap.split_from
         )
-        self._output_processor = OutputProcessor(
-            runner.sequences, TextDecoder(tokenizer, compiler.rules), self.counters
-        )
+        self._output_processor = OutputProcessor(runner.sequences, text_decoder, self.counters)
         self._in_flight: deque[_StepInFlight] = deque()
         self._last_step_ended = 0.0
         # What the next `step` returns:
@@ -137,7 +134,7 @@ class Engine:
         accepted = self._output_processor.cut_at_stop_strings(scheduled, accepted)
         self._output_processor.record(scheduled, output, accepted)
         commit(self.block_manager, scheduled, accepted)
-        self._scheduler.end_step(scheduled)
+        self._scheduler.end_oldest_step()
         began, self._last_step_ended = max(began, self._last_step_ended), perf_counter()  # it may have been queued
         self._spec_decoder.observe(scheduled, drafted, accepted, self._last_step_ended - began)
         self._finish(scheduled, output, accepted)

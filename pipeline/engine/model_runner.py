@@ -51,7 +51,7 @@ def _flatten(
     """A Step's tokens, positions, parents, starts and outputs; then each output's seq_id, and `output_starts`."""
     rows, sequences = scheduled.counts.sum() + drafts.counts.sum(), len(scheduled.seq_ids)
     tokens, positions, parents = np.empty(rows, np.int32), np.empty(rows, np.int32), np.empty(rows, np.int32)
-    outputs, output_seq_ids = np.empty(rows, np.int32), np.empty(rows, np.int32)
+    outputs, output_seq_ids = np.empty(rows, np.int32), np.empty(rows, np.intp)  # numpy indexes fastest with intp
     starts, output_starts = np.zeros(sequences + 1, np.int32), np.zeros(sequences + 1, np.int32)
     row = output = 0
     for i, seq_id in enumerate(scheduled.seq_ids):
@@ -131,10 +131,11 @@ class ModelRunner:
     def _grammar_masks(self, scheduled: SchedulerOutput, drafts: Drafts, output_starts: np.ndarray) -> _GrammarMasks:
         sequences, words = self.sequences, -(-self.sequences.vocabulary // 32)
         mask_rows = np.full(output_starts[-1], -1, np.int32)
+        if not sequences.grammars:
+            return _GrammarMasks(mask_rows, np.empty((0, words), np.int32), drafts, {})
         masks: list[np.ndarray] = []
         errors: dict[int, RowError] = {}
-        if sequences.grammars:
-            drafts = drafts._replace(tokens=drafts.tokens.copy())
+        drafts = drafts._replace(tokens=drafts.tokens.copy())
         for i, seq_id in scheduled.sampled_among(sequences.grammars):
             draft, parents = drafts.tokens[i, : drafts.counts[i]], drafts.parents[i]
             try:

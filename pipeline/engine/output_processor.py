@@ -19,9 +19,8 @@ from pipeline.errors import RowError
 from reprise_kernels.compiling import compiled
 from reprise_kernels.interface import NOT_FINITE
 
-_SPEC_STATS = np.dtype(
-    [("passes", "i4"), ("drafts", "i4"), ("draft_tokens", "i4"), ("accepted_per_position", "i4", (MAX_DRAFT,))]
-)
+# The columns of a sequence's drafting figures. The last is the first of MAX_DRAFT, one for each position in a draft.
+_PASSES, _DRAFTS, _DRAFT_TOKENS, _ACCEPTED = range(4)
 
 
 @dataclass
@@ -38,7 +37,7 @@ class FinishedOutput(NamedTuple):
     status: int
     tokens: np.ndarray
     from_draft: np.ndarray  # for each token
-    spec_stats: tuple[int, int, int, np.ndarray]  # a _SPEC_STATS
+    spec_stats: list[int]
     detokenizer: Detokenizer
     logprobs: _Logprobs | None
     grammar_error: RowError | None
@@ -51,8 +50,8 @@ class FinishedOutput(NamedTuple):
             text = self.detokenizer.before_stop
         else:
             text = self.detokenizer.decode(tokens[:-1] if status == END_TOKEN else tokens)
-        passes, drafts, draft_tokens, by_position = self.spec_stats
-        accepted_per_position = [count for count in by_position.tolist() if count]
+        passes, drafts, draft_tokens = self.spec_stats[:_ACCEPTED]
+        accepted_per_position = list(filter(None, self.spec_stats[_ACCEPTED:]))
         drafted = self.from_draft.nonzero()[0].tolist()
         return Completion(
             key=self.key,
@@ -79,10 +78,9 @@ def _count(
     for i, seq_id in enumerate(seq_ids):
         if accepted.counts[i] == 0:
             continue
-        stats = spec_stats[seq_id]
-        stats.passes += 1
-        stats.drafts += draft_counts[i] > 0
-        stats.draft_tokens += draft_counts[i]
+        spec_stats[seq_id, _PASSES] += 1
+        spec_stats[seq_id, _DRAFTS] += draft_counts[i] > 0
+        spec_stats[seq_id, _DRAFT_TOKENS] += draft_counts[i]
         output_tokens += accepted.counts[i]
         passes += 1
         drafts += draft_counts[i] > 0
@@ -91,7 +89,7 @@ def _count(
             was_drafted = accepted.nodes[i, depth] >= 0
             from_draft[seq_id, lengths[seq_id] + depth] = was_drafted
             if was_drafted:
-                stats.accepted_per_position[depth] += 1
+                spec_stats[seq_id, _ACCEPTED + depth] += 1
                 accepted_tokens += 1
     return output_tokens, passes, drafts, draft_tokens, accepted_tokens
 
@@ -99,7 +97,7 @@ def _count(
 class OutputProcessor:
     def __init__(self, sequences: Sequences, decoder: TextDecoder, counters: EngineStats) -> None:
         self._sequences, self._decoder, self._counters = sequences, decoder, counters
-        self._spec_stats = np.zeros(sequences.capacity, _SPEC_STATS)
+        self._spec_stats = np.zeros((sequences.capacity, _ACCEPTED + MAX_DRAFT), np.int32)
         self._from_draft = np.zeros(sequences.tokens.shape, np.bool_)
         self._detokenizers: dict[int, Detokenizer] = {}
         self._with_stop_strings: set[int] = set()
@@ -164,7 +162,7 @@ class OutputProcessor:
             status=status,
             tokens=sequences.tokens[output].copy(),
             from_draft=self._from_draft[output].copy(),
-            spec_stats=self._spec_stats[seq_id].copy().item(),
+            spec_stats=self._spec_stats[seq_id].tolist(),
             detokenizer=self._detokenizers[seq_id],
             logprobs=self._logprobs.get(seq_id),
             grammar_error=grammar_error,

@@ -55,6 +55,19 @@ def grant_in_order(wanted: np.ndarray, budget: int) -> np.ndarray:
     return granted
 
 
+@compiled
+def _reach_end(seq_ids: np.ndarray, counts: np.ndarray, computed: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return computed[seq_ids] + counts == lengths[seq_ids]
+
+
+@compiled
+def _without(seq_ids: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Neither may be empty."""
+    kept = np.ones(max(seq_ids.max(), others.max()) + 1, np.bool_)
+    kept[others] = False
+    return seq_ids[kept[seq_ids]]
+
+
 class Scheduler:
     """With `split_from` running sequences or more, a step takes half of them, and two steps can be in flight."""
 
@@ -74,17 +87,16 @@ class Scheduler:
         self._preempted: deque[RequestState] = deque()
         self._free_ids = list(reversed(range(self._sequences.capacity)))
         self._split_from = split_from
-        self._steps_in_flight = 0
-        self._in_flight = np.zeros(self._sequences.capacity, np.bool_)  # by seq_id
+        self._in_flight: deque[np.ndarray] = deque()  # each step's seq_ids, oldest first
 
     def schedule(self) -> SchedulerOutput:
         """A step of sequences that are not in flight. NO_STEP if there are none, or a step must end first."""
-        if self._steps_in_flight == 2 or (self._steps_in_flight and not self._splits):
+        if len(self._in_flight) == 2 or (self._in_flight and not self._splits):
             return NO_STEP
         manager, ready = self._block_manager, self._ready()
         chunks = manager.reserve(ready)
-        while not chunks.all():
-            if self._steps_in_flight:  # the youngest sequence may be in that step
+        while np.count_nonzero(chunks) < len(chunks):
+            if self._in_flight:  # the youngest sequence may be in that step
                 return NO_STEP
             self._preempt_youngest()
             ready = self._running
@@ -100,13 +112,11 @@ class Scheduler:
         if not taken:
             return NO_STEP
         seq_ids, counts = ready[:taken], counts[:taken]
-        self._steps_in_flight += 1
-        self._in_flight[seq_ids] = True
-        return SchedulerOutput(seq_ids, counts, counts == (self._sequences.length - manager.computed)[seq_ids])
+        self._in_flight.append(seq_ids)
+        return SchedulerOutput(seq_ids, counts, _reach_end(seq_ids, counts, manager.computed, self._sequences.length))
 
-    def end_step(self, scheduled: SchedulerOutput) -> None:
-        self._steps_in_flight -= 1
-        self._in_flight[scheduled.seq_ids] = False
+    def end_oldest_step(self) -> None:
+        self._in_flight.popleft()
 
     def finish(self, seq_id: int) -> None:
         state = self.started.pop(seq_id)
@@ -129,7 +139,7 @@ class Scheduler:
 
     def _ready(self) -> np.ndarray:
         """The running sequences that are not in flight."""
-        return self._running[~self._in_flight[self._running]] if self._steps_in_flight else self._running
+        return _without(self._running, self._in_flight[0]) if self._in_flight else self._running
 
     def _preempt_youngest(self) -> None:
         youngest, self._running = int(self._running[-1]), self._running[:-1]

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from drafters.model import ModelDrafter
+from pipeline.engine.detokenizer import TextDecoder
 from pipeline.engine.engine import Engine
 from pipeline.engine.kv.block_manager import BlockManager
 from pipeline.engine.model_runner import ModelRunner
@@ -133,4 +134,5 @@ def symbolic_engine(
     target = runner(shape)
     if isinstance(drafter, type(shape)):
         drafter = ModelDrafter(DraftModelRunner(runner(drafter, wrong_every=7), compiler))
-    return Engine(target, SpecDecoder(target, drafter, max_draft, adaptive=False), compiler, tokenizer, "", "", overlap)
+    spec_decoder = SpecDecoder(target, drafter, max_draft, adaptive=False)
+    return Engine(target, spec_decoder, compiler, TextDecoder(tokenizer), "", "", overlap)

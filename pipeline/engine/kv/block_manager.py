@@ -162,9 +162,10 @@ class BlockManager:
         """Whether a sequence of this length and prefix can start, and leave so many blocks in each group."""
         if self.states and not self.states.has_room(prefix.snapshot):
             return False
-        shared = block_tables.count_in_use(self.pool.arrays, self.tables, prefix.blocks, prefix.length)
-        needed = self.peak_blocks(length, self._max_chunk(length)) - shared
-        return needed + spare_blocks * self.groups <= self.pool.free
+        missing = self.peak_blocks(length, self._max_chunk(length)) + spare_blocks * self.groups - self.pool.free
+        if missing <= 0:
+            return True
+        return missing <= block_tables.count_in_use(self.pool.arrays, self.tables, prefix.blocks, prefix.length)
 
     def allocate(self, seq_id: int, prefix: CachedPrefix) -> None:
         """Start a sequence for which there is room. Full blocks of the prefix are shared, and the rest is copied."""

@@ -113,6 +113,17 @@ def _choose(
     return counts, added_seconds, tokens_per_second, probs[most] if most < len(probs) else 0.0
 
 
+@compiled
+def _total(counts: np.ndarray) -> int:
+    """numpy's sum takes several times as long to set out."""
+    return counts.sum()
+
+
+@compiled
+def _tokens_gained(proposed_counts: np.ndarray, accepted_counts: np.ndarray) -> int:
+    return np.maximum(accepted_counts[proposed_counts > 0] - 1, 0).sum()
+
+
 class _DrafterAccount:
     """The time that a drafter has saved, less what it and its rows have taken. In debt, it is not called."""
 
@@ -170,7 +181,7 @@ class DraftBudget:
         speedup = max(tokens_per_second * self._plain_token_seconds, 1)
         self._speedup += _SMOOTHING * (speedup - self._speedup)
         # Both bounds keep a drafter that proposes little from looking so dear that it is asked for even less.
-        proposing_seconds = drafter_seconds / max(int(proposed.counts.sum()), size.sampled)
+        proposing_seconds = drafter_seconds / max(_total(proposed.counts), size.sampled)
         proposing_seconds = min(proposing_seconds, self._plain_token_seconds / 2)
         self._proposing_seconds += _SMOOTHING * (proposing_seconds - self._proposing_seconds)
         return counts
@@ -184,12 +195,11 @@ class DraftBudget:
         seconds: float,
     ) -> None:
         """Learn from a step. `size` is without its drafts, and `proposed` is None if the drafter was not called."""
-        drafted = int(verified_counts.sum())
+        drafted = _total(verified_counts)
         self._costs.observe(StepSize(size.rows + drafted, size.sampled + drafted, size.cached), seconds)
         if proposed is not None:
             self._acceptance.observe(proposed, verified_counts, accepted)
-            gained_tokens = np.maximum(accepted.counts[proposed.counts > 0] - 1, 0).sum()
-            self._account.seconds += self._plain_token_seconds * int(gained_tokens)
+            self._account.seconds += self._plain_token_seconds * _tokens_gained(proposed.counts, accepted.counts)
 
     def _exploration_cut(self) -> float:
         self._calls += 1

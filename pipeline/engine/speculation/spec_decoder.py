@@ -34,6 +34,44 @@ def _copy_valid(given: Drafts, limits: np.ndarray, vocabulary: int, drafts: Draf
             drafts.counts[row] += 1
 
 
+@compiled
+def _size(scheduled: SchedulerOutput, computed: np.ndarray) -> tuple[int, int, int]:
+    """The fields of a `StepSize`."""
+    return scheduled.counts.sum(), scheduled.sampled.sum(), computed[scheduled.seq_ids].sum()
+
+
+@compiled
+def _draft_limits(scheduled: SchedulerOutput, lengths: np.ndarray, max_lengths: np.ndarray, most: int) -> np.ndarray:
+    limits = np.zeros(len(scheduled.seq_ids), np.int32)
+    for i, seq_id in enumerate(scheduled.seq_ids):
+        if scheduled.sampled[i]:
+            tokens_left = max_lengths[seq_id] - lengths[seq_id] - 1  # after the one that the step samples anyway
+            limits[i] = min(tokens_left, most)
+    return limits
+
+
+@compiled
+def _rows_to_propose(
+    seq_ids: np.ndarray, limits: np.ndarray, forced_counts: np.ndarray, lengths: np.ndarray, prompt_lengths: np.ndarray
+) -> np.ndarray:
+    has_output = lengths[seq_ids] > prompt_lengths[seq_ids]
+    return np.flatnonzero((limits > 0) & has_output & (forced_counts == 0))
+
+
+@compiled
+def _new_tokens(seq_ids: np.ndarray, accepted: AcceptedTokens) -> tuple[np.ndarray, ...]:
+    """The first three arguments of `Drafter.extend`, and the output row of each of those sequences' last token."""
+    grown = np.flatnonzero(accepted.counts)
+    starts, last_rows = np.zeros(len(grown) + 1, np.int32), np.empty(len(grown), np.int32)
+    tokens = np.empty(accepted.counts.sum(), np.int32)
+    for at, i in enumerate(grown):
+        count = accepted.counts[i]
+        for depth in range(count):
+            tokens[starts[at] + depth] = accepted.tokens[i, depth]
+        starts[at + 1], last_rows[at] = starts[at] + count, accepted.rows[i, count - 1]
+    return seq_ids[grown], starts, tokens, last_rows
+
+
 class StepDrafts(NamedTuple):
     """A step's drafts, and what the budget needs in order to learn from that step."""
 
@@ -64,20 +102,13 @@ class SpecDecoder:
         if self.drafter is None:
             return StepDrafts(Drafts.empty(len(seq_ids), 0))
         sequences, step_limits = self._sequences, self._decoder.kernels.limits
-        size = StepSize(
-            rows=int(scheduled.counts.sum()),
-            sampled=int(np.count_nonzero(scheduled.sampled)),
-            cached=int(self._block_manager.computed[seq_ids].sum()),
-        )
+        size = StepSize._make(_size(scheduled, self._block_manager.computed))
         spare_rows = min(step_limits.tokens - size.rows, step_limits.outputs - size.sampled)
-        lengths = sequences.length[seq_ids]
-        tokens_left = sequences.max_length[seq_ids] - lengths - 1  # after the one that the step samples anyway
-        limits = np.minimum(tokens_left, min(self._max_draft, spare_rows)) * scheduled.sampled
+        limits = _draft_limits(scheduled, sequences.length, sequences.max_length, min(self._max_draft, spare_rows))
 
         drafts = Drafts.empty(len(seq_ids), self._max_draft)
         forced_counts = self._write_forced(scheduled, limits, drafts)
-        has_output = lengths > sequences.prompt_length[seq_ids]
-        rows = np.flatnonzero((limits > 0) & has_output & (forced_counts == 0))
+        rows = _rows_to_propose(seq_ids, limits, forced_counts, sequences.length, sequences.prompt_length)
         proposed = None
         min_prob = self._min_prob(size) if len(rows) else None
         counts = drafts.counts
@@ -90,8 +121,8 @@ class SpecDecoder:
                 counts = self._budget.choose(size, drafts, spare_rows, drafter_seconds)
 
         counts = grant_in_order(counts + forced_counts, spare_rows)
-        if counts.any():  # a draft is cut short where blocks run out, and preempts nothing
-            counts = self._block_manager.reserve_drafts(seq_ids, counts)
+        # A draft is cut short where blocks run out, and preempts nothing.
+        counts = self._block_manager.reserve_drafts(seq_ids, counts)
         return StepDrafts(Drafts(counts, drafts.tokens, drafts.parents, drafts.probs), size, proposed)
 
     def observe(
@@ -102,17 +133,10 @@ class SpecDecoder:
             return
         if self._budget:
             self._budget.observe(drafted.size, drafted.proposed, drafted.drafts.counts, accepted, seconds)
-        grown = np.flatnonzero(accepted.counts)
-        if not len(grown):
-            return
-        counts = accepted.counts[grown]
-        tokens = accepted.tokens[np.arange(accepted.tokens.shape[1]) < accepted.counts[:, None]]
-        starts = np.zeros(len(grown) + 1, np.int32)
-        counts.cumsum(out=starts[1:])
-        hidden = None
-        if self.drafter.wants_hidden:
-            hidden = self._decoder.hidden_states()[accepted.rows[grown, counts - 1].tolist()]
-        self._call(lambda drafter: drafter.extend(scheduled.seq_ids[grown], starts, tokens, hidden))
+        seq_ids, starts, tokens, last_rows = _new_tokens(scheduled.seq_ids, accepted)
+        if len(seq_ids):
+            hidden = self._decoder.hidden_states()[last_rows.tolist()] if self.drafter.wants_hidden else None
+            self._call(lambda drafter: drafter.extend(seq_ids, starts, tokens, hidden))
 
     def _min_prob(self, size: StepSize) -> float | None:
         return self._budget.min_prob(size) if self._budget else 0.0
