@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from benchmarks.measuring import open_model
 from benchmarks.pretend_device import PretendDevice
+from pipeline.cluster.process_settings import tune_worker_process
 from pipeline.data.sample import Sample
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.spool import Spool
@@ -90,6 +91,7 @@ def main() -> None:
     print("| Drafter | Median, ms | Mean, ms | Tokens per step |\n|---|---|---|---|")
     for drafter in ("none", "suffix"):
         time_passes(drafter)
+    tune_worker_process()
     print("\n| Sequences | Overlap | The device is busy | Tokens a second |\n|---|---|---|---|")
     for sequences in (SEQUENCES, 2 * SEQUENCES):
         time_job(sequences, 2, overlap=True)

@@ -16,6 +16,7 @@ import numpy as np
 
 from drafters.protocol import Drafter, Drafts
 from pipeline.checking.margin import margin
+from pipeline.engine.detokenizer import TextDecoder
 from pipeline.engine.engine import Engine
 from pipeline.engine.engine_config import MAX_DRAFT
 from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput, SubmittedStep
@@ -59,7 +60,7 @@ class TeacherForcer:
         drafter = _ForcedTokenDrafter(engine.block_manager.sequences)
         runner = _ForcingRunner(engine, drafter)
         spec_decoder = _ForcingSpecDecoder(runner, drafter, self._by_key)
-        self.engine = Engine(runner, spec_decoder, compiler, tokenizer, engine.probe, "")
+        self.engine = Engine(runner, spec_decoder, compiler, TextDecoder(tokenizer, compiler.rules), engine.probe, "")
 
     def submit(self, request: Request, tokens: Sequence[int], *, urgent: bool = False) -> None:
         """The tokens are forced up to the first that the model does not have, since kernels do not check."""

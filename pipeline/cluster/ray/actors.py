@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import gc
-import os
 from dataclasses import replace
 from typing import Any
 
 import ray
 
+from pipeline.cluster.process_settings import tune_worker_process
 from pipeline.cluster.ray.resources import ResourceRequest
 from pipeline.cluster.replication.relay import SyncReply, SyncRequest
 from pipeline.cluster.worker import Placement, Worker
 from pipeline.cluster.worker_messages import Assignment, WorkerReport
-from pipeline.command import RARE_COLLECTIONS
 from pipeline.generation.task import JobSpec
 from pipeline.logs import logging_to
 
@@ -22,7 +20,7 @@ _RELAY_TIMEOUT_S = 10
 
 class WorkerActor:
     def __init__(self, number: int, spec: JobSpec, resources: ResourceRequest, relay: Any, embedded: bool) -> None:
-        gc.set_threshold(RARE_COLLECTIONS)
+        tune_worker_process()
         self._node = ray.get_runtime_context().get_node_id()
         total = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
         share = resources.gpus / total["GPU"] if resources.gpus else resources.cpus / total["CPU"]
@@ -31,7 +29,6 @@ class WorkerActor:
             spec = replace(spec, engine=replace(spec.engine, threads=max(int(resources.cpus), 1)))
         if resources.gpus and spec.engine.device == "auto":  # so that a GPU which torch cannot use is an error
             spec = replace(spec, engine=replace(spec.engine, device="cuda"))
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
         def sync(request: SyncRequest) -> SyncReply:
             return ray.get(relay.sync.remote(request), timeout=_RELAY_TIMEOUT_S)

@@ -84,3 +84,15 @@ def test_the_likeliest_tokens_of_the_whole_batch_get_the_rows():
     budget.min_prob(size)
     assert budget.choose(size, drafts, 6, 0.0).tolist() == [1, 3, 2]
     assert drafts.counts.tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize(("max_rows", "crowded"), [(12, False), (3, True)])
+def test_the_drafter_is_not_asked_for_tokens_that_would_find_no_row(max_rows, crowded):
+    budget, size, drafts = DraftBudget(), StepSize(3, 3, 0), Drafts.empty(3, 4)
+    for rows in [3, 15] * 20:
+        budget.observe(StepSize(rows, rows, 0), None, drafts.counts, None, gpu(rows))
+    drafts.counts[:], drafts.probs[:] = 4, [0.9, 0.6, 0.3, 0.2]
+    for _ in range(50):
+        min_prob = budget.min_prob(size)
+        budget.choose(size, drafts, max_rows, 0.0)
+    assert 0.3 < min_prob < 0.6 if crowded else min_prob < 0.2
