@@ -27,6 +27,11 @@ def entry(function: Callable[..., Any]) -> Any:
     return cached(njit(**_OPTIONS)(function), _FOLDERS)
 
 
+def long_entry(function: Callable[..., Any]) -> Any:
+    """As `entry`, for a function that runs long enough to leave the GIL to other threads."""
+    return cached(njit(nogil=True, **_OPTIONS)(function), _FOLDERS)
+
+
 def inner(function: Callable[..., Any]) -> Any:
     """Compile a function that only compiled code calls."""
     return njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)

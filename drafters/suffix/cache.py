@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.compiled import as_intp, entry, inner
+from drafters.compiled import as_intp, entry, inner, long_entry
 from drafters.history import DEPTH, PAD
 from drafters.protocol import Ints
 from drafters.suffix.index import (
@@ -90,7 +90,7 @@ def _lists_needed(index: Index) -> int:
     return index.sizes[0].lists_end + (WIDTH + 4) * len(ORDERS) * index.sizes[0].largest_block
 
 
-@entry
+@long_entry
 def _append(index: Index, store: Store, streams: Ints, starts: Ints, tokens: Ints, done: int, own: bool) -> Any:
     """Append `tokens[done:]` until an array is full. Returns how far it came, and the room that the lists need."""
     state, text = store.state[0], index.text
@@ -200,7 +200,9 @@ class Cache:
     def _grow(self, lists_needed: int) -> None:
         table, lists = self.index.table, self.index.lists
         if self.sizes["entries"] > _MAX_LOAD * len(table):
-            table = np.zeros(len(table) * 4 // 3, ENTRY)
+            # A rehash holds up the engine, so they are few. But the last steps are small, to bound the memory.
+            far_from_full = 3 * self.state["tokens"] < self.state["max_tokens"]
+            table = np.zeros(2 * len(table) if far_from_full else len(table) * 4 // 3, ENTRY)
             rehash(self.index.table, table)
         if lists_needed > len(lists):
             lists, used = np.zeros((2 * lists_needed, 2), np.int32), self.sizes["lists_end"]

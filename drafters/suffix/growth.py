@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drafters.compiled import as_intp, entry, inner
+from drafters.compiled import as_intp, inner, long_entry
 from drafters.history import DEPTH, Records
 from drafters.protocol import Drafts, Ints
 from drafters.suffix.cache import Store
@@ -48,7 +48,7 @@ def _load_path(drafts: Drafts, row: int, node: int, buffers: VoteBuffers) -> int
     return depth
 
 
-@entry
+@long_entry
 def grow(
     index: Index,
     store: Store,

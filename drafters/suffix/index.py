@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.compiled import PAIRS, as_intp, entry, first_of_pairs, inner, prefetch
+from drafters.compiled import PAIRS, as_intp, first_of_pairs, inner, long_entry, prefetch
 from drafters.history import DEPTH, shared_suffix
 from drafters.protocol import Ints
 
@@ -291,7 +291,7 @@ def look_up(index: Index, context: Ints, end: int, levels: int, found: Ints) -> 
     return levels
 
 
-@entry
+@long_entry
 def rehash(old: NDArray[Any], new: NDArray[Any]) -> None:
     for at in range(len(old)):
         if old[at].count:

@@ -80,11 +80,20 @@ def cached(dispatcher: Any, uses: Iterable[Path] = (_HERE,)) -> Any:
 
 
 def compiled(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls. It runs without the GIL."""
+    """Compile a short function that Python calls. It keeps the GIL, as to get that back may take milliseconds."""
+    return _compile(function, nogil=False)
+
+
+def compiled_nogil(function: Callable[..., Any]) -> Any:
+    """As `compiled`, for a function that runs long, or in several threads at once."""
+    return _compile(function, nogil=True)
+
+
+def _compile(function: Callable[..., Any], *, nogil: bool) -> Any:
     # The order of a named tuple's fields is compiled in, so the folders of those that its module has count too.
     records = [kind for kind in function.__globals__.values() if isinstance(kind, type) and issubclass(kind, tuple)]
     uses = [_HERE, *map(_folder_of, records)]
-    return cached(numba.njit(nogil=True, error_model="numpy")(function), uses)
+    return cached(numba.njit(nogil=nogil, error_model="numpy")(function), uses)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

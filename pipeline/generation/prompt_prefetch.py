@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 from pipeline.generation.conversation import Conversation
 
 _BATCH_ROWS = 8  # to hand a row to a thread costs about as much as to render it
-_BATCHES_AHEAD = 3  # bounds the memory, as a prompt's tokens are many times the size of its text
+_BATCHES_AHEAD = 8  # bounds the memory, as a prompt's tokens are many times the size of its text
 
 
 def _prepare(batch: list[Conversation]) -> list[Conversation]:

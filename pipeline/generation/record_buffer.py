@@ -24,7 +24,9 @@ from pipeline.engine.request import SpecDecodeStats
 from pipeline.errors import JobError
 
 SAVE_S = 10.0  # the longest that a finished record waits to be saved
-_BATCH_BYTES = 256 << 10  # as Python objects, records take up to 40 times their data's size
+# As Python objects, records take up to 40 times their data's size. So few are packed in about a millisecond, which
+# fits into the engine's wait for a GPU.
+_BATCH_BYTES = 32 << 10
 _PIECE_BYTES = 4 << 20
 
 _KEY_COLUMNS = ("row", "child", "turn")
@@ -127,7 +129,7 @@ class RecordBuffer:
             self._unsaved_bytes, self._save_at = 0, float("inf")
         if not batches:
             return
-        table = pa.Table.from_batches(batches).replace_schema_metadata({"span": json.dumps(span)})
+        table = pa.Table.from_batches(batches).combine_chunks().replace_schema_metadata({"span": json.dumps(span)})
         piece = encode_table(table)
         if save:  # first, as the run folder may have room when the scratch file has none
             save(piece, len(self._places) + len(table))

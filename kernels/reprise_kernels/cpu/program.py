@@ -22,7 +22,7 @@ from numba import literal_unroll, types
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
-from reprise_kernels.compiling import cached, compiled
+from reprise_kernels.compiling import cached, compiled, compiled_nogil
 from reprise_kernels.cpu.simd import F32, I32, I64, call
 from reprise_kernels.cpu.storage import zeros
 
@@ -149,7 +149,7 @@ def _open(calls: np.ndarray, counters: np.ndarray, view: np.ndarray, arrays: Any
         counters[index, -1, 1] = (arrays[0][count] + grain - 1) // grain * across
 
 
-@compiled
+@compiled_nogil
 def _work(calls: np.ndarray, counters: np.ndarray, view: np.ndarray, thread: int, scratch: np.ndarray) -> None:
     threads = counters.shape[1] - 1
     for index in range(len(calls)):

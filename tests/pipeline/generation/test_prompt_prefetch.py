@@ -39,7 +39,7 @@ def test_it_stays_a_few_rows_ahead(thread):
     for _ in range(100):
         queue.pop()
     thread.submit(lambda: None).result()
-    assert 110 < sum(row.prepared_by is not None for row in rows) < 150
+    assert 110 < sum(row.prepared_by is not None for row in rows) < 200
 
 
 def test_a_failure_in_the_thread_reaches_the_caller(thread):
