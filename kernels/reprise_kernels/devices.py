@@ -60,13 +60,13 @@ def _why_no_gpu() -> str:
     )
 
 
-def open_kernels(device: str, dtype: Dtype, limits: Limits, threads: int) -> Kernels:
-    """Open a resolved device for one model, whose weights have this dtype."""
+def open_kernels(device: str, dtype: Dtype, limits: Limits, threads: int, *, exact: bool = False) -> Kernels:
+    """Open a resolved device for one model, whose 16-bit weights have this dtype. `exact` asks for `exact-1`."""
     if device == "cuda":
         from reprise_kernels.gpu.backend import GpuKernels
         from reprise_kernels.gpu.device import open_gpu
 
-        return GpuKernels(_stand_ins[-1] if _stand_ins else open_gpu(), dtype, limits)
+        return GpuKernels(_stand_ins[-1] if _stand_ins else open_gpu(), dtype, limits, exact=exact)
     from reprise_kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(limits, threads)
+    return CpuKernels(limits, threads, exact=exact)

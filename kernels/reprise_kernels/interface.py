@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from reprise_kernels.quantized import Weight
+
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Activation = Literal["silu", "gelu_tanh"]
@@ -34,6 +36,7 @@ Recurrence = Any
 States = Any
 Experts = Any
 
+EXACT = "exact-1"  # the numerics that `exact/` specifies
 MAX_ALTERNATIVES = 20
 L2_EPS = 1e-6  # added to the sum of squares when Gated DeltaNet gives a query or a key length 1
 NOTHING_ALLOWED = -1  # picked when edits and the mask leave no token
@@ -178,11 +181,11 @@ class Mixture(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    """One expert's 16-bit host weights."""
+    """One expert's host weights. A layer's gates and ups are all stored alike, as are its downs, with no `order`."""
 
-    gate: Tensor  # [inner, width]
-    up: Tensor  # [inner, width]
-    down: Tensor  # [width, inner]
+    gate: Weight  # [inner, width]
+    up: Weight  # [inner, width]
+    down: Weight  # [width, inner]
     biases: tuple[Tensor, Tensor, Tensor] | None = None  # float32, in the same order
 
 
@@ -249,6 +252,8 @@ class Kernels(Protocol):
     """A device, opened for one model with fixed `Limits`.
 
     The kernels from `copy_slots` to `sample` may be called only inside the `forward` given to `run`.
+
+    Under `exact-1` a device packs `quantized.as_integers` of each weight. Otherwise a weight is 16-bit or fp8.
     """
 
     name: str  # for the log, such as "numba kernels for znver3, 2 threads"
@@ -256,11 +261,11 @@ class Kernels(Protocol):
     block_size: int  # tokens in a KV block
     limits: Limits
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
-        """Pack 16-bit host weights [N_i, K], stacked along N, with a float32 bias [N]."""
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        """Pack host weights [N_i, K], stacked along N, with a float32 bias [N]. Each may be stored in its own way."""
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
-        """Pack the two 16-bit host weights [N, K] of a gated MLP."""
+    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
+        """Pack the two host weights [N, K] of a gated MLP, which are stored alike."""
 
     def experts(self, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None) -> Experts:
         """Pack the experts, one at a time. `scales` [experts] are float32 factors of their outputs."""
@@ -312,7 +317,7 @@ class Kernels(Protocol):
         """Apply the step's copies, each in every layer of its group, as if one after another."""
 
     def embed(self, matrix: Matrix, scale: float, out: Buffer) -> None:
-        """out = matrix[token] * scale. The same matrix may serve as the output head."""
+        """out = matrix[token] * scale. The matrix has one part, with no `order`, and may serve as the output head."""
 
     def add_norm(
         self,

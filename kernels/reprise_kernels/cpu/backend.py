@@ -21,6 +21,7 @@ from reprise_kernels.cpu.program import ALL, Count, Program, Team
 from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.storage import Activations, Arena, Cache, Packed, new_cache, pack, round_up, table, zeros
 from reprise_kernels.interface import (
+    EXACT,
     MAX_ALTERNATIVES,
     PLAIN_QKV,
     Activation,
@@ -73,10 +74,10 @@ def _delta_net() -> ModuleType:
 
 
 class CpuKernels:
-    numerics = "cpu-1"
     block_size = kv.BLOCK
 
-    def __init__(self, limits: Limits, threads: int) -> None:
+    def __init__(self, limits: Limits, threads: int, *, exact: bool = False) -> None:
+        self.numerics = EXACT if exact else "cpu-1"
         processor = cpu_target.target_context.codegen().magic_tuple()[1]
         self.name = f"numba kernels for {processor}, {threads} thread{'s' * (threads > 1)}"
         self.limits = limits

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
 import triton
 from torch import Tensor
 
-from reprise_kernels.gpu import delta_net, invariance, kv, matmul, rowwise, sampler, storage
+from reprise_kernels.gpu import delta_net, invariance, kv, rowwise, sampler, storage
 from reprise_kernels.gpu.attention import Attention, Tiling
 from reprise_kernels.gpu.device import GIB, Gpu
-from reprise_kernels.gpu.experts import Experts, Workspace, mix_experts, new_workspace, pack_experts
-from reprise_kernels.gpu.storage import Buffer, Cache, Matrix
+from reprise_kernels.gpu.products import Products
+from reprise_kernels.gpu.storage import Buffer, Cache
 from reprise_kernels.gpu.transfer import Division, Transfer
 from reprise_kernels.interface import (
     PLAIN_QKV,
@@ -21,17 +21,20 @@ from reprise_kernels.interface import (
     DeltaHeads,
     DeltaWeights,
     Dtype,
+    Experts,
     ExpertWeights,
     GateFunction,
     Heads,
     KVGroup,
     Limits,
+    Matrix,
     Mixture,
     QkvOptions,
     Rows,
     SamplerOutput,
     Step,
 )
+from reprise_kernels.quantized import Weight
 from reprise_kernels.walks import NO_WALKS, plan_walks
 
 VERSION = 1  # of the numerics: raise it with any change that can move a bit
@@ -64,36 +67,32 @@ class GpuKernels:
 
     block_size = storage.BLOCK_SIZE
 
-    def __init__(self, gpu: Gpu, dtype: Dtype, limits: Limits) -> None:
-        self.gpu, self.limits = gpu, limits
+    def __init__(self, gpu: Gpu, dtype: Dtype, limits: Limits, *, exact: bool = False) -> None:
+        self.gpu, self.limits, self.exact = gpu, limits, exact
         self.name = f"Triton {triton.__version__}, {gpu.chip.name}, {dtype}, graphs {'on' if gpu.graphs else 'off'}"
         self.numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-{gpu.compiler}{gpu.variants.numerics}"
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._transfer = Transfer(gpu, limits)
-        self._matmul_scratch = matmul.new_scratch(gpu)
+        sizes = {rows: {bucket[rows] for bucket in buckets(limits)} - {0} for rows in Rows}
+        self._products = Products(gpu, self._dtype, limits, sizes, exact=exact)
         self._delta_scratch: dict[DeltaHeads, delta_net.Scratch] = {}
         self._groups: tuple[KVGroup, ...] = ()  # of the newest cache
         self._attention: dict[Heads, Attention] = {}
-        self._proven_products: set[Hashable] = set()
-        self._workspaces: dict[Mixture, Workspace] = {}
         self._counts: tuple[int, int] = (0, 0)
         self._bucket: Bucket = (0, 0)
         self._merging = True  # whether attention launches its merge
         self._last_forward: Forward | None = None
         self._graphs: dict[Forward, dict[tuple[Bucket, bool], Forward]] = {}
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
-        return storage.pack_matrix(self.gpu, self._dtype, parts, bias)
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        return self._products.matrix(parts, bias)
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
-        return storage.pack_matrix(self.gpu, self._dtype, [gate, up], alternate=True)
+    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
+        return self._products.gated_matrix(gate, up)
 
     def experts(self, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None) -> Experts:
-        if mixture not in self._workspaces:
-            self._workspaces[mixture] = new_workspace(self.gpu, self._dtype, mixture, self.limits)
-        gate_up, down = pack_experts(self.gpu, self._dtype, mixture, weights)
         factors = self.table(torch.ones(mixture.experts) if scales is None else scales)
-        return Experts(mixture, gate_up, down, factors, self._workspaces[mixture])
+        return self._products.experts(mixture, weights, factors)
 
     def table(self, values: Tensor) -> Tensor:
         with self.gpu.allocating("a table", 4 * values.numel(), "Lower model.max_context."):
@@ -181,7 +180,7 @@ class GpuKernels:
         kv.copy_slots(self.gpu, self._transfer.words, cache)
 
     def embed(self, matrix: Matrix, scale: float, out: Buffer) -> None:
-        rowwise.embed(self.gpu, self._transfer.words, self._bucket[Rows.TOKENS], matrix, scale, out)
+        self._products.embed(self._transfer.words, self._bucket[Rows.TOKENS], matrix, scale, out)
 
     def add_norm(
         self,
@@ -204,29 +203,11 @@ class GpuKernels:
         self._multiply(x, matrix, activation, out)
 
     def _multiply(self, x: Buffer, matrix: Matrix, activation: Activation | None, out: Buffer) -> None:
-        """A pass runs once before it is recorded, so no proof falls within a graph."""
-        if (x.width, out.width * (2 if activation else 1)) != (matrix.inputs, matrix.outputs):
-            raise ValueError(
-                f"A matrix [{matrix.outputs}, {matrix.inputs}] cannot take {x.width} columns to {out.width}."
-            )
-        scratch = self._matmul_scratch
-        kind = (x.values.dtype, x.width, matrix.bias is None, activation, out.values.dtype, out.width, out.rows)
-        if kind not in self._proven_products:
-            invariance.prove_matmul(self.gpu, self._bucket_sizes(out.rows), x, matrix, activation, scratch, out)
-            self._proven_products.add(kind)
-        if rows := self._bucket[out.rows]:
-            matmul.multiply(self.gpu, self._transfer.count(out.rows), rows, x, matrix, activation, scratch, out)
-
-    def _bucket_sizes(self, rows: Rows) -> set[int]:
-        return {bucket[rows] for bucket in buckets(self.limits)} - {0}
+        self._products.multiply(self._transfer.count(out.rows), self._bucket[out.rows], x, matrix, activation, out)
 
     def mix_experts(self, x: Buffer, logits: Buffer, experts: Experts, shared: Buffer | None, out: Buffer) -> None:
-        kind = (experts.mixture, experts.down.bias is None, out.rows)
-        if kind not in self._proven_products:
-            invariance.prove_experts(self.gpu, self._bucket_sizes(out.rows), experts)
-            self._proven_products.add(kind)
-        if rows := self._bucket[out.rows]:
-            mix_experts(self.gpu, self._transfer.count(out.rows), rows, x, logits, experts, shared, out)
+        count, rows = self._transfer.count(out.rows), self._bucket[out.rows]
+        self._products.mix_experts(count, rows, x, logits, experts, shared, out)
 
     def rotate_store(
         self,
