@@ -27,5 +27,6 @@ dataset:
 model:
   revision: null
   dtype: auto
+  quantize: none
   max_context: null
   template_args: {}

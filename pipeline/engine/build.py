@@ -110,7 +110,7 @@ def _overlap(engine: EngineConfig, device: str, drafter: Drafter | None) -> Over
 
 
 def _load(checkpoint: Checkpoint, weights: Weights, device: str, limits: Limits, threads: int) -> Decoder:
-    kernels = open_kernels(device, checkpoint.dtype, limits, threads)
+    kernels = open_kernels(device, checkpoint.dtype, limits, threads, exact=checkpoint.exact)
     check_model_fits(checkpoint, kernels, device)
     if device == "cpu":  # a GPU reports an allocation that fails
         weights = checking_room(weights, checkpoint, kernels)

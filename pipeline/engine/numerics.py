@@ -19,7 +19,7 @@ def prove_numerics(checkpoint: Checkpoint, device: str, threads: int) -> str:
     needed = {probe.dense: True, probe.experts: model.has_experts, probe.delta_net: model.cache_layout.slot_bytes > 0}
     proof = ""
     for run in filter(needed.get, needed):
-        kernels = open_kernels(device, dtype, probe.LIMITS, threads)
+        kernels = open_kernels(device, dtype, probe.LIMITS, threads, exact=checkpoint.exact)
         found, known = run(kernels, dtype), probe.KNOWN.get((run, kernels.numerics, dtype))
         if known and found != known:
             raise JobError(

@@ -43,6 +43,7 @@ class Checkpoint:
     rules: Rules = CURRENT_RULES  # that it was read under, and that its engine follows
     untied: bool = False  # its stored head is used, though config.json ties the head to the embedding
     ignored: tuple[str, ...] = ()  # in words, what today's rules would not ignore
+    exact: bool = False  # it runs the numerics exact-1
 
     @property
     def max_context(self) -> int:
@@ -62,6 +63,7 @@ class Checkpoint:
             "end_tokens": list(self.end_tokens),
             "max_context": self.max_context,
             **({"untied": True} if self.untied else {}),
+            **({"quantize": "int8"} if self.exact else {}),
         }
 
     def warn_of_old_rules(self) -> None:
@@ -124,8 +126,9 @@ def resolve(
             ends = tuple(sorted([*ends, own_end]))
         else:
             ignored.append("the tokenizer's end token")
+    exact = config.quantize == "int8"
     return Checkpoint(
-        config.name, commit, folder, architecture, cast(Dtype, dtype), ends, rules, untied, tuple(ignored)
+        config.name, commit, folder, architecture, cast(Dtype, dtype), ends, rules, untied, tuple(ignored), exact
     )
 
 

@@ -31,7 +31,8 @@ def check_drafter(target: Checkpoint, config: DrafterConfig) -> None:
 
 
 def draft_checkpoint(target: Checkpoint, config: DraftModelConfig) -> Checkpoint:
-    draft = resolve(ModelConfig(config.name), _KEY, rules=target.rules)
+    """Beside a target in integers it is rounded too, or else a draft would cost more of the target's time."""
+    draft = resolve(ModelConfig(config.name, quantize="int8" if target.exact else "none"), _KEY, rules=target.rules)
     context = min(draft.max_context, target.max_context)
     return replace(draft, architecture=replace(draft.architecture, max_context=context), end_tokens=target.end_tokens)
 
