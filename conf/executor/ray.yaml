@@ -4,3 +4,4 @@ workers: null
 address: null
 wait_s: 600.0
 hang_s: 300.0
+use_cpu_nodes: false

@@ -30,6 +30,7 @@ from pipeline.generation.task import JobSpec
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.signals import raise_if_stopped
 from pipeline.tracking.observer import Observer
+from reprise_kernels.interface import EXACT
 
 log = logging.getLogger(__name__)
 
@@ -195,6 +196,7 @@ class _Attempt:
                 f"The run in {self._folder} has the numerics {manifest.numerics} (probe {manifest.probe[:12]}), but "
                 f"the worker on {worker.host} has {worker.numerics} (probe {worker.probe[:12]}), so its completions "
                 "would differ. Use the kind of device and the release that began the run, or another output.dir."
+                + ("" if manifest.numerics == EXACT else " A run with model.quantize=int8 takes any kind of device.")
             )
         if not self._timeline.begun:
             self._timeline.begin()

@@ -18,6 +18,7 @@ class RayConfig(ExecutorConfig):
     address: str | None = None  # of a running cluster, or auto; unset: an embedded Ray
     wait_s: float = 600.0  # how long to wait for resources while there is no worker
     hang_s: float = 300.0  # a worker that makes no progress for this long is replaced
+    use_cpu_nodes: bool = False  # beside the GPUs' workers, one on each node without a GPU; needs the numerics exact-1
 
     def __post_init__(self) -> None:
         workers = self.workers

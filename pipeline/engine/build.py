@@ -29,9 +29,8 @@ from pipeline.engine.speculation.spec_decoder import SpecDecoder
 from pipeline.errors import UsageError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.decoder import Decoder
-from pipeline.model.files import weight_files
 from pipeline.model.tokenizer import Tokenizer
-from pipeline.model.weights import Weights, reader
+from pipeline.model.weights import Weights
 from reprise_kernels.devices import open_kernels, resolve_device
 from reprise_kernels.interface import DeviceError, Limits
 from reprise_kernels.system import usable_cores
@@ -46,7 +45,7 @@ def load_engine(
     checkpoint: Checkpoint, tokenizer: Tokenizer, engine: EngineConfig, drafter: DrafterConfig, *, share: float = 1.0
 ) -> Engine:
     """An engine that is ready to step. `share` is this worker's part of the machine's cores and memory."""
-    return assemble(checkpoint, reader(weight_files(checkpoint.folder)), tokenizer, engine, drafter, share=share)
+    return assemble(checkpoint, checkpoint.reader(), tokenizer, engine, drafter, share=share)
 
 
 def assemble(
@@ -73,7 +72,7 @@ def assemble(
         if isinstance(drafting, DraftModelConfig):
             draft = draft_checkpoint(checkpoint, drafting)
             draft_limits = limits._replace(outputs=min(limits.sequences, limits.tokens), context=draft.max_context)
-            draft_decoder = _load(draft, reader(weight_files(draft.folder)), device, draft_limits, threads)
+            draft_decoder = _load(draft, draft.reader(), device, draft_limits, threads)
             runner, draft_runner = _runners([decoder, draft_decoder], engine, device, memory_share)
             drafter = ModelDrafter(DraftModelRunner(draft_runner, ParamsCompiler(draft, tokenizer)))
             _warm_up(draft_runner, compiler, text_decoder, None)
@@ -88,7 +87,7 @@ def assemble(
     spec_decoder = SpecDecoder(runner, drafter, drafting.max_draft, adaptive=drafting.adaptive)
     kernels = decoder.kernels
     description = (
-        f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.dtype} weights; "
+        f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.describe_weights()}; "
         f"{_describe_cache(runner.block_manager.shape)}; up to {runner.block_manager.max_running} sequences"
     )
     return Engine(runner, spec_decoder, compiler, text_decoder, proof, description, _overlap(engine, device, drafter))

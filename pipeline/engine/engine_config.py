@@ -1,4 +1,4 @@
-"""The `engine` keys. None of them can change a completion, apart from the kind of device."""
+"""The `engine` keys. None of them can change a completion, apart from the kind of device outside exact-1."""
 
 from __future__ import annotations
 

@@ -16,6 +16,8 @@ from pipeline.generation.conversation import children_of, sampling_params_of
 from pipeline.job.job_config import JobConfig
 from pipeline.job.job_model import JobModel
 from pipeline.job.prepare import prepare
+from pipeline.model.checkpoint import Checkpoint
+from reprise_kernels.interface import EXACT
 
 _PROMPTS_SHOWN = 3
 _ERRORS_SHOWN = 10
@@ -35,6 +37,9 @@ def dry_run(config: JobConfig, folder: RunFolder) -> tuple[str, int]:
         f"Output tokens: at most {stats.output_tokens:,}",
         f"Shards: {manifest.shards:,} of up to {manifest.shard_rows:,} rows",
     ]
+    if (checkpoint := stats.checkpoint) and (checkpoint.exact or checkpoint.quantization):
+        numerics = f"the numerics {EXACT}" if checkpoint.exact else "the device's own numerics"
+        lines.append(f"Model: {checkpoint.describe_weights()}, under {numerics}")
     if stats.failed:
         lines += [f"Errors: {stats.failed:,} of the rows. The first:", *stats.errors]
     return "\n".join([*lines, "Dry run: nothing was generated or written."]), stats.failed
@@ -45,11 +50,13 @@ class _PromptStats:
 
     def __init__(self, sampling: Mapping[str, Any]) -> None:
         self._sampling = sampling
+        self.checkpoint: Checkpoint | None = None
         self.prompts: list[str] = []
         self.errors: list[str] = []
         self.failed = self.prompt_tokens = self.longest = self.output_tokens = 0
 
     def add(self, sample: Sample, model: JobModel) -> None:
+        self.checkpoint = model.checkpoint
         try:
             if not (error := sample.error):
                 self._count(sample, model)

@@ -54,6 +54,14 @@ class JobModel:
         name = checkpoint.name if checkpoint.revision else os.path.abspath(checkpoint.folder)
         return replace(self._config, name=name, revision=checkpoint.revision)
 
+    def note_unused_scales(self) -> None:
+        if (quantization := self.checkpoint.quantization) and quantization.quantizes_activations:
+            log.info(
+                "Only the weights of %s are taken as it quantises them. Its scheme and scales for activations and the "
+                "KV cache are not used: both keep more bits here.",
+                self._config.name,
+            )
+
     def warn_of_special_tokens(self, samples: Iterable[Sample]) -> None:
         """In a message they can end its turn and begin another. A raw prompt is meant to hold them."""
         rows, example = 0, ""

@@ -78,7 +78,7 @@ def prepare(
         _check_model(model, scanned, config.sampling.params())
         if scanned.chats and not config.dataset.split_special_tokens:  # the scan ran before the tokenizer was fetched
             model.warn_of_special_tokens(spool.samples())
-        _check_device(config.engine.device, config.executor)
+        _check_device(config.engine.device, config.executor, model.checkpoint.exact)
         check_drafter(model.checkpoint, config.drafter)
 
         manifest = Manifest(
@@ -115,6 +115,7 @@ def _open_runs(key: str, addresses: list[str]) -> list[Run]:
 def _check_model(model: JobModel, scanned: Scan, params: SamplingParams) -> None:
     renderer = model.renderer  # making it checks model.template_args, which a job without chats may have too
     model.checkpoint.warn_of_old_rules()
+    model.note_unused_scales()
     model.warn_of_other_models(scanned.models)
     if scanned.chats:
         renderer.check_template(scanned.template_args, scanned.message_fields)
@@ -125,7 +126,12 @@ def _check_model(model: JobModel, scanned: Scan, params: SamplingParams) -> None
         raise UsageError(str(error)) from None
 
 
-def _check_device(device: str, executor: ExecutorConfig) -> None:
+def _check_device(device: str, executor: ExecutorConfig, exact: bool) -> None:
+    if isinstance(executor, RayConfig) and executor.use_cpu_nodes:
+        if device != "auto":
+            raise UsageError(f"executor.use_cpu_nodes mixes kinds of device, which engine.device={device} forbids.")
+        if not exact:
+            raise UsageError("executor.use_cpu_nodes needs the same bits from CPUs and GPUs. Set model.quantize=int8.")
     on_this_host = not (isinstance(executor, RayConfig) and executor.address)
     if device == "cuda" and on_this_host:
         try:

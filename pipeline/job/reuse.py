@@ -73,9 +73,8 @@ class ReuseIndex:
     def add(self, run: Run, model: JobModel) -> None:
         """Index a run's completions, if it has this model. It need not be finished."""
         ours = {f"model.{key}": value for key, value in model.fingerprint.items()}
-        changed = [
-            key for key in differences(run.manifest.identity, ours) if key in ours and key not in _COVERED_BY_THE_PROMPT
-        ]
+        theirs = {key: value for key, value in run.manifest.identity.items() if key.startswith("model.")}
+        changed = [key for key in differences(theirs, ours) if key not in _COVERED_BY_THE_PROMPT]
         if changed:
             log.warning("Nothing is reused from %s, which differs in %s.", run.folder, ", ".join(changed))
             return

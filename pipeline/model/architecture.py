@@ -30,7 +30,7 @@ _OPTIONS = (
     "rope_interleaved",
     "use_bidirectional_attention",
 )
-_SUPPORTED = f"Supported are unquantised checkpoints with a model_type of {', '.join(MODEL_TYPES)}."
+_SUPPORTED = f"Supported are checkpoints with a model_type of {', '.join(MODEL_TYPES)}."
 
 
 @dataclass(frozen=True)
@@ -116,9 +116,6 @@ def read_architecture(
 
 def read_text_model(config: Mapping[str, Any], max_context: int | None, tensors: Collection[str]) -> Architecture:
     """From a whole config.json, or from its `text_config`."""
-    if quantisation := config.get("quantization_config") or config.get("quantization"):
-        method = quantisation.get("quant_method", "unnamed method")
-        raise UsageError(f"the checkpoint is quantised (quantization_config: {method}). {_SUPPORTED}")
     family = find_family(config["model_type"])
     for name in _OPTIONS:
         if config.get(name) and name not in family.implements:

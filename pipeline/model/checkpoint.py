@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture, read_architecture
 from pipeline.model.files import TOOL_TEMPLATE, fetch_weights, locate, read_json, sha256, weight_files
+from pipeline.model.layers.parameters import Shape
 from pipeline.model.model_config import ModelConfig
+from pipeline.model.quantization.format import Format, StoredMatrix
+from pipeline.model.quantization.methods import REMEDY, read_quantization
+from pipeline.model.quantization.scheme import ROUNDED
+from pipeline.model.tensor_files import list_tensors
 from pipeline.model.tokenizer import end_token_of
-from pipeline.model.weights import check_tensors, has_own_head, list_tensors
+from pipeline.model.weights import Weights, check_tensors, has_own_head, reader, stored_dtype
 from pipeline.rules import CURRENT_RULES, Rules
 from reprise_kernels.interface import Dtype
 
@@ -30,6 +37,7 @@ _TOKENIZER_FILES = (
     "vocab.json",
 )
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
+_MODELOPT_FILE = "hf_quant_config.json"  # where ModelOpt says what config.json may not
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,40 @@ class Checkpoint:
     untied: bool = False  # its stored head is used, though config.json ties the head to the embedding
     ignored: tuple[str, ...] = ()  # in words, what today's rules would not ignore
     exact: bool = False  # it runs the numerics exact-1
+    quantization: Format | None = None
+    quantized: Mapping[str, StoredMatrix] = field(default_factory=dict, repr=False)  # by the weight's name
 
     @property
     def max_context(self) -> int:
         return self.architecture.max_context
+
+    @property
+    def has_integers(self) -> bool:
+        """Then it is `exact` whatever `model.quantize` says."""
+        return self.quantization is not None and self.quantization.has_integers
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the matrices, on a device."""
+        return sum(self.bytes_of(name, shape) for name, shape in self.architecture.shapes().items() if len(shape) > 1)
+
+    def bytes_of(self, name: str, shape: Shape) -> int:
+        """Of one matrix or stack of experts, on a device."""
+        matrix = self.quantized.get(name)
+        if matrix and not (self.exact and matrix.scheme.kind == "fp8"):
+            return matrix.device_bytes
+        return ROUNDED.device_bytes(math.prod(shape[:-1]), shape[-1], 4) if self.exact else 2 * math.prod(shape)
+
+    def describe_weights(self) -> str:
+        if self.has_integers:
+            return f"{self.quantization} weights, and any that are not integers rounded to int8"
+        stored = self.quantization if self.quantization and self.quantization.schemes else None
+        if self.exact:
+            return f"{stored or '16-bit'} weights rounded to int8"
+        return f"{stored or self.dtype} weights"
+
+    def reader(self) -> Weights:
+        return reader(weight_files(self.folder), self.quantization)
 
     def fingerprint(self) -> dict[str, Any]:
         """All of the model that can change a completion. Where it is kept, and under what name, cannot."""
@@ -63,7 +101,7 @@ class Checkpoint:
             "end_tokens": list(self.end_tokens),
             "max_context": self.max_context,
             **({"untied": True} if self.untied else {}),
-            **({"quantize": "int8"} if self.exact else {}),
+            **({"quantize": "int8"} if self.exact and not self.has_integers else {}),
         }
 
     def warn_of_old_rules(self) -> None:
@@ -99,21 +137,25 @@ def resolve(
     config_json = read_json(folder / "config.json")
     try:
         architecture = read_architecture(config_json, config.max_context)
+        quantization = read_quantization(config_json, architecture)
     except UsageError as error:
         raise UsageError(f"Cannot run {key}={config.name}: by its config.json, {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UsageError(f"{folder / 'config.json'} has a missing or malformed field: {error!r}.") from None
-    stored, untied = "bfloat16", False
+    if not quantization:
+        _refuse_modelopt(folder, f"{key}={config.name}")
+    stored, untied, quantized = "bfloat16", False, {}
     if weights:
         tensors = list_tensors(fetch_weights(config.name, folder, commit, key))
-        architecture = read_architecture(config_json, config.max_context, tensors)  # the names may choose a layout
-        stored = check_tensors(tensors, architecture, folder)
-        if architecture.tied and has_own_head(tensors, architecture):
+        names = quantization.weight_names(tensors) if quantization else tensors
+        architecture = read_architecture(config_json, config.max_context, names)  # the names may choose a layout
+        if architecture.tied and has_own_head(tensors, architecture, quantization):
             if rules.use_stored_head:
                 architecture, untied = replace(architecture, tied=False), True
-                check_tensors(tensors, architecture, folder)
             else:
                 ignored.append("the stored lm_head")
+        quantized = check_tensors(tensors, architecture, quantization, folder)
+        stored = stored_dtype(tensors, architecture)
     dtype = config.dtype
     if dtype == "auto":
         dtype = "float16" if stored == "float16" else "bfloat16"
@@ -126,10 +168,28 @@ def resolve(
             ends = tuple(sorted([*ends, own_end]))
         else:
             ignored.append("the tokenizer's end token")
-    exact = config.quantize == "int8"
     return Checkpoint(
-        config.name, commit, folder, architecture, cast(Dtype, dtype), ends, rules, untied, tuple(ignored), exact
+        name=config.name,
+        revision=commit,
+        folder=folder,
+        architecture=architecture,
+        dtype=cast(Dtype, dtype),
+        end_tokens=ends,
+        rules=rules,
+        untied=untied,
+        ignored=tuple(ignored),
+        exact=config.quantize == "int8" or (quantization is not None and quantization.has_integers),
+        quantization=quantization,
+        quantized=quantized,
     )
+
+
+def _refuse_modelopt(folder: Path, model: str) -> None:
+    fields = read_json(folder / _MODELOPT_FILE).get("quantization") if (folder / _MODELOPT_FILE).is_file() else None
+    if isinstance(fields, dict) and (scheme := fields.get("quant_algo")):
+        raise UsageError(
+            f"Cannot run {model}: by its {_MODELOPT_FILE}, ModelOpt's {scheme} is not implemented. {REMEDY}"
+        )
 
 
 def _end_tokens(folder: Path, config_json: dict[str, Any], vocabulary: int) -> tuple[int, ...]:

@@ -53,7 +53,7 @@ class Decoder:
         self.model, self.kernels = model, kernels
         loader = Loader(kernels, weights, getattr(torch, dtype), model.max_context)
         # The largest tensors go first, while there is little else in memory.
-        self._embedding = loader.matrix(model.embedding)
+        self._embedding = loader.lookup_table(model.embedding)
         self._head = self._embedding if model.tied else loader.matrix(model.head)
         self._layers = []
         for index, layer in enumerate(model.layers):

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from pipeline.errors import UsageError
 from pipeline.model.layers.parameters import Linear, RMSNorm, Shape, Shapes, Vector
 from pipeline.model.layers.rotary import QueryScale, Rotary, query_scale_table, rotary_table
+from pipeline.model.quantization.methods import REMEDY
 from pipeline.model.weights import Weights
-from reprise_kernels.interface import Buffer, Kernels, Matrix, Rows, Table
+from reprise_kernels.interface import Buffer, Experts, ExpertWeights, Kernels, Matrix, Mixture, Rows, Table
+from reprise_kernels.quantized import Quantized, Weight, stored_alike
 
 
 @dataclass(frozen=True)
@@ -26,23 +30,37 @@ class Loader:
     _buffers: dict[tuple[str, Rows, int, bool], Buffer] = field(default_factory=dict)
 
     def matrix(self, linear: Linear) -> Matrix:
-        parts = self._read(linear.shapes(), ".weight", self.dtype)
-        biases = self._read(linear.shapes(), ".bias", torch.float32)
-        return self.kernels.matrix(parts, torch.cat(biases) if biases else None)
+        biases = self._read(linear.shapes(), ".bias")
+        return self.kernels.matrix(self._parts(linear), torch.cat(biases) if biases else None)
+
+    def lookup_table(self, table: Linear, columns: slice | None = None) -> Matrix:
+        """A matrix for `Kernels.embed`, or some of its columns."""
+        ((name, shape),) = table.shapes().items()
+        weight = self._stored(name, shape)
+        if isinstance(weight, Tensor):
+            return self.kernels.matrix([weight[:, columns or slice(None)].to(self.dtype)])
+        if weight.order is not None:
+            raise _not_implemented(f"{name} is an embedding in act-order")
+        return self.kernels.matrix([_columns_of(weight, columns, name) if columns else weight])
 
     def gated_matrix(self, gate_up: Linear) -> Matrix:
         """From two parts, or from one whose first half is the gate."""
-        parts = self._read(gate_up.shapes(), ".weight", self.dtype)
-        gate, up = parts if len(parts) == 2 else parts[0].chunk(2)
+        parts, half = self._parts(gate_up), gate_up.outputs // 2
+        gate, up = parts if len(parts) == 2 else (parts[0][:half], parts[0][half:])
+        if not stored_alike(gate, up):
+            raise _not_implemented(f"{self.prefix}{' and '.join(gate_up.parts)} are not quantised alike")
         return self.kernels.gated_matrix(gate, up)
 
+    def experts(self, mixture: Mixture, experts: Iterable[ExpertWeights], scales: Tensor | None) -> Experts:
+        return self.kernels.experts(mixture, self._checked(experts), scales)
+
     def norm(self, norm: RMSNorm, divisor: float = 1.0) -> Table:
-        (weight,) = self._read(norm.shapes(), ".weight", torch.float32)
+        (weight,) = self._read(norm.shapes(), ".weight")
         return self.kernels.table((weight + norm.offset) / divisor)
 
     def vector(self, vector: Vector) -> Tensor:
         """In float32, on the host."""
-        (values,) = self._read(vector.shapes(), "", torch.float32)
+        (values,) = self._read(vector.shapes(), "")
         return values
 
     def rotary(self, rotary: Rotary) -> Table:
@@ -62,10 +80,57 @@ class Loader:
             self._buffers[key] = self.kernels.buffer(rows, width, float32=float32)
         return self._buffers[key]
 
-    def tensor(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
-        """As the checkpoint has it, and not yet on the device."""
-        return self.weights(self.prefix + name, shape).to(dtype)
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        """One that is no matrix, in float32 on the host."""
+        values = self.weights(self.prefix + name, shape)
+        if not isinstance(values, Tensor):
+            raise _not_implemented(f"{self.prefix}{name} is quantised though it is no matrix")
+        return values.float()
 
-    def _read(self, shapes: Shapes, suffix: str, dtype: torch.dtype) -> list[Tensor]:
-        names = [name for name in shapes if name.endswith(suffix)]
-        return [self.tensor(name, shapes[name], dtype) for name in names]
+    def weight(self, name: str, shape: Shape, rows: slice = slice(None)) -> Weight:
+        """A matrix on the host, or some of its rows."""
+        weight = self._stored(name, shape)[rows]
+        return weight.to(self.dtype) if isinstance(weight, Tensor) else weight
+
+    def stack(self, name: str, shape: Shape, *, inputs_first: bool = False) -> Iterator[Weight]:
+        """Each expert's matrix in turn, with a row for each output. `inputs_first` is of the 16-bit form."""
+        stack = self.weights(self.prefix + name, shape)
+        assert not isinstance(stack, Quantized)
+        if not isinstance(stack, Tensor):
+            return stack
+        return (matrix.to(self.dtype) for matrix in (stack.mT if inputs_first else stack))
+
+    def _stored(self, name: str, shape: Shape) -> Weight:
+        weight = self.weights(self.prefix + name, shape)
+        assert isinstance(weight, Tensor | Quantized)
+        return weight
+
+    def _parts(self, linear: Linear) -> list[Weight]:
+        return [self.weight(name, shape) for name, shape in linear.shapes().items() if name.endswith(".weight")]
+
+    def _read(self, shapes: Shapes, suffix: str) -> list[Tensor]:
+        return [self.tensor(name, shape) for name, shape in shapes.items() if name.endswith(suffix)]
+
+    def _checked(self, experts: Iterable[ExpertWeights]) -> Iterator[ExpertWeights]:
+        first = None
+        for index, expert in enumerate(experts):
+            first = first or expert
+            if any(isinstance(one, Quantized) and one.order is not None for one in expert[:3]):
+                raise _not_implemented(f"The experts of {self.prefix[:-1]} are in act-order")
+            pairs = (first.gate, expert.gate), (first.gate, expert.up), (first.down, expert.down)
+            if not all(stored_alike(*pair) for pair in pairs):
+                raise _not_implemented(f"Expert {index} of {self.prefix[:-1]} is not quantised as the others are")
+            yield expert
+
+
+def _columns_of(weight: Quantized, columns: slice, name: str) -> Quantized:
+    if columns.start % weight.group:
+        raise _not_implemented(f"A layer's columns of {name} begin within a group of {weight.group}")
+    groups = slice(columns.start // weight.group, -(-columns.stop // weight.group))
+    zeros = None if weight.zeros is None else weight.zeros[:, groups].contiguous()
+    codes, scales = weight.codes[:, columns].contiguous(), weight.scales[:, groups].contiguous()
+    return replace(weight, codes=codes, scales=scales, zeros=zeros)
+
+
+def _not_implemented(fault: str) -> UsageError:
+    return UsageError(f"{fault}, which is not implemented. {REMEDY}")

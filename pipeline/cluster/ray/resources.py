@@ -32,18 +32,22 @@ def plan_workers(config: RayConfig, engine: EngineConfig, nodes: Sequence[Node],
     """The workers to have. There is always one to wait for, and never more than there are shards."""
     gpus = int(sum(node.gpus for node in nodes))
     if engine.device == "cuda" or (engine.device == "auto" and gpus):
-        return [ResourceRequest(gpus=1)] * min(config.workers or max(gpus, 1), shards)
+        workers_on_gpus = [ResourceRequest(gpus=1)] * (config.workers or max(gpus, 1))
+        cpu_nodes = [node for node in nodes if config.use_cpu_nodes and node.cpus and not node.gpus]
+        return (workers_on_gpus + _one_on_each(cpu_nodes, engine))[:shards]
     nodes = [node for node in nodes if node.cpus]
     if not nodes:
         return [ResourceRequest(cpus=engine.threads or 1)]
     if config.workers is None:
-        return [
-            ResourceRequest(cpus=min(engine.threads or node.cpus, node.cpus), node=node.id) for node in nodes[:shards]
-        ]
+        return _one_on_each(nodes[:shards], engine)
     workers = min(config.workers, shards)
     if config.address is None:  # no node will ever be added, so all must fit
         return [ResourceRequest(cpus=_round_cpus(nodes[0].cpus / workers))] * workers
     return [ResourceRequest(cpus=engine.threads or _most_cpus_each(nodes, workers))] * workers
+
+
+def _one_on_each(nodes: Sequence[Node], engine: EngineConfig) -> list[ResourceRequest]:
+    return [ResourceRequest(cpus=min(engine.threads or node.cpus, node.cpus), node=node.id) for node in nodes]
 
 
 def _round_cpus(cpus: float) -> float:

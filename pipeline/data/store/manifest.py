@@ -71,4 +71,7 @@ def decisive_differences(old: Manifest, new: Manifest) -> dict[str, tuple[Any, A
         changed |= {key: values for key, values in keys.items() if key.startswith("dataset")}
     if any(key.startswith("model.") for key in changed):
         changed |= {key: values for key, values in keys.items() if key in ("model.name", "model.revision")}
+    if "model.quantize" in changed:  # an identity has it only where it rounds the weights
+        was, now = changed["model.quantize"]
+        changed["model.quantize"] = was or "none", now or "none"
     return changed

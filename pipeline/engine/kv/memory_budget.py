@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from pipeline.engine.kv.block_manager import CacheShape
 from pipeline.engine.kv.recurrent_states import MIN_SLOTS
@@ -15,9 +14,6 @@ from pipeline.model.layers.parameters import Shape
 from pipeline.model.weights import Weights
 from reprise_kernels.interface import Kernels
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _GIB = 2**30
 _SLOTS_PER_SEQUENCE = 3  # its own, and snapshots at the ends of its prompt and of its output
 _CHECKS_WHILE_LOADING = 64
@@ -25,13 +21,13 @@ _CHECKS_WHILE_LOADING = 64
 
 def check_model_fits(checkpoint: Checkpoint, kernels: Kernels, device: str) -> None:
     """Before any weights are loaded."""
-    model, free = checkpoint.architecture, max(kernels.cache_budget(0), 0)
+    model, weights, free = checkpoint.architecture, checkpoint.weight_bytes, max(kernels.cache_budget(0), 0)
     state = _least_cache_bytes([model], kernels) + _draft_input_bytes([model], kernels)
-    if (short := model.weight_bytes + state - free) > 0:
+    if (short := weights + state - free) > 0:
         raise UsageError(
-            f"{checkpoint.name} needs {_gib(model.weight_bytes)} for its weights and at least {_gib(state)} for its "
+            f"{checkpoint.name} needs {_gib(weights)} for its weights and at least {_gib(state)} for its "
             f"cache, and the {device} device has {_gib(free)} free: {_gib(short)} too little. "
-            "Choose a smaller model, or a device with more memory."
+            f"Choose a smaller model{_or_rounding(checkpoint)}, or a device with more memory."
         )
 
 
@@ -40,10 +36,10 @@ def checking_room(weights: Weights, checkpoint: Checkpoint, kernels: Kernels) ->
 
     Workers that start together each find all of it free, and the system kills a process that takes too much.
     """
-    total, seen = checkpoint.architecture.weight_bytes, set()
+    total, seen = checkpoint.weight_bytes, set()
     left = next_check = total
 
-    def read(name: str, shape: Shape) -> Tensor:
+    def read(name: str, shape: Shape) -> Any:
         nonlocal left, next_check
         if name not in seen and len(shape) > 1:
             if left < next_check:
@@ -52,13 +48,18 @@ def checking_room(weights: Weights, checkpoint: Checkpoint, kernels: Kernels) ->
                     raise UsageError(
                         f"{checkpoint.name} needs {_gib(total)} for its weights, and memory was taken while they "
                         f"loaded: {_gib(short)} too little is left for the last {_gib(left)}. Each worker holds "
-                        "its own copy, so run fewer on this machine, or choose a smaller model."
+                        "its own copy, so run fewer on this machine, or choose a smaller model"
+                        f"{_or_rounding(checkpoint)}."
                     )
             seen.add(name)
-            left -= 2 * math.prod(shape)
+            left -= checkpoint.bytes_of(name, shape)
         return weights(name, shape)
 
     return read
+
+
+def _or_rounding(checkpoint: Checkpoint) -> str:
+    return "" if checkpoint.exact or checkpoint.quantized else " or model.quantize=int8"
 
 
 def cache_shapes(
@@ -66,6 +67,7 @@ def cache_shapes(
 ) -> list[CacheShape]:
     """For the target and any draft model, once both are loaded. They get room for as many tokens and sequences.
 
+    The default follows the weights' size in 16 bits, since a quantised model's sequences need as much.
     Recurrent states take up to half of the budget, and KV blocks the rest.
     """
     limits, size = kernels.limits, kernels.block_size

@@ -11,7 +11,6 @@ from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture
 from pipeline.model.config_json import ConfigJson
 from pipeline.model.families import gemma3_text, llama
-from pipeline.model.layers.expert_tensors import StackedExperts
 from pipeline.model.layers.gated_mlp import GatedMLP
 from pipeline.model.layers.layer import Branch, FeedForward, Layer
 from pipeline.model.layers.parameters import Linear, Vector
@@ -86,7 +85,7 @@ class Family(gemma3_text.Family):
         count, top_k = self.config.experts("num_experts", "top_k_experts")
         experts = RoutedExperts(
             router=Linear(self.width, {"router.proj": count}),
-            tensors=StackedExperts("experts.gate_up_proj", "experts.down_proj"),
+            tensors=self.expert_tensors("experts"),
             width=self.config.size("moe_intermediate_size"),
             top_k=top_k,
             activation=mlp.activation,

@@ -8,7 +8,6 @@ from pipeline.model.layers.parameters import Linear
 from pipeline.model.layers.routed_experts import RoutedExperts
 
 _PUBLISHED = StackedExperts("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")
-_TRANSFORMERS = StackedExperts("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj")
 
 
 class Family(granite.Family):
@@ -22,7 +21,7 @@ class Family(granite.Family):
         router = "block_sparse_moe.router.layer" if published else "block_sparse_moe.router"
         return RoutedExperts(
             router=Linear(self.width, {router: count}),
-            tensors=_PUBLISHED if published else _TRANSFORMERS,
+            tensors=_PUBLISHED if published else self.expert_tensors("block_sparse_moe.experts"),
             width=self.config.size("intermediate_size"),
             top_k=top_k,
             activation=self.config.activation(self.activation_field),

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture
 from pipeline.model.config_json import ConfigJson
+from pipeline.model.layers.expert_tensors import ExpertTensors, SeparateExperts, StackedExperts
 from pipeline.model.layers.gated_mlp import GatedMLP
 from pipeline.model.layers.layer import FeedForward, KVState, Layer, Mixer
 from pipeline.model.layers.parameters import Linear, RMSNorm
@@ -65,6 +66,12 @@ class Family:
     def stores(self, name: str) -> bool:
         """Whether the checkpoint has a tensor of this name in any layer."""
         return any(stored.startswith("model.layers.") and stored.endswith(f".{name}") for stored in self.tensors)
+
+    def expert_tensors(self, prefix: str = "mlp.experts") -> ExpertTensors:
+        """Stacked, as transformers 5 holds them, unless they are stored one by one, as most quantisers need them."""
+        if self.stores(f"{prefix}.0.up_proj.weight"):
+            return SeparateExperts(prefix)
+        return StackedExperts(f"{prefix}.gate_up_proj", f"{prefix}.down_proj")
 
     def feed_forward(self, index: int) -> FeedForward:
         return self.mlp()

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from pipeline.model.families import llama, mistral
-from pipeline.model.layers.expert_tensors import SeparateExperts, StackedExperts
+from pipeline.model.layers.expert_tensors import SeparateExperts
 from pipeline.model.layers.parameters import Linear
 from pipeline.model.layers.routed_experts import RoutedExperts
 
@@ -26,7 +26,7 @@ class Family(mistral.Family):
         published = self.stores("block_sparse_moe.gate.weight")
         return RoutedExperts(
             router=Linear(self.width, {"block_sparse_moe.gate" if published else "mlp.gate": count}),
-            tensors=_PUBLISHED if published else StackedExperts(),
+            tensors=_PUBLISHED if published else self.expert_tensors(),
             width=self.config.size("intermediate_size"),
             top_k=top_k,
             activation=self.config.activation(self.activation_field),

@@ -3,7 +3,6 @@
 from typing import ClassVar
 
 from pipeline.model.families import llama, qwen3
-from pipeline.model.layers.expert_tensors import SeparateExperts, StackedExperts
 from pipeline.model.layers.layer import FeedForward
 from pipeline.model.layers.parameters import Linear
 from pipeline.model.layers.routed_experts import RoutedExperts
@@ -34,7 +33,7 @@ def experts(family: llama.Family) -> RoutedExperts:
     count, top_k = config.experts("num_local_experts" if "num_local_experts" in config else "num_experts")
     return RoutedExperts(
         router=Linear(family.width, {"mlp.gate": count}),
-        tensors=SeparateExperts() if family.stores("mlp.experts.0.up_proj.weight") else StackedExperts(),
+        tensors=family.expert_tensors(),
         width=config.size("moe_intermediate_size"),
         top_k=top_k,
         activation=config.activation(family.activation_field),

@@ -25,25 +25,24 @@ class ExpertTensors(Protocol):
 class StackedExperts:
     """Two tensors for all experts, as transformers 5 holds them. An expert's gate comes before its up."""
 
-    gate_up: str = "mlp.experts.gate_up_proj"
-    down: str = "mlp.experts.down_proj"
+    gate_up: str
+    down: str
 
     def shapes(self, mixture: Mixture) -> Shapes:
         count, width, inner = mixture.experts, mixture.width, mixture.inner
         return {self.gate_up: (count, 2 * inner, width), self.down: (count, width, inner)}
 
     def read(self, loader: Loader, mixture: Mixture) -> Iterator[ExpertWeights]:
-        stacks = [loader.tensor(name, shape, loader.dtype) for name, shape in self.shapes(mixture).items()]
+        stacks = [loader.stack(name, shape) for name, shape in self.shapes(mixture).items()]
         for gate_up, down in zip(*stacks, strict=True):
-            gate, up = gate_up.chunk(2)
-            yield ExpertWeights(gate, up, down)
+            yield ExpertWeights(gate_up[: mixture.inner], gate_up[mixture.inner :], down)
 
 
 @dataclass(frozen=True)
 class SeparateExperts:
     """Three tensors for each expert, such as `mlp.experts.7.up_proj.weight`."""
 
-    prefix: str = "mlp.experts"
+    prefix: str
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
@@ -62,7 +61,7 @@ class SeparateExperts:
     def read(self, loader: Loader, mixture: Mixture) -> Iterator[ExpertWeights]:
         for expert in range(mixture.experts):
             shapes = self._shapes_of(expert, mixture)
-            gate, up, down = (loader.tensor(name, shape, loader.dtype) for name, shape in shapes.items())
+            gate, up, down = (loader.weight(name, shape) for name, shape in shapes.items())
             yield ExpertWeights(gate, up, down)
 
 
@@ -83,8 +82,8 @@ class InterleavedExperts:
 
     def read(self, loader: Loader, mixture: Mixture) -> Iterator[ExpertWeights]:
         named = list(self.shapes(mixture).items())
-        matrices = [loader.tensor(name, shape, loader.dtype) for name, shape in named[:2]]
+        matrices = [loader.stack(name, shape, inputs_first=True) for name, shape in named[:2]]
         biases = [loader.tensor(name, shape) for name, shape in named[2:]]
         for gate_up, down, gate_up_bias, down_bias in zip(*matrices, *biases, strict=True):
             own_biases = gate_up_bias[0::2], gate_up_bias[1::2], down_bias
-            yield ExpertWeights(gate_up.T[0::2], gate_up.T[1::2], down.T, own_biases)
+            yield ExpertWeights(gate_up[0::2], gate_up[1::2], down, own_biases)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipeline.model.layers.layer import KVState, RunMixer
 from pipeline.model.layers.parameters import Linear, Shape, Shapes
@@ -11,8 +11,6 @@ from pipeline.model.layers.self_attention import SelfAttention
 from reprise_kernels.interface import Buffer, Cache, Rows
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from pipeline.model.loader import Loader
 
 _QUERIES, _GATES = range(2)
@@ -54,12 +52,13 @@ class GatedAttention:
 
     def _reading_only(self, half: int, loader: Loader) -> Loader:
         """A loader to which the shared part's tensors hold the queries alone, or the gates alone."""
-        stored = {loader.prefix + name: self.shapes()[name] for name in self._gate.shapes()}
+        import torch
 
-        def read(name: str, shape: Shape) -> Tensor:
-            if name not in stored:
-                return loader.weights(name, shape)
-            by_head = loader.weights(name, stored[name]).unflatten(0, (-1, 2, self.state.heads.size))
-            return by_head[:, half].flatten(0, 1)
+        stored = {loader.prefix + name: self.shapes()[name] for name in self._gate.shapes()}
+        rows = torch.arange(2 * self._gate.outputs).view(-1, 2, self.state.heads.size)[:, half].flatten()
+
+        def read(name: str, shape: Shape) -> Any:
+            values: Any = loader.weights(name, stored.get(name, shape))
+            return values[rows] if name in stored else values
 
         return replace(loader, weights=read)

@@ -49,11 +49,11 @@ class PerLayerInput:
     def load(self, loader: Loader, rows: Rows) -> RunFeedForward:
         kernels, width = loader.kernels, self.width
         own = slice(self.index * width, (self.index + 1) * width)
-        (whole_table,) = self.tables.table.shapes().items()
+        unprefixed = replace(loader, prefix="")
         (whole_projection,) = self.tables.projection.shapes().items()
-        table = kernels.matrix([loader.weights(*whole_table)[:, own].to(loader.dtype)])
-        projection = kernels.matrix([loader.weights(*whole_projection)[own].to(loader.dtype)])
-        norm = replace(loader, prefix="").norm(self.tables.norm)
+        table = unprefixed.lookup_table(self.tables.table, own)
+        projection = kernels.matrix([unprefixed.weight(*whole_projection, own)])
+        norm = unprefixed.norm(self.tables.norm)
         gate, down = loader.matrix(self.gate), loader.matrix(self.down)
 
         embedded = loader.buffer("embedded", Rows.TOKENS, self.gate.inputs)

@@ -55,7 +55,7 @@ class RoutedExperts:
         router = loader.matrix(self._logits)
         logits = loader.buffer("router", rows, self._logits.outputs, float32=True)
         scales = loader.tensor(self.scales, (mixture.experts,)) if self.scales else None
-        experts = kernels.experts(mixture, self.tensors.read(loader, mixture), scales)
+        experts = loader.experts(mixture, self.tensors.read(loader, mixture), scales)
         shared_mlp = self.shared.mlp.load(loader, rows) if self.shared else None
         shared = loader.buffer("shared expert", rows, mixture.width) if self.shared else None
 

@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import read_architecture
-from pipeline.model.weights import text_model_name
+from pipeline.model.tensor_files import text_model_name
 
 FILES = sorted((Path(__file__).parents[2] / "fixtures" / "published").glob("*.json"))
 PUBLISHED = {file.stem: json.loads(file.read_text()) for file in FILES}

@@ -1,0 +1,1 @@
+name: openai/gpt-oss-20b
