@@ -113,7 +113,7 @@ class DeltaHeads(NamedTuple):
 
     @property
     def output_bytes(self) -> int:
-        """The most that one layer keeps for each of `Limits.outputs`: a drafted token's inputs."""
+        """The most that one layer keeps for each of `Limits.kept_rows`: a drafted token's inputs."""
         return 4 * self.inputs
 
 

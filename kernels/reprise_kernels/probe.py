@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from reprise_kernels.interface import (
+    EXACT,
     Buffer,
     DeltaHeads,
     DeltaWeights,
@@ -69,8 +70,8 @@ def dense(kernels: Kernels, dtype: Dtype) -> str:
         kernels.sample(logits)
 
     pieces = [Piece(range(0, 7 * tokens, 7), range(blocks))]
-    # The known hashes are stored in run folders, so their probe cannot grow.
-    if (dense, kernels.numerics, dtype) not in KNOWN:
+    # The known hashes are stored in run folders, so their probes cannot grow.
+    if kernels.numerics != "cpu-1":
         # On a GPU this second step is replayed as a graph, and its attention is split into segments and merged.
         # Its context is the first block, over and over.
         table = [0] * (_LONG_CONTEXT // kernels.block_size) + [1]
@@ -125,4 +126,10 @@ KNOWN: dict[tuple[Probe, str, Dtype], str] = {
     (experts, "cpu-1", "float16"): "a3a0dc76d401dc34",
     (delta_net, "cpu-1", "bfloat16"): "632670c1b6cac427",
     (delta_net, "cpu-1", "float16"): "632670c1b6cac427",
+    (dense, EXACT, "bfloat16"): "6cdc1f15a1dc71ef",
+    (dense, EXACT, "float16"): "e4a2e9cbfe322229",
+    (experts, EXACT, "bfloat16"): "4f4faa530f1f096c",
+    (experts, EXACT, "float16"): "3b2f10db8d70b5bd",
+    (delta_net, EXACT, "bfloat16"): "632670c1b6cac427",
+    (delta_net, EXACT, "float16"): "632670c1b6cac427",
 }

@@ -99,7 +99,8 @@ class ExactProductSuite:
         zeros = zero and torch.full((2, 2), zero, dtype=torch.int8)
         weight = Quantized("int8", codes, group, torch.ones(2, 64 // group), zeros)
         total = 64 * 2047 * (-128 - (zero or 0))
-        assert linear(kernels, np.full((1, 64), 2047, "f4"), [weight]).tolist() == [[total, total + 2047]]
+        found = linear(kernels, np.full((1, 64), 2047, "f4"), [weight])
+        assert np.array_equal(found, np.float32([[total, total + 2047]]))
 
     @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
     def test_an_activation_that_is_not_finite_makes_its_row_alone_nan(self, kernels, value):

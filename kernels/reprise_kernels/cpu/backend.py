@@ -15,11 +15,11 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from reprise_kernels.compiling import compiled
-from reprise_kernels.cpu import attention, kv, matmul, rowwise, sampler
-from reprise_kernels.cpu.gumbel import GROUP
+from reprise_kernels.cpu import attention, kv, rowwise, sampler
+from reprise_kernels.cpu.matrices import Packer, Run, record_product
 from reprise_kernels.cpu.program import ALL, Count, Program, Team
 from reprise_kernels.cpu.simd import LANES
-from reprise_kernels.cpu.storage import Activations, Arena, Cache, Packed, new_cache, pack, round_up, table, zeros
+from reprise_kernels.cpu.storage import Activations, Cache, new_activations, new_cache, table
 from reprise_kernels.interface import (
     EXACT,
     MAX_ALTERNATIVES,
@@ -39,6 +39,7 @@ from reprise_kernels.interface import (
     States,
     Step,
 )
+from reprise_kernels.quantized import Weight
 from reprise_kernels.system import usable_memory
 from reprise_kernels.walks import NO_WALKS, plan_walks
 
@@ -82,7 +83,7 @@ class CpuKernels:
         self.name = f"numba kernels for {processor}, {threads} thread{'s' * (threads > 1)}"
         self.limits = limits
         self._threads, self._team = threads, Team(threads)
-        self._arena = Arena()
+        self._packer = Packer(exact=exact)
         self._workspaces: dict[Mixture, Workspace] = {}
         self._programs: dict[Callable[[], None], Program] = {}
         self._recording = Program()
@@ -94,25 +95,18 @@ class CpuKernels:
             np.zeros(one, "i4"), np.zeros(one, "f4"), np.zeros(several, "i4"), np.zeros(several, "f4")
         )
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Packed:
-        rows = round_up(sum(len(part) for part in parts), matmul.TASK_PANELS * LANES)
-        panels = self._arena.panels(rows // LANES, parts[0].shape[1])
-        pack(parts, panels)
-        padded = None if bias is None else np.pad(bias.numpy(), (0, rows - len(bias)))
-        return Packed(panels, parts[0].dtype == torch.bfloat16, padded)
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> list[Run]:
+        return self._packer.matrix(parts, bias)
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> Packed:
-        panels = self._arena.panels(2 * round_up(len(gate), LANES) // LANES, gate.shape[1])
-        pack([gate], panels[:, 0::2])
-        pack([up], panels[:, 1::2])
-        return Packed(panels, gate.dtype == torch.bfloat16)
+    def gated_matrix(self, gate: Weight, up: Weight) -> list[Run]:
+        return self._packer.gated_matrix(gate, up)
 
     def experts(self, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None) -> Experts:
         from reprise_kernels.cpu import experts  # importing it compiles kernels, which a dense model has no use for
 
         if mixture not in self._workspaces:
             self._workspaces[mixture] = experts.new_workspace(mixture, self.limits.tokens)
-        gate_up, down = experts.pack_experts(self._arena, mixture, weights)
+        gate_up, down = experts.pack_experts(self._packer, mixture, weights)
         factors = self.table(torch.ones(mixture.experts) if scales is None else scales)
         return experts.Experts(mixture, gate_up, down, factors, self._workspaces[mixture])
 
@@ -124,7 +118,7 @@ class CpuKernels:
         return _delta_net().pack_weights(heads, weights)
 
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Activations:
-        return Activations(zeros((self.limits[rows], round_up(width, GROUP) + LANES), np.float32), rows, width)
+        return new_activations(self.limits[rows], rows, width)
 
     def cache_budget(self, weight_bytes: int) -> int:
         """Half of what is free, but no more than a laptop can spare for a model of this size."""
@@ -168,11 +162,9 @@ class CpuKernels:
         arguments = kv.Copy(cache.memory, cache.groups, cache.planes)
         self._recording.add(kv.copy_slots, arguments, Count.COPIES, ALL, across=cache.planes)
 
-    def embed(self, matrix: Packed, scale: float, out: Activations) -> None:
-        arguments = matmul.Lookup(
-            matrix.panels, matrix.plane, matrix.depth, matrix.bfloat, float(scale), _GRAIN, out.data, out.stride
-        )
-        self._recording.add(matmul.embed, arguments, Count.TOKENS, _GRAIN, scratch=LANES)
+    def embed(self, matrix: list[Run], scale: float, out: Activations) -> None:
+        (run,) = matrix
+        run.packed.record_embed(self._recording, scale, out)
 
     def add_norm(
         self,
@@ -202,14 +194,11 @@ class CpuKernels:
         )
         self._recording.add(rowwise.add_norm, arguments, out.rows, _GRAIN, scratch=out.stride)
 
-    def linear(self, x: Activations, matrix: Packed, out: Activations) -> None:
-        self._product(matmul.describe(x, matrix, None, out))
+    def linear(self, x: Activations, matrix: list[Run], out: Activations) -> None:
+        record_product(self._recording, x, matrix, None, out)
 
-    def gated(self, x: Activations, matrix: Packed, activation: Activation, out: Activations) -> None:
-        self._product(matmul.describe(x, matrix, activation, out))
-
-    def _product(self, op: matmul.Product) -> None:
-        self._recording.add(matmul.product, op, op.rows, op.grain, op.across, matmul.scratch_floats(op))
+    def gated(self, x: Activations, matrix: list[Run], activation: Activation, out: Activations) -> None:
+        record_product(self._recording, x, matrix, activation, out)
 
     def mix_experts(
         self, x: Activations, logits: Activations, experts: Experts, shared: Activations | None, out: Activations
@@ -249,6 +238,7 @@ class CpuKernels:
             scales_queries=options.query_scales is not None,
             query_scales=0 if options.query_scales is None else options.query_scales,
             eps=float(eps),
+            infinite_is_nan=self.numerics == EXACT,
             grain=_GRAIN,
         )
         self._recording.add(kv.rotate_store, arguments, Count.TOKENS, _GRAIN, scratch=LANES)

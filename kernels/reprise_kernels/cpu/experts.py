@@ -1,7 +1,7 @@
 """Routed experts: each row chooses its own, rows are grouped by expert for the products, and each adds up its terms.
 
 A row and one of its experts are a pair, numbered `row * top_k + rank`. Sorting the pairs by expert only decides which
-rows share a tile: an output of `matmul.product` is the same chain wherever its row lies.
+rows share a tile: an output of a product is the same sum wherever its row lies.
 
 A pair's weight is `exp(logit - largest) / total * scale`. The total adds the chosen experts by rank, or all of them by
 number. An output is the chain `fma(weight, term, ...)` by rank from 0, and then the shared expert's term.
@@ -13,15 +13,15 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from reprise_kernels.compiling import inlined
-from reprise_kernels.cpu import matmul
 from reprise_kernels.cpu.arithmetic import exp
+from reprise_kernels.cpu.matrices import Packer, Run
 from reprise_kernels.cpu.program import ALL, Program, kernel
 from reprise_kernels.cpu.simd import F32, I32, LANES, at, floats, fma, load, store
-from reprise_kernels.cpu.storage import Activations, Arena, Packed, pack, round_up, zeros
+from reprise_kernels.cpu.storage import Activations, new_activations, round_up
+from reprise_kernels.cpu.units import UNIT_COLUMNS
 from reprise_kernels.interface import ExpertWeights, Mixture, Rows
 
 _GRAIN = 4  # rows in a task of the light kernels
@@ -145,7 +145,7 @@ class Workspace(NamedTuple):
     weights: np.ndarray  # [pairs]
     places: np.ndarray  # [pairs] where the pair lies once they are sorted
     cursors: np.ndarray  # [experts] for the sort
-    blocks: np.ndarray  # as in `matmul.Product`
+    blocks: np.ndarray  # as in `units.Product`
     # These three are in the sorted order.
     sources: np.ndarray  # [pairs] the row
     inner: Activations
@@ -155,9 +155,6 @@ class Workspace(NamedTuple):
 def new_workspace(mixture: Mixture, rows: int) -> Workspace:
     pairs = rows * mixture.top_k
 
-    def activations(width: int) -> Activations:
-        return Activations(zeros((pairs, round_up(width, 2 * LANES) + LANES), np.float32), Rows.TOKENS, width)
-
     return Workspace(
         chosen=np.zeros(pairs, np.int32),
         weights=np.zeros(pairs, np.float32),
@@ -165,30 +162,31 @@ def new_workspace(mixture: Mixture, rows: int) -> Workspace:
         cursors=np.zeros(mixture.experts, np.int32),
         blocks=np.zeros(3 * pairs + 1, np.int32),
         sources=np.zeros(pairs, np.int32),
-        inner=activations(mixture.inner),
-        terms=activations(mixture.width),
+        inner=new_activations(pairs, Rows.TOKENS, mixture.inner),
+        terms=new_activations(pairs, Rows.TOKENS, mixture.width),
     )
 
 
-def pack_experts(arena: Arena, mixture: Mixture, weights: Iterable[ExpertWeights]) -> tuple[Packed, Packed]:
+def pack_experts(packer: Packer, mixture: Mixture, weights: Iterable[ExpertWeights]) -> tuple[Run, Run]:
     """All the experts' gates and ups as one gated matrix, and their downs as another."""
-    inner, width = round_up(mixture.inner, LANES), round_up(mixture.width, matmul.TASK_PANELS * LANES)
-    gate_up = arena.panels(mixture.experts * 2 * inner // LANES, mixture.width)
-    down = arena.panels(mixture.experts * width // LANES, mixture.inner)
+    inner, width = round_up(mixture.inner, LANES), round_up(mixture.width, UNIT_COLUMNS)
+    gate_up_panels, down_panels = 2 * inner // LANES, width // LANES  # of one expert
     gate_up_biases, down_biases = [], []
-    targets = zip(np.split(gate_up, mixture.experts, 1), np.split(down, mixture.experts, 1), strict=True)
-    for expert, (own_gate_up, own_down) in zip(weights, targets, strict=True):
-        pack([expert.gate], own_gate_up[:, 0::2])
-        pack([expert.up], own_gate_up[:, 1::2])
-        pack([expert.down], own_down)
+    for index, expert in zip(range(mixture.experts), weights, strict=True):
+        gate, up, down = map(packer.stored, (expert.gate, expert.up, expert.down))
+        if index == 0:
+            gate_ups = packer.allocate(gate, mixture.experts * 2 * inner)
+            downs = packer.allocate(down, mixture.experts * width)
+        gate_ups.fill([gate], slice(index * gate_up_panels, None, 2))
+        gate_ups.fill([up], slice(index * gate_up_panels + 1, None, 2))
+        downs.fill([down], slice(index * down_panels, None))
         if expert.biases:
             gate_bias, up_bias, down_bias = expert.biases
             gate_up_biases.append(np.stack([_by_panel(gate_bias, inner), _by_panel(up_bias, inner)], 1))
             down_biases.append(_by_panel(down_bias, width))
-    bfloat = expert.gate.dtype == torch.bfloat16
     if not down_biases:
-        return Packed(gate_up, bfloat), Packed(down, bfloat)
-    return Packed(gate_up, bfloat, np.stack(gate_up_biases)), Packed(down, bfloat, np.stack(down_biases))
+        return Run(gate_ups), Run(downs)
+    return Run(gate_ups, np.stack(gate_up_biases)), Run(downs, np.stack(down_biases))
 
 
 def _by_panel(bias: Tensor, padded: int) -> np.ndarray:
@@ -197,8 +195,8 @@ def _by_panel(bias: Tensor, padded: int) -> np.ndarray:
 
 class Experts(NamedTuple):
     mixture: Mixture
-    gate_up: Packed
-    down: Packed
+    gate_up: Run
+    down: Run
     scales: np.ndarray
     workspace: Workspace
 
@@ -214,7 +212,9 @@ class Experts(NamedTuple):
         """Add the calls of `Kernels.mix_experts` to a program."""
         mixture, work, rows = self.mixture, self.workspace, x.rows
         count, top_k = mixture.experts, mixture.top_k
-        grain, tasks = matmul.block_rows(max(mixture.width, mixture.inner)), _TASKS_PER_THREAD * threads
+        gate_up = self.gate_up.product(x, mixture.activation, work.inner)._replace(gathers=True, sources=work.sources)
+        down = self.down.product(work.inner, None, work.terms)
+        grain, tasks = min(gate_up.grain, down.grain), _TASKS_PER_THREAD * threads
 
         routing = Route(
             logits.data, logits.stride, rows, count, top_k, mixture.normalise, self.scales, work.chosen, work.weights
@@ -223,11 +223,9 @@ class Experts(NamedTuple):
         grouping = Group(rows, count, top_k, grain, work.chosen, work.cursors, work.places, work.sources, work.blocks)
         program.add(group, grouping, rows, ALL)
 
-        gate_up = matmul.describe(x, self.gate_up, mixture.activation, work.inner)
-        down = matmul.describe(work.inner, self.down, None, work.terms)
-        for op in (gate_up._replace(gathers=True, sources=work.sources), down):
+        for packed, op in ((self.gate_up.packed, gate_up), (self.down.packed, down)):
             op = op._replace(across=op.across // count, grain=grain, expert_tasks=tasks, blocks=work.blocks)
-            program.add(matmul.product, op, rows, ALL, tasks, matmul.scratch_floats(op))
+            program.add(packed.kernel, op, rows, ALL, tasks, packed.scratch_floats(op))
 
         combining = Combine(
             rows=rows,

@@ -56,9 +56,13 @@ def read_bfloat16(builder: Any, pointer: Any) -> Any:
 
 
 def read_float16(builder: Any, pointer: Any) -> Any:
+    return widen_float16(builder, read(builder, pointer, _SHORTS))
+
+
+def widen_float16(builder: Any, shorts: Any) -> Any:
     if _has_halves():
-        return builder.fpext(read(builder, pointer, _HALVES), _FLOATS)
-    bits = builder.zext(read(builder, pointer, _SHORTS), _WORDS)
+        return builder.fpext(builder.bitcast(shorts, _HALVES), _FLOATS)
+    bits = builder.zext(shorts, _WORDS)
     size = builder.and_(bits, _words(0x7FFF))
     normal = builder.add(builder.shl(size, _words(13)), _words(112 << 23))
     tiny = builder.bitcast(builder.fmul(builder.sitofp(size, _FLOATS), _floats(2.0**-24)), _WORDS)
@@ -95,6 +99,14 @@ def store_float16(typing: Any, pointer: Any, offset: Any, x: Any) -> Any:
         write(builder, builder.gep(values[0], [values[1]]), halves)
 
     return types.void(pointer, types.int64, x), lower
+
+
+@intrinsic
+def load_float16(typing: Any, pointer: Any, offset: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return read_float16(builder, builder.gep(values[0], [values[1]]))
+
+    return FLOATS(pointer, types.int64), lower
 
 
 @intrinsic

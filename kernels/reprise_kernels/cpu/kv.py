@@ -15,7 +15,7 @@ from reprise_kernels.compiling import inlined
 from reprise_kernels.cpu.halves import store_float16
 from reprise_kernels.cpu.program import Count, kernel
 from reprise_kernels.cpu.rowwise import inverse_rms, rms_norm
-from reprise_kernels.cpu.simd import F32, I64, LANES, U16, at, lanes, load, prefetch, retyped, store, where
+from reprise_kernels.cpu.simd import F32, I64, LANES, U16, Vec, at, lanes, load, prefetch, retyped, store, where
 
 BLOCK = LANES
 
@@ -45,6 +45,14 @@ def _scale(x: F32, width: int, factor: float) -> None:
         store(x, i, where(lanes() < width - i, load(x, i) * factor, load(x, i)))
 
 
+@inlined
+def _to_store(op: Any, x: Vec, count: int) -> Vec:
+    """The first `count` lanes, and zeros."""
+    if op.infinite_is_nan:
+        x = where(x - x == 0.0, x, np.nan)
+    return where(lanes() < count, x, 0.0)
+
+
 class Store(NamedTuple):
     qkv: F32
     stride: int
@@ -66,6 +74,7 @@ class Store(NamedTuple):
     scales_queries: int
     query_scales: F32
     eps: float
+    infinite_is_nan: int  # in the cache. Otherwise it saturates, as a large finite number does.
     grain: int
 
 
@@ -93,11 +102,11 @@ def rotate_store(arguments: Any, view: Any, task: int, scratch: F32) -> None:
             value = at(key, op.to_value)  # it goes first, as it may be the key
             scale = inverse_rms(value, op.size, op.eps) if op.norms_values else np.float32(1)
             for i in range(0, op.padded, LANES):
-                part = where(lanes() < op.size - i, load(value, i) * scale, 0.0)
+                part = _to_store(op, load(value, i) * scale, op.size - i)
                 store_float16(page, (op.padded + i + slot % BLOCK) * LANES, part)
             _norm_and_rotate(op, key, op.key_weight, position)
             for i in range(0, op.padded, LANES):
-                store_float16(halves, 0, where(lanes() < op.size - i, load(key, i), 0.0))
+                store_float16(halves, 0, _to_store(op, load(key, i), op.size - i))
                 for lane in range(LANES):
                     page[(i + lane) * BLOCK + slot % BLOCK] = halves[lane]
 

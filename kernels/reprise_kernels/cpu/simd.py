@@ -20,6 +20,7 @@ LANES = 16
 
 Vec = Any
 F32 = Annotated[Any, types.CPointer(types.float32)]
+I8 = Annotated[Any, types.CPointer(types.int8)]
 I32 = Annotated[Any, types.CPointer(types.int32)]
 I64 = Annotated[Any, types.CPointer(types.int64)]
 U16 = Annotated[Any, types.CPointer(types.uint16)]
@@ -219,6 +220,31 @@ def greatest(typing: Any, x: Any) -> Any:
 
 
 @intrinsic
+def larger_size(typing: Any, x: Any, size: Any) -> Any:
+    """The larger of |x| and a size. Sizes are compared by their bits, so NaN is the largest."""
+
+    def emit(builder: Any, x: Any, size: Any) -> Any:
+        kind = wide(ir.IntType(32))
+        own = builder.and_(builder.bitcast(x, kind), kind([0x7FFFFFFF] * LANES))
+        larger = call(builder, f"llvm.smax.v{LANES}i32", kind, own, builder.bitcast(size, kind))
+        return builder.bitcast(larger, x.type)
+
+    return _lanewise(FLOATS, FLOATS, emit, x, size)
+
+
+@intrinsic
+def largest_size(typing: Any, sizes: Any) -> Any:
+    """Of the lanes, compared as in `larger_size`."""
+
+    def emit(builder: Any, sizes: Any) -> Any:
+        bits = builder.bitcast(sizes, wide(ir.IntType(32)))
+        largest = call(builder, f"llvm.vector.reduce.smax.v{LANES}i32", ir.IntType(32), bits)
+        return builder.bitcast(largest, ir.FloatType())
+
+    return _lanewise(types.float32, FLOATS, emit, sizes)
+
+
+@intrinsic
 def at(typing: Any, pointer: Any, offset: Any) -> Any:
     """The pointer, moved on by so many elements."""
     return pointer(pointer, types.int64), lambda context, builder, _, values: builder.gep(values[0], [values[1]])
@@ -273,5 +299,15 @@ def store(typing: Any, pointer: Any, offset: Any, x: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
         fenced = call(builder, f"llvm.arithmetic.fence.v{LANES}f32", values[2].type, values[2])
         write(builder, builder.gep(values[0], [values[1]]), fenced)
+
+    return types.void(pointer, types.int64, x), lower
+
+
+@intrinsic
+def store_low_halves(typing: Any, pointer: Any, offset: Any, x: Any) -> Any:
+    """The low 16 bits of each word."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        write(builder, builder.gep(values[0], [values[1]]), builder.trunc(values[2], wide(ir.IntType(16))))
 
     return types.void(pointer, types.int64, x), lower

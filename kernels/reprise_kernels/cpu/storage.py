@@ -14,7 +14,7 @@ from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.tile import PLANE_LINES, PLANES
 from reprise_kernels.interface import Heads, KVGroup, Rows
 
-_PAGE = 4096
+_PAGE, _CACHE_LINE = 4096, 64
 _ARENA_BYTES = 64 << 20
 _PACKED_AT_ONCE = 64  # panels
 
@@ -38,20 +38,6 @@ def table(values: np.ndarray) -> np.ndarray:
     return kept
 
 
-class Packed(NamedTuple):
-    panels: np.ndarray  # [planes, panels, strips, lines, 16] uint16
-    bfloat: bool
-    bias: np.ndarray | None = None
-
-    @property
-    def depth(self) -> int:
-        return int(self.panels.shape[2]) * LANES
-
-    @property
-    def plane(self) -> int:
-        return int(self.panels[0].size)
-
-
 class Activations(NamedTuple):
     """Rows of float32. They are padded with zeros for whole tiles, and to spread them over the cache's sets."""
 
@@ -62,6 +48,11 @@ class Activations(NamedTuple):
     @property
     def stride(self) -> int:
         return int(self.data.shape[1])
+
+
+def new_activations(count: int, rows: Rows, width: int) -> Activations:
+    """The last run of a product may write up to 31 columns past the width."""
+    return Activations(zeros((count, round_up(width, 4 * LANES) + 3 * LANES), np.float32), rows, width)
 
 
 class Pages(NamedTuple):
@@ -105,15 +96,19 @@ class Arena:
     """Lays matrices one after another in large arrays, which numpy gives huge pages."""
 
     def __init__(self) -> None:
-        self._free = np.empty(0, np.uint16)
+        self._free = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        """Zeros, from the start of a cache line."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            self._free = zeros((max(size, _ARENA_BYTES),), np.uint8)
+        taken, self._free = self._free[:size], self._free[round_up(size, _CACHE_LINE) :]
+        return taken.view(dtype).reshape(shape)
 
     def panels(self, count: int, columns: int) -> np.ndarray:
-        shape = (PLANES, count, -(-columns // LANES), PLANE_LINES, LANES)
-        size = math.prod(shape)
-        if size > len(self._free):
-            self._free = zeros((max(size, _ARENA_BYTES // 2),), np.uint16)
-        taken, self._free = self._free[:size], self._free[size:]
-        return taken.reshape(shape)
+        """For 16-bit weights: [planes, panels, strips, lines, 16]."""
+        return self.take((PLANES, count, -(-columns // LANES), PLANE_LINES, LANES), np.uint16)
 
 
 def pack(parts: Sequence[Tensor], panels: np.ndarray) -> None:

@@ -46,6 +46,11 @@ SHAPE = shape_for(host_features())
 HEIGHT, PANELS = SHAPE.height, SHAPE.panels
 
 
+def keep_loads_here(builder: Any) -> None:
+    """Or LLVM moves later loads up, until the sums no longer fit in the registers."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 class _Tile:
     """Emits the code for a tile of one shape."""
 
@@ -70,8 +75,7 @@ class _Tile:
             factor = repeat(builder, builder.load(self.moved(x, row, LANES)))
             for line, held in zip(lines, sums, strict=False):
                 builder.store(fused(builder, factor, line, builder.load(held)), held)
-            # Or LLVM moves later loads up, until the sums no longer fit in the registers.
-            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+            keep_loads_here(builder)
 
     def prefetch(self, first: Any, plane: Any, lines: int, level: int) -> None:
         """So many cache lines from `first` on, and from the same offset in the other planes."""

@@ -1,0 +1,100 @@
+"""A model's matrices, whichever way each is stored: packing them, and recording their products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from reprise_kernels.cpu.program import Program
+from reprise_kernels.cpu.simd import LANES
+from reprise_kernels.cpu.storage import Activations, Arena, round_up
+from reprise_kernels.cpu.units import UNIT_COLUMNS, Product, describe
+from reprise_kernels.interface import Activation, ClampedGate
+from reprise_kernels.quantized import Quantized, Weight, as_integers, runs, stored_alike
+
+
+class Packed(Protocol):
+    """Weights of one storage, as panels of 16 outputs."""
+
+    kernel: Any  # of its `Product`
+    units: int  # across it
+    nbytes: int
+
+    def fill(self, parts: Sequence[Any], panels: slice) -> None:
+        """Write host weights, stacked along N, into these panels."""
+
+    def fields(self) -> dict[str, Any]:
+        """Its own, of a `Product`."""
+
+    def scratch_floats(self, op: Product) -> int: ...
+
+    def record_embed(self, program: Program, scale: float, out: Activations) -> None: ...
+
+
+class Run(NamedTuple):
+    """Those of a matrix's outputs that are stored alike."""
+
+    packed: Packed
+    bias: np.ndarray | None = None  # in the order of the panels
+    first_output: int = 0
+
+    def product(self, x: Activations, activation: Activation | ClampedGate | None, out: Activations) -> Product:
+        op = describe(x, activation, out, across=self.packed.units, **self.packed.fields())
+        op = op._replace(out=out.data[:, self.first_output :])
+        return op if self.bias is None else op._replace(biased=True, bias=self.bias)
+
+
+class Packer:
+    def __init__(self, *, exact: bool) -> None:
+        self._arena, self._exact = Arena(), exact
+
+    def stored(self, weight: Weight) -> Weight:
+        """As these numerics keep it."""
+        if self._exact:
+            return as_integers(weight)
+        if isinstance(weight, Quantized) and weight.kind != "fp8":
+            raise ValueError(f"{weight.kind} weights need the numerics exact-1.")
+        return weight
+
+    def allocate(self, like: Weight, outputs: int) -> Packed:
+        """Zeros, for whole units. To import a storage's kernels compiles them, so only those in use are."""
+        panels = round_up(outputs, UNIT_COLUMNS) // LANES
+        if isinstance(like, Quantized):
+            from reprise_kernels.cpu.codes import PackedCodes
+
+            return PackedCodes(self._arena, like, panels)
+        from reprise_kernels.cpu.matmul import PackedHalves
+
+        return PackedHalves(self._arena, like, panels)
+
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None) -> list[Run]:
+        matrix, first = [], 0
+        for run in runs([self.stored(part) for part in parts]):
+            outputs = sum(map(len, run))
+            packed = self.allocate(run[0], outputs)
+            packed.fill(run, slice(None))
+            own_bias = None if bias is None else np.pad(bias.numpy()[first : first + outputs], (0, UNIT_COLUMNS))
+            matrix.append(Run(packed, own_bias, first))
+            first += outputs
+        return matrix
+
+    def gated_matrix(self, gate: Weight, up: Weight) -> list[Run]:
+        gate, up = self.stored(gate), self.stored(up)
+        if not stored_alike(gate, up):
+            raise ValueError("A gate and its partner must be stored alike.")
+        packed = self.allocate(gate, 2 * round_up(len(gate), LANES))
+        packed.fill([gate], slice(0, None, 2))
+        packed.fill([up], slice(1, None, 2))
+        return [Run(packed)]
+
+
+def record_product(
+    program: Program, x: Activations, matrix: list[Run], activation: Activation | None, out: Activations
+) -> None:
+    """A run writes whole units, and so past its last output. The next run then overwrites that."""
+    for run in matrix:
+        op = run.product(x, activation, out)
+        program.add(run.packed.kernel, op, op.rows, op.grain, op.across, run.packed.scratch_floats(op))
