@@ -12,10 +12,8 @@ from pipeline.engine.request import Request, SpecDecodeStats
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.engine.speculation.drafter_config import DrafterConfig, DraftingConfig
 from pipeline.model.checkpoint import resolve
-from pipeline.model.files import weight_files
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
-from pipeline.model.weights import reader
 from tests.support.kv_invariants import check_block_manager
 
 
@@ -35,7 +33,7 @@ def make_engine(name, drafter=None, *, kv_blocks=None, max_context=None, max_dra
     config = EngineConfig(**{"device": "cpu", "threads": 1, "max_sequences": 16} | engine)
     if drafter is None or isinstance(drafter, DrafterConfig):
         return load_engine(checkpoint, tokenizer, config, drafter or DrafterConfig())
-    weights, drafting = reader(weight_files(checkpoint.folder)), DraftingConfig(max_draft, adaptive)
+    weights, drafting = checkpoint.reader(), DraftingConfig(max_draft, adaptive)
     return assemble(checkpoint, weights, tokenizer, config, drafting, make=lambda *_: drafter)
 
 

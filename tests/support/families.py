@@ -4,9 +4,7 @@ import torch
 
 from pipeline.model.checkpoint import resolve
 from pipeline.model.decoder import Decoder
-from pipeline.model.files import weight_files
 from pipeline.model.model_config import ModelConfig
-from pipeline.model.weights import reader
 from reprise_kernels.devices import open_kernels
 from reprise_kernels.interface import Limits
 from reprise_kernels.steps import Piece, plain_step
@@ -166,8 +164,8 @@ def save_family(folder, name):
 def after_prefill(folder, tokens, device="cpu", **config):
     checkpoint = resolve(ModelConfig(str(folder), **config))
     limits = Limits(len(tokens), len(tokens), 1, checkpoint.max_context)
-    kernels = open_kernels(device, checkpoint.dtype, limits, 2)
-    decoder = Decoder(checkpoint.architecture, reader(weight_files(checkpoint.folder)), checkpoint.dtype, kernels)
+    kernels = open_kernels(device, checkpoint.dtype, limits, 2, exact=checkpoint.exact)
+    decoder = Decoder(checkpoint.architecture, checkpoint.reader(), checkpoint.dtype, kernels)
     blocks = -(-len(tokens) // kernels.block_size)
     groups = len(checkpoint.architecture.cache_layout.groups)
     decoder.allocate_cache(blocks * groups)
