@@ -1,9 +1,14 @@
-"""How far a quantised checkpoint's log-probabilities are from those of its library's dequantised model."""
+"""Small models to quantise, and the log-probabilities that they have once their library has dequantised them."""
+
+import tempfile
+from pathlib import Path
 
 import torch
 import transformers
 
-from tests.support.families import FAMILIES, logits_of
+from pipeline.model.tensor_files import text_model_name
+from reprise_kernels.quantized import as_integers
+from tests.support.families import FAMILIES
 from tests.support.formats import load_tensors, save_like
 from tests.support.near_ties import RouterMargins
 from tests.support.tiny import model_class, save_tiny
@@ -17,11 +22,11 @@ _WHOLE_GROUPS = {
     "linear_value_head_dim": 24,
     "hidden_size_per_layer_input": 32,
 }
-_NEAR_TIE = 0.01  # between a router's logits: what rounding its weights to int8 can move them by
+_NO_MATRICES = ("bias", "conv1d.weight")
 
 
 def save_small(folder, name, **saving):
-    """A family's tiny checkpoint, with widths that 32 divides and with logits of a real model's spread."""
+    """A family's tiny checkpoint, in float16, with widths that 32 divides and with logits of a real model's spread."""
     family, config = FAMILIES[name]
     text = {"hidden_size": 1, "intermediate_size": 1} | config.get("text_config", config)
     text |= {field: size for field, size in _WHOLE_GROUPS.items() if text.get(field)}
@@ -34,16 +39,29 @@ def save_small(folder, name, **saving):
                 weight /= 4
             elif family.startswith("gemma4") and key.endswith("k_norm.weight"):
                 weight /= len(weight) ** 0.5  # only its norms scale its scores
-    model.save_pretrained(folder, **saving)
+    model.half().save_pretrained(folder, **saving)
     return folder
 
 
-def errors_against(source, dequantized, folder, tokens, **settings):
-    """[tokens, vocabulary], up to a router's first near tie. `dequantized` takes the place of the source's weights."""
+def reference_logprobs(source, dequantized, tokens, *, rounded):
+    """[tokens, vocabulary] by transformers in float32, up to a router's first near tie.
+
+    `dequantized` takes the place of the source's weights. The matrices that `rounded` names get exact-1's int8 values.
+    """
     tensors = {name: tensor.float() for name, tensor in (load_tensors(source) | dequantized).items()}
-    reference = save_like(source, folder.with_name(f"{folder.name}-dequantised"), tensors)
-    kind = model_class(transformers.AutoConfig.from_pretrained(reference))
-    model = kind.from_pretrained(reference, dtype=torch.float32, attn_implementation="eager")
-    with torch.no_grad(), RouterMargins() as routers:
-        expected = model(torch.tensor([tokens])).logits[0].log_softmax(1)
-    return (logits_of(folder, tokens, **settings).log_softmax(1) - expected).abs()[: routers.first_tie(_NEAR_TIE)]
+    for name, tensor in tensors.items():
+        if text_model_name(name) in rounded:
+            tensors[name] = as_integers(tensor.flatten(0, -2)).dequantized().view(tensor.shape)
+    with tempfile.TemporaryDirectory() as scratch:
+        reference = save_like(source, Path(scratch, "model"), tensors)
+        kind = model_class(transformers.AutoConfig.from_pretrained(reference))
+        model = kind.from_pretrained(reference, dtype=torch.float32, attn_implementation="eager")
+        with torch.no_grad(), RouterMargins() as routers:
+            return model(torch.tensor([tokens])).logits[0].log_softmax(1)[: routers.first_tie()]
+
+
+def rounded_matrices(checkpoint):
+    """Those that exact-1 does not take as they are stored."""
+    shapes = checkpoint.architecture.shapes() if checkpoint.exact else {}
+    matrices = {name for name, shape in shapes.items() if len(shape) > 1 and not name.endswith(_NO_MATRICES)}
+    return matrices - {name for name, matrix in checkpoint.quantized.items() if matrix.scheme.kind != "fp8"}

@@ -16,6 +16,8 @@ import transformers
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.compressors.format import infer_module_format
 from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme, apply_quantization_config
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.quantization.lifecycle.forward import dequantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
@@ -67,7 +69,12 @@ def compressed(layout=None, **weights):
             return tensors, torch.stack([values for _, values in each])
         stored = library.compress({"weight": weight} | calibrated(weight, scheme.weights), scheme)
         tensors = {name + key.removeprefix("weight"): tensor for key, tensor in stored.items()}
-        return tensors, library.decompress(stored, scheme)["weight"]
+        if "weight_global_scale" not in stored:
+            return tensors, library.decompress(stored, scheme)["weight"]
+        # NVFP4's `decompress` makes these calls in bfloat16, whose rounding would hide a small fault of ours.
+        codes = unpack_fp4_from_uint8(stored["weight_packed"], *weight.shape, torch.float32)
+        scales = {"scale": stored["weight_scale"].float(), "global_scale": stored["weight_global_scale"]}
+        return tensors, dequantize(codes, args=scheme.weights, **scales)
 
     config = QuantizationConfig(config_groups={"group_0": scheme}, format=layout, quantization_status="compressed")
     return Writer(config.model_dump(mode="json"), write)
@@ -181,7 +188,7 @@ def read_matrix(folder, config, tensors, shape, name="m.weight"):
 
 def compress_model(source, folder, groups, ignore=("lm_head",)):
     """A whole checkpoint, with its config.json, as llm-compressor has the library write one."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignore)), show_progress=False)
     for module in model.modules():
         if scheme := getattr(module, "quantization_scheme", None):

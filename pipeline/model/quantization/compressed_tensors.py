@@ -44,7 +44,7 @@ class CompressedTensors(Format):
             if not isinstance(group, dict):
                 raise UsageError(f"the config group {name} only names a preset. Its weights' fields are needed.")
             self.quantizes_activations |= bool(group.get("input_activations") or group.get("output_activations"))
-            if group.get("weights"):
+            if group.get("weights") is not None:
                 require_field({"format": group.get("format") or config.get("format")}, "format", *_LAYOUTS)
                 self._targets |= dict.fromkeys(group["targets"], _scheme(group["weights"]))
         self.schemes = list(dict.fromkeys(self._targets.values()))
@@ -115,12 +115,16 @@ def _fp4_parts(name: str, scheme: Scheme, rows: int, columns: int) -> dict[str, 
 def _scheme(weights: Mapping[str, Any]) -> Scheme:
     """From a config group's `weights`, with the library's defaults."""
     require_field(weights, "type", "int", "float")
+    require_field(weights, "symmetric", True, False)
     require_field(weights, "dynamic", False)
     require_field(weights, "actorder", False, True, "weight", "static", "group", "dynamic")
     height, width = _block(weights)
     bits, zeros = weights.get("num_bits", 8), not weights.get("symmetric", True)
+    floats = str(weights.get("type")).lower() == "float"
     ordered = str(weights.get("actorder")).lower() in ("true", "group", "dynamic") and width != WHOLE
-    if str(weights.get("type")).lower() != "float":
+    if bits != 4 or not floats:  # its second scale is NVFP4's
+        require_field(weights, "strategy", "tensor", "channel", "group", "block")
+    if not floats:
         return Scheme(integer_kind("num_bits", bits), height, width, zeros, ordered)
     if zeros or ordered:
         raise UsageError(f"float weights with {'symmetric=false' if zeros else 'actorder'} are not implemented.")

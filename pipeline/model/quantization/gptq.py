@@ -73,6 +73,8 @@ class Gptq(Format):
 
 
 def _scheme(fields: Mapping[str, Any]) -> Scheme:
+    for flag in ("sym", "desc_act", "static_groups"):
+        require_field(fields, flag, True, False)
     kind, width = integer_kind("bits", fields.get("bits")), group_width(fields.get("group_size", 128))
     ordered = bool(fields.get("desc_act")) and not fields.get("static_groups") and width != WHOLE
     return Scheme(kind, 1, width, zeros=not fields.get("sym", True), ordered=ordered)

@@ -24,6 +24,8 @@ def read_quantization(config: Mapping[str, Any], model: Architecture) -> Format 
     fields = _fields(config) or _fields(config.get("text_config") or {})
     if not fields:
         return None
+    if not isinstance(fields, dict):
+        raise UsageError(f"quantization_config must be an object, not {fields!r}.")
     method = str(fields.get("quant_method") or "unnamed").lower()
     if method not in _FORMATS:
         raise UsageError(f"the quant_method {method!r} is not implemented; {', '.join(_FORMATS)} are. {REMEDY}")

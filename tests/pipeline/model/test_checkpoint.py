@@ -32,7 +32,6 @@ def edit(file, **changes):
         ({"num_local_experts": 8}, "num_local_experts=8 is not implemented for llama"),
         ({"is_causal": False}, "is_causal=False is not implemented"),
         ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config=.* is not implemented"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised .*awq.*Supported are"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "rope_type 'dynamic' is not implemented"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "missing or malformed field: .*factor"),
@@ -60,7 +59,7 @@ def test_what_is_not_implemented_or_does_not_add_up_is_refused_by_name(model, ch
     "changes",
     [
         {"mlp_bias": True},
-        {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
+        {"quantization_config": {"quant_method": "bitsandbytes"}},
         {"model_type": "qwen3_5_text", "layer_types": ["linear_attention"] * 2},
     ],
     ids=["an option", "quantised", "no attention"],

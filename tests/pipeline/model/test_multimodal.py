@@ -56,7 +56,6 @@ def test_a_tensor_that_belongs_to_no_tower_is_refused_by_its_stored_name(saved, 
     [
         ({"model_type": "mistral4"}, "text_config.model_type 'mistral4' is not implemented"),
         ({"attn_logit_softcapping": 50}, "attn_logit_softcapping=50"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantised .*fp8"),
     ],
 )
 def test_an_option_of_the_text_model_is_refused_by_name(saved, changes, message):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.errors import UsageError
 from pipeline.model.architecture import read_architecture
+from pipeline.model.quantization.methods import read_quantization
+from pipeline.model.quantization.scheme import Scheme
 from pipeline.model.tensor_files import text_model_name
 
 FILES = sorted((Path(__file__).parents[2] / "fixtures" / "published").glob("*.json"))
@@ -23,14 +24,14 @@ def stored_names(name):
     return {text_model_name(tensor) for tensor in PUBLISHED[name].get("tensors", ())}
 
 
-def unquantised(name):
-    config = {key: value for key, value in PUBLISHED[name]["config"].items() if key != "quantization_config"}
+def architecture_of(name):
+    config = PUBLISHED[name]["config"]
     return read_architecture(config, None, {tensor.replace(".N.", ".0.") for tensor in stored_names(name)})
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_config_is_accepted_and_gives_the_known_shapes(name):
-    config, model = PUBLISHED[name]["config"], unquantised(name)
+    config, model = PUBLISHED[name]["config"], architecture_of(name)
     assert len(model.layers) == config.get("text_config", config)["num_hidden_layers"]
     shapes = model.shapes()
     for tensor, shape in PUBLISHED[name].get("shapes", {}).items():
@@ -39,18 +40,17 @@ def test_the_config_is_accepted_and_gives_the_known_shapes(name):
 
 @pytest.mark.parametrize("name", having("tensors"))
 def test_the_stored_tensors_are_those_that_we_read_or_pass_over(name):
-    model = unquantised(name)
+    model = architecture_of(name)
     read = {re.sub(r"\.\d+\.", ".N.", tensor) for tensor in model.shapes()}
     assert {tensor for tensor in stored_names(name) if not tensor.startswith(model.unused)} == read
 
 
 @pytest.mark.parametrize("name", having("total_size"))
 def test_our_shapes_add_up_to_the_published_size(name):
-    assert 2 * sum(map(math.prod, unquantised(name).shapes().values())) == PUBLISHED[name]["total_size"]
+    assert 2 * sum(map(math.prod, architecture_of(name).shapes().values())) == PUBLISHED[name]["total_size"]
 
 
 @pytest.mark.parametrize("name", having("quantization_config"))
-def test_a_quantised_form_is_refused_by_its_method(name):
-    config = PUBLISHED[name]["config"]
-    with pytest.raises(UsageError, match=f"quantization_config: {config['quantization_config']['quant_method']}"):
-        read_architecture(config)
+def test_a_quantised_form_has_its_known_scheme(name):
+    found = read_quantization(PUBLISHED[name]["config"], architecture_of(name))
+    assert found.schemes == [Scheme(**PUBLISHED[name]["scheme"])]

@@ -5,6 +5,7 @@ from pipeline.cluster.ray.resources import Node, NodeBackoff, ResourceRequest, p
 from pipeline.engine.engine_config import EngineConfig
 
 CPUS = [Node("head", 0, 0), Node("a", 8, 0), Node("b", 4, 0)]
+MIXED = [Node("a", 4, 0), Node("b", 8, 1), Node("head", 0, 0)]
 GPUS = [Node("a", 8, 2), Node("b", 8, 1)]
 
 
@@ -20,6 +21,13 @@ GPUS = [Node("a", 8, 2), Node("b", 8, 1)]
         (CPUS[2:], {"workers": 2}, {"threads": 4}, [ResourceRequest(2)] * 2),
         (CPUS[2:], {"workers": 6}, {}, [ResourceRequest(0.666)] * 6),
         (GPUS, {"address": "auto"}, {}, [ResourceRequest(gpus=1)] * 3),
+        (MIXED, {"address": "auto"}, {}, [ResourceRequest(gpus=1)]),
+        (
+            MIXED,
+            {"address": "auto", "use_cpu_nodes": True},
+            {},
+            [ResourceRequest(gpus=1), ResourceRequest(4, node="a")],
+        ),
         (GPUS, {"address": "auto"}, {"device": "cpu"}, [ResourceRequest(8, node="a"), ResourceRequest(8, node="b")]),
     ],
 )

@@ -5,12 +5,18 @@ import pytest
 from pipeline.engine.kv.memory_budget import cache_shapes, check_model_fits, checking_room
 from pipeline.errors import UsageError
 from pipeline.model.cache_layout import CacheLayout
+from pipeline.model.checkpoint import resolve
+from pipeline.model.model_config import ModelConfig
 from reprise_kernels.interface import Heads, KVGroup, Limits
 
 GIB = 2**30
 # A block of 1 MiB in each of two groups, a slot of 1/4 GiB, and 1/2 GiB for a step's drafts.
 LAYOUT = CacheLayout((KVGroup(16, Heads(8, 8, 128)),) * 2, (0, 128), (), GIB // 4, GIB // 1024)
 MODEL = SimpleNamespace(cache_layout=LAYOUT, kv_bytes=2 * LAYOUT.token_bytes, weight_bytes=10 * GIB)
+
+
+BIG = SimpleNamespace(name="big", architecture=MODEL, weight_bytes=10 * GIB, exact=False, quantized={})
+BIG.bytes_of = lambda name, shape: GIB
 
 
 def device(free_gib):
@@ -37,10 +43,18 @@ def test_a_cache_that_cannot_be_says_by_how_much(budget, problem):
 
 
 def test_a_model_that_does_not_fit_says_by_how_much():
-    checkpoint = SimpleNamespace(name="big", architecture=MODEL)
-    check_model_fits(checkpoint, device(11.1), "cuda")
+    check_model_fits(BIG, device(11.1), "cuda")
     with pytest.raises(UsageError, match=r"10\.0 GiB for its weights and at least 1\.0 GiB .* 3\.0 GiB too little"):
-        check_model_fits(checkpoint, device(8), "cuda")
+        check_model_fits(BIG, device(8), "cuda")
+
+
+def test_a_model_that_fits_only_when_rounded_is_told_so_and_then_taken(tiny_model):
+    plain, rounded = (resolve(ModelConfig(str(tiny_model), quantize=value)) for value in ("none", "int8"))
+    assert rounded.bytes_of("lm_head.weight", (100, 72)) == 100 * (72 + 2 * 4)
+    kernels = device((rounded.weight_bytes + 16 * plain.architecture.kv_bytes) / GIB)
+    check_model_fits(rounded, kernels, "cpu")
+    with pytest.raises(UsageError, match=r"model\.quantize=int8"):
+        check_model_fits(plain, kernels, "cpu")
 
 
 def test_workers_that_load_together_stop_before_the_memory_runs_out():
@@ -48,8 +62,7 @@ def test_workers_that_load_together_stop_before_the_memory_runs_out():
         """Each reads ten matrices of 1 GiB, in step with the others. Returns the GiB that are left."""
         taken = []
         kernels = SimpleNamespace(cache_budget=lambda _: (memory_gib - len(taken)) * GIB)
-        checkpoint = SimpleNamespace(name="big", architecture=MODEL)
-        readers = [checking_room(lambda name, _: taken.append(name), checkpoint, kernels) for _ in range(workers)]
+        readers = [checking_room(lambda name, _: taken.append(name), BIG, kernels) for _ in range(workers)]
         for index in range(10):
             for read in readers:
                 read(f"matrix {index}", (GIB // 2, 1))

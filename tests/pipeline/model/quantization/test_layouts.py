@@ -71,9 +71,9 @@ def test_a_row_may_end_within_a_word_and_within_a_group(tmp_path, name):
     assert_equal(found, expected)
 
 
-def test_nvfp4_has_the_librarys_values_but_for_their_rounding(tmp_path):
+def test_nvfp4_has_the_librarys_values_but_for_a_reciprocals_rounding(tmp_path):
     found, _, expected = written(tmp_path, compressed(**NVFP4), weight(42, 384))
-    torch.testing.assert_close(found.dequantized(), expected.float(), rtol=2**-8, atol=0)
+    torch.testing.assert_close(found.dequantized(), expected, rtol=2**-21, atol=0)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -8,7 +8,7 @@ import torch
 from pipeline.errors import UsageError
 from pipeline.model.checkpoint import resolve
 from pipeline.model.model_config import ModelConfig
-from tests.support.dequantized import errors_against, save_small
+from tests.support.dequantized import reference_logprobs, rounded_matrices, save_small
 from tests.support.families import logits_of
 from tests.support.formats import (
     NVFP4,
@@ -48,16 +48,23 @@ def plain(tmp_path_factory):
     return save_small(tmp_path_factory.mktemp("plain"), "qwen3")
 
 
+def assert_matches(source, dequantized, folder):
+    """Every token's log-probability. What exact-1 rounds to int8, such as the head, is rounded in the reference too."""
+    checkpoint = resolve(ModelConfig(str(folder)))
+    assert len(checkpoint.quantized) == len(dequantized)
+    expected = reference_logprobs(source, dequantized, TOKENS, rounded=rounded_matrices(checkpoint))
+    assert len(expected) >= 10, "a router's near tie comes too soon: choose other weights"
+    errors = (logits_of(folder, TOKENS).log_softmax(1)[: len(expected)] - expected).abs()
+    print(f"largest difference {errors.max():.4f} over {len(errors)} tokens")
+    assert errors.max() < 0.05
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_log_probabilities_are_those_of_the_dequantised_model(tmp_path, case):
     family, writers = CASES[case]
     source = save_small(tmp_path / "source", family)
     folder, dequantized = quantize(source, tmp_path / "quantised", writers)
-    assert len(resolve(ModelConfig(str(folder))).quantized) == len(dequantized)
-    errors = errors_against(source, dequantized, folder, TOKENS)
-    print(f"{case}: {errors.max():.4f} over {len(errors)} tokens")
-    assert len(errors) >= 10, "a router's near tie comes too soon: choose other weights"
-    assert errors.max() < 0.05
+    assert_matches(source, dequantized, folder)
 
 
 def test_a_checkpoint_that_compressed_tensors_wrote_whole_has_each_groups_scheme(plain, tmp_path):
@@ -74,15 +81,15 @@ def test_a_checkpoint_that_compressed_tensors_wrote_whole_has_each_groups_scheme
     parts = "0.self_attn.q_proj", "0.self_attn.k_proj", "0.self_attn.o_proj", "0.mlp.down_proj", "1.mlp.down_proj"
     assert [kinds.get(f"{part}.weight") for part in parts] == ["int8", "fp8", None, "int4", "fp4"]
     assert any(name.endswith("input_scale") for name in load_tensors(folder))
-    errors = errors_against(plain, dequantized, folder, TOKENS)
-    print(f"whole: {errors.max():.4f}")
-    assert errors.max() < 0.05
+    assert_matches(plain, dequantized, folder)
 
 
 def test_gptqs_dynamic_field_overrides_the_first_modules_that_it_matches(plain, tmp_path):
     dynamic = {r"-:.*\.o_proj": {}, r"+:.*\.1\..*down": {"bits": 8, "sym": False}, r".*\.1\.": {"group_size": 16}}
     writers = {"o_proj": None, r"1\..*down": gptq(8, sym=False), rf"(?=layers\.1){PROJECTIONS}": gptq(4, 16)}
-    folder, _ = quantize(plain, tmp_path / "mixed", writers | {PROJECTIONS: gptq()}, gptq().config | {"dynamic": dynamic})
+    folder, _ = quantize(
+        plain, tmp_path / "mixed", writers | {PROJECTIONS: gptq()}, gptq().config | {"dynamic": dynamic}
+    )
     matrices = resolve(ModelConfig(str(folder))).quantized
     schemes = [matrices[f"model.layers.{name}_proj.weight"].scheme for name in ("0.mlp.up", "1.mlp.up", "1.mlp.down")]
     assert [(one.kind, one.width, one.zeros) for one in schemes] == [
