@@ -5,7 +5,7 @@ The registers hold one group's sums. At the group's end each is folded into its 
 With fp8 the rows are float32, have no scale, and a sum is one chain of fused multiply-adds over ascending k.
 
 A piece is 16 values of k. The rows come in strips, a piece for each row in turn, and a panel's pieces are dealt out
-to the planes. A piece of weights is a series of lines, and a line is what one instruction multiplies:
+to the planes. A piece of weights is a series of lines, each with all 16 columns:
 
 - int8: 32 bytes, a pair of k for each column.
 - int4 and fp4: 32 bytes hold two such lines, the first in the low halves.
@@ -24,9 +24,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from reprise_kernels.cpu.halves import widen_float16
+from reprise_kernels.cpu.multiply_add import multiply_add_for
 from reprise_kernels.cpu.simd import (
     LANES,
-    call,
     fused,
     has_avx512,
     host_features,
@@ -90,35 +90,6 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.icmp_signed(">", a, b), a, b)
 
 
-def _opaque(builder: Any, sums: Any) -> Any:
-    """The same integers. Without this, LLVM regroups their additions until they no longer fit in the registers."""
-    fenced = call(builder, f"llvm.arithmetic.fence.v{LANES}f32", _FLOATS, builder.bitcast(sums, _FLOATS))
-    return builder.bitcast(fenced, _WORDS)
-
-
-def _add_pairs(builder: Any, features: str, sums: Any, line: Any, pair: Any) -> Any:
-    """Each lane gains its two weights times the two activations at `pair`.
-
-    On x86 that is `vpmaddwd` and an addition, which LLVM makes one `vpdpwssd` if there is VNNI. On NEON it is `smlal`.
-    """
-    if "+avx2" not in features:
-        for k in range(2):
-            weights = builder.sext(shuffle(builder, line, line, list(range(k, 2 * LANES, 2))), _WORDS)
-            factor = builder.sext(repeat(builder, builder.load(builder.gep(pair, [_LONG(k)]))), _WORDS)
-            sums = _opaque(builder, builder.add(sums, builder.mul(weights, factor)))
-        return sums
-    factors = builder.bitcast(repeat(builder, read(builder, pair, _WORD)), _PAIRS)
-    if has_avx512(features):
-        products = call(builder, "llvm.x86.avx512.pmaddw.d.512", _WORDS, line, factors)
-    else:
-        halves = []
-        for lanes in (list(range(LANES)), list(range(LANES, 2 * LANES))):
-            operands = (shuffle(builder, whole, whole, lanes) for whole in (line, factors))
-            halves.append(call(builder, "llvm.x86.avx2.pmadd.wd", wide(_WORD, LANES // 2), *operands))
-        products = shuffle(builder, halves[0], halves[1], list(range(LANES)))
-    return _opaque(builder, builder.add(sums, products))
-
-
 def _fp4_integers(builder: Any, code: Any) -> Any:
     """From a sign and three bits, given as a signed number. Those bits mean 0, 1, 2, 3, 4, 6, 8 and 12."""
     index, sign = builder.and_(code, _shorts(7)), builder.ashr(code, _shorts(15))
@@ -131,7 +102,8 @@ class _Tile:
     """Emits the code for a tile of one height."""
 
     def __init__(self, builder: Any, features: str, form: Format, height: int, arguments: TileArguments) -> None:
-        self.builder, self.features, self.form, self.height, self.given = builder, features, form, height, arguments
+        self.builder, self.form, self.height, self.given = builder, form, height, arguments
+        self.multiply_add = multiply_add_for(features)
         self.panels = range(shape_for(features).panels)
         self.cells = [(row, panel) for row in range(height) for panel in self.panels]
         self.zero = (_FLOATS if form == Format.FP8 else _WORDS)(None)
@@ -187,20 +159,20 @@ class _Tile:
             builder.store(builder.fmul(builder.load(scales), row_scales), scales)
         return builder.load(scales)
 
-    def read_line(self, piece: Any, number: int, zeros: Any) -> Any:
+    def read_line(self, piece: Any, k: int, zeros: Any) -> Any:
         builder = self.builder
         if self.form == Format.FP8:  # with its sign and its other bits moved so, it is a float16 of 1/256 its value
-            codes = builder.sext(read(builder, self.moved(piece, number, LANES), wide(_BYTE)), wide(_SHORT))
+            codes = builder.sext(read(builder, self.moved(piece, k, LANES), wide(_BYTE)), wide(_SHORT))
             bits = builder.and_(builder.shl(codes, wide(_SHORT)([7] * LANES)), wide(_SHORT)([0xBFFF] * LANES))
             return widen_float16(builder, bits)
         four_bits = PIECE_BYTES[self.form] < PIECE * LANES
-        address = self.moved(piece, number // 2 if four_bits else number, 2 * LANES)
+        address = self.moved(piece, k // (4 if four_bits else 2), 2 * LANES)
         line = builder.sext(read(builder, address, wide(_BYTE, 2 * LANES)), _PAIRS)
         if four_bits:
-            line = builder.ashr(builder.shl(line, _shorts(8 if number % 2 else 12)), _shorts(12))
+            line = builder.ashr(builder.shl(line, _shorts(8 if k % 4 >= 2 else 12)), _shorts(12))
         if self.form == Format.FP4:
-            return _fp4_integers(builder, line)
-        return line if zeros is None else builder.sub(line, zeros)
+            line = _fp4_integers(builder, line)
+        return self.multiply_add.weights(builder, line if zeros is None else builder.sub(line, zeros), k)
 
     def add_piece(self, index: Any, zeros: list[Any]) -> None:
         builder, given, size = self.builder, self.given, PIECE_BYTES[self.form]
@@ -213,17 +185,18 @@ class _Tile:
         floats = self.form == Format.FP8
         strip = builder.bitcast(given.strips, (ir.FloatType() if floats else _SHORT).as_pointer())
         strip = self.moved(strip, index, self.height * PIECE)
-        for number, k in enumerate(range(0, PIECE, 1 if floats else 2)):
-            lines = [self.read_line(pieces[panel], number, zeros[panel]) for panel in self.panels]
+        for turn, k in enumerate(range(0, PIECE, 1 if floats else self.multiply_add.k_at_once)):
+            lines = [self.read_line(pieces[panel], k, zeros[panel]) for panel in self.panels]
             for row in range(self.height):
                 x = self.moved(strip, row * PIECE + k)
+                factor = repeat(builder, builder.load(x)) if floats else self.multiply_add.factor(builder, x)
                 for panel, line in enumerate(lines):
                     ways = self.sums[row, panel]
-                    held = ways[number % len(ways)]
+                    held = ways[turn % len(ways)]
                     if floats:
-                        builder.store(fused(builder, repeat(builder, builder.load(x)), line, builder.load(held)), held)
+                        builder.store(fused(builder, factor, line, builder.load(held)), held)
                     else:
-                        builder.store(_add_pairs(builder, self.features, builder.load(held), line, x), held)
+                        builder.store(self.multiply_add.add(builder, builder.load(held), line, factor), held)
                 keep_loads_here(builder)
 
     def prefetch(self, pieces: list[Any], ahead: Any) -> None:
