@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--model", default=ModelConfig().name)
-    parser.add_argument("--drafter", default="suffix")
+    parser.add_argument("--drafter", default="suffix", help="a contender, as in benchmarks.paired")
     args = parser.parse_args()
 
     one = Contender(args.drafter, WORKLOADS[args.workload], args.model)

@@ -10,7 +10,7 @@ from benchmarks.results import BARE, CHECKS, OURS, Case, Results, Run
 
 
 def render(results: Results) -> str:
-    parts = (_machine, _headline, _engines, _costs, _stability, _settings, _problems)
+    parts = (_machine, _headline, _engines, _costs, _stability, _distances, _settings, _problems)
     return "\n\n".join(filter(None, (part(results) for part in parts))) + "\n"
 
 
@@ -33,7 +33,7 @@ def _median(runs: Sequence[Run], figure: Callable[[Run], float]) -> float:
 
 
 def _machine(results: Results) -> str:
-    text = f"{results.machine}."
+    text = f"{results.machine}. Weights of {results.bits} bits."
     if results.peaks:
         flops, bandwidth = ([peak / 1e9 for peak in peaks] for peaks in zip(*results.peaks, strict=True))
         text += f" FMA peak: {', '.join(f'{peak:.0f}' for peak in flops)} GFLOP/s."
@@ -114,6 +114,14 @@ def _stability(results: Results) -> str:
                 yield problem.engine, problem.kind, problem.kind, ""
 
     return _table(("Seeded outputs kept", "When the batch size changes", "When speculation is switched", "On"), rows())
+
+
+def _distances(results: Results) -> str:
+    rows = [
+        (one.engine, f"{one.divergence:.2g}", f"{PurePath(one.model).name}, {one.tokens:,} sampled tokens")
+        for one in results.distances
+    ]
+    return _table(("Distance from float32", "Mean KL", "On"), rows)
 
 
 def _settings(results: Results) -> str:

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from benchmarks.engines.reprise_job import Reprise
+from benchmarks.engines.reprise_job import QUANTIZE, Reprise
 from benchmarks.engines.runner import Failed, Missing, Outputs, Runner, Task, Timed
-from benchmarks.results import Problem, Results, Run, Stability
+from benchmarks.results import Distance, Problem, Results, Run, Stability
 from benchmarks.roofline import need
 from benchmarks.schedule import Step
 from benchmarks.workloads import TEMPERATURE, WORKLOADS, Workload
@@ -20,12 +20,13 @@ from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 
 _STABILITY = Workload(stride=5, samples=1, in_flight=16, max_tokens=64)
+_DISTANCE = Workload(stride=2, samples=1, in_flight=40, max_tokens=128)
 _FIRST_TOKEN = ("dataset.limit=1", "dataset.turns=1", "sampling.max_tokens=1")
 
 
 @cache
-def open_model(name: str) -> tuple[Checkpoint, Any]:
-    checkpoint = resolve(ModelConfig(name), "model")
+def open_model(name: str, quantize: str = "none") -> tuple[Checkpoint, Any]:
+    checkpoint = resolve(ModelConfig(name, quantize=quantize), "model")
     return checkpoint, load_tokenizer(checkpoint.folder)
 
 
@@ -37,16 +38,19 @@ def measure(step: Step, runners: Mapping[str, Runner], results: Results) -> str:
             return _throughput(step, runner, results)
         if step.case.workload == "stability":
             return _stability(step, runner, results)
+        if step.case.workload == "distance":
+            return _distance(step, runner, results)
         assert isinstance(runner, Reprise)
+        model = [f"model.name={step.case.model}", f"model.quantize={QUANTIZE[results.bits]}"]
         if step.case.workload == "first-token":
-            job = runner.job([f"model.name={step.case.model}", *_FIRST_TOKEN])
+            job = runner.job([*model, *_FIRST_TOKEN])
             results.first_token_s.append(job.ended - job.launched)
             return f"{results.first_token_s[-1]:.1f} s"
         limit = [
             f"dataset.limit={max(80 // results.shrink, 1)}",
             f"sampling.max_tokens={max(1024 // results.shrink, 1)}",
         ]
-        job = runner.job([f"model.name={step.case.model}", *(limit if results.shrink > 1 else ())])
+        job = runner.job([*model, *(limit if results.shrink > 1 else ())])
         results.main_job_memory = job.watch.peak
         return f"{job.watch.peak / 1e9:.2f} GB, {job.summary['tokens_per_s']:.1f} tokens a second"
     except (Missing, Failed, OSError) as error:
@@ -56,7 +60,7 @@ def measure(step: Step, runners: Mapping[str, Runner], results: Results) -> str:
 
 
 def _task(workload: Workload, model: str, results: Results) -> Task:
-    return task_of(workload.shrunk(results.shrink), model, results.threads)
+    return task_of(workload.shrunk(results.shrink), model, results.threads)._replace(bits=results.bits)
 
 
 def task_of(workload: Workload, model: str, threads: int) -> Task:
@@ -99,6 +103,17 @@ def _throughput(step: Step, runner: Runner, results: Results) -> str:
     )
     results.runs.append(run)
     return f"{run.tokens:,} tokens in {run.seconds:.1f} s, {run.rate:.1f} a second"
+
+
+def _distance(step: Step, runner: Runner, results: Results) -> str:
+    from benchmarks.accuracy import float32_scorer, sampled_distance  # it imports transformers
+
+    task = _task(_DISTANCE, step.case.model, results)._replace(temperature=1.0, logprobs=True)
+    timed = _checked(runner, task)
+    assert timed.logprobs
+    divergence = sampled_distance(float32_scorer(task.folder), task.prompts, timed.outputs, timed.logprobs)
+    results.distances.append(Distance(task.model, step.engine, sum(map(len, timed.outputs)), divergence))
+    return f"a mean KL divergence of {divergence:.2g} from float32"
 
 
 def _stability(step: Step, runner: Runner, results: Results) -> str:

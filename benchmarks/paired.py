@@ -2,8 +2,8 @@
 
     python -m benchmarks.paired chat none suffix 'none {"top_k": 50, "top_p": 0.9}'
 
-A contender is a drafter, and may have a JSON object of its keys or of sampling keys. Each has its own engine in this
-process. They take single steps in turn, the least advanced first, so that all meet the same drift.
+A contender is a drafter, and may have a JSON object of its keys, sampling keys and `quantize`. Each has its own
+engine in this process. They take single steps in turn, the least advanced first, so that all meet the same drift.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from pipeline.model.model_config import ModelConfig
 
 class Contender:
     def __init__(self, name: str, workload: Workload, model: str, seeds: Sequence[int] = ()) -> None:
-        checkpoint, tokenizer = open_model(model)
         choice, _, given = name.partition(" ")
         keys: dict[str, Any] = json.loads(given or "{}")
+        checkpoint, tokenizer = open_model(model, keys.pop("quantize", "none"))
         own = {key.name: keys.pop(key.name) for key in fields(DRAFTERS[choice]) if key.name in keys}
         params = SamplingParams(temperature=TEMPERATURE, max_tokens=MAX_TOKENS).updated(keys)
         config = EngineConfig(max_sequences=workload.in_flight)

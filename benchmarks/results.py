@@ -9,7 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 OURS, BARE = "Reprise", "bare"
-CHECKS = ("first-token", "main-job", "stability")  # what is measured beside the workloads
+CHECKS = ("first-token", "main-job", "stability", "distance")  # what is measured beside the workloads
 
 
 class Case(NamedTuple):
@@ -25,7 +25,7 @@ class Run:
     tokens: int  # of the outputs; for `prefill`, of the prompt
     seconds: float
     flops: int  # that its outputs needed
-    traffic: int  # and bytes of weights
+    traffic: int  # and bytes of 16-bit weights
     memory: int
     aside: float | None  # CPU seconds of its processes but the one that generates
     digest: str  # of the outputs
@@ -60,15 +60,27 @@ class Stability:
     across_speculation: int | None  # None: not offered
 
 
+@dataclass(frozen=True)
+class Distance:
+    """From transformers in float32: the mean KL divergence, estimated from so many sampled tokens."""
+
+    model: str
+    engine: str
+    tokens: int
+    divergence: float
+
+
 @dataclass
 class Results:
     machine: str
     threads: int
     shrink: int = 1
+    bits: int = 16  # of every engine's weights
     peaks: list[list[float]] = field(default_factory=list)  # FLOP/s and bytes a second, at each start and end
     runs: list[Run] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     stability: list[Stability] = field(default_factory=list)
+    distances: list[Distance] = field(default_factory=list)
     first_token_s: list[float] = field(default_factory=list)
     main_job_memory: int | None = None
 
@@ -92,9 +104,9 @@ class Results:
         return max(filter(is_peer, rates), key=rates.__getitem__, default=None)
 
     def least_seconds(self, run: Run) -> float:
-        """At the highest peaks that were measured."""
+        """At the highest peaks that were measured. With 8 bits a lane multiplies two pairs, and the weights are half."""
         flops, bandwidth = map(max, zip(*self.peaks, strict=True))
-        return max(run.flops / flops, run.traffic / bandwidth)
+        return max(run.flops / flops, run.traffic / bandwidth) * self.bits / 16
 
     def save(self, path: Path) -> None:
         draft = path.with_name(f".{path.name}")
@@ -104,7 +116,7 @@ class Results:
     @staticmethod
     def load(path: Path) -> Results:
         stored = json.loads(path.read_text())
-        kinds = {"runs": Run, "problems": Problem, "stability": Stability}
+        kinds = {"runs": Run, "problems": Problem, "stability": Stability, "distances": Distance}
         return Results(**stored | {name: [kind(**entry) for entry in stored[name]] for name, kind in kinds.items()})
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from benchmarks.results import BARE, OURS, Case, Results, is_peer
 
 CLOSE = 0.85  # a peer with less than this share of the best peer's rate is not repeated
+# The checks that compare engines, and those that each leaves out.
+_OF_EACH_ENGINE = {"stability": (BARE,), "distance": (BARE, "transformers")}
 
 
 class Step(NamedTuple):
@@ -27,8 +29,9 @@ def _count(results: Results, step: Step) -> int:
         return len(results.first_token_s)
     if step.case.workload == "main-job":
         return int(results.main_job_memory is not None)
-    if step.case.workload == "stability":
-        return sum((one.model, one.engine) == (step.case.model, step.engine) for one in results.stability)
+    if step.case.workload in _OF_EACH_ENGINE:
+        found = results.stability if step.case.workload == "stability" else results.distances
+        return sum((one.model, one.engine) == (step.case.model, step.engine) for one in found)
     return len(results.by_engine(step.case).get(step.engine, ()))
 
 
@@ -51,7 +54,7 @@ def steps(
 
     A round takes each case through Reprise and its rival in turn, so that the machine's drift falls on both alike.
     """
-    checks = [check for check in checks if check.workload == "stability" or OURS in engines]
+    checks = [check for check in checks if check.workload in _OF_EACH_ENGINE or OURS in engines]
     every = [
         Step(case, engine)
         for case in cases
@@ -68,7 +71,8 @@ def steps(
                 yield Step(check, OURS)
     rest = [Step(check, OURS) for check in checks if check.workload == "main-job"]
     for check in checks:
-        rest += [Step(check, one) for one in engines if check.workload == "stability" and one.split()[0] != BARE]
+        if left_out := _OF_EACH_ENGINE.get(check.workload):
+            rest += [Step(check, one) for one in engines if one.split()[0] not in left_out]
     every.sort(key=lambda step: step.engine.startswith("transformers"))
     yield from (step for step in rest + every if _is_due(results, step, 1))
     yield from (step for turn in range(2, repeats + 1) for step in every if _is_due(results, step, turn))

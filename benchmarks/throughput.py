@@ -1,6 +1,7 @@
 """Reprise against vLLM, OpenVINO, llama.cpp and transformers, in turn. docs/peers.md says how to install them.
 
     make bench
+    make bench ARGS="--bits 8"
     make bench ARGS="chat single --engines Reprise llama.cpp --repeats 1"
     make bench ARGS="single --engines 'Reprise drafter=none' 'Reprise drafter.warm_from=FIRST' --repeats 1"
     make bench ARGS="--results FILE --redraw --chart docs/images/throughput.svg"
@@ -21,7 +22,7 @@ import time
 from pathlib import Path
 
 from benchmarks import chart, machine, markdown
-from benchmarks.engines.choice import NAMES, PeerPaths, open_runner, spelt
+from benchmarks.engines.choice import ENGINES, PeerPaths, open_runner, spelt
 from benchmarks.measuring import measure, open_model
 from benchmarks.results import CHECKS, Case, Results
 from benchmarks.schedule import steps
@@ -34,9 +35,9 @@ _EVERYTHING = ("chat", "best-of-8", "single", "chat@HuggingFaceTB/SmolLM2-360M-I
 _PEER_PATHS = {
     "vllm_python": "the interpreter that has vLLM",
     "openvino_python": "the interpreter that has OpenVINO GenAI",
-    "openvino_dir": "a folder with the export NAME for each model OWNER/NAME",
+    "openvino_dir": "a folder with the exports NAME and NAME-int8 for each model OWNER/NAME",
     "llama_server": "llama.cpp's server; unset: the one on the PATH",
-    "gguf_dir": "a folder with NAME.gguf for each model OWNER/NAME",
+    "gguf_dir": "a folder with NAME.gguf and NAME-Q8_0.gguf for each model OWNER/NAME",
     "transformers_python": "the interpreter that has transformers; unset: this one",
 }
 
@@ -46,7 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("cases", nargs="*", default=_EVERYTHING, metavar="NAME[@MODEL]", help=f"default: {' '.join(_EVERYTHING)}")
     add("--model", default=ModelConfig().name, help="for the cases that name none")
-    add("--engines", nargs="+", default=NAMES, metavar="'NAME [OPTIONS]'", help=f"default: {' '.join(NAMES)}")
+    add("--bits", type=int, choices=ENGINES, default=16, help="of every engine's weights; default: 16")
+    add("--engines", nargs="+", metavar="'NAME [OPTIONS]'", help="default: all that have weights of those bits")
     add("--repeats", type=int, default=3, help="of Reprise, the best peer, and any peer close to that; default: 3")
     add("--minutes", type=float, default=math.inf, help="begin no measurement after this long")
     add("--shrink", type=int, default=1, metavar="TIMES", help="make the workloads smaller, to try a set-up")
@@ -73,8 +75,10 @@ def _checked(args: argparse.Namespace) -> tuple[list[Case], list[str], Results]:
         raise UsageError("--repeats, --shrink and --minutes must be above 0.")
     if args.chart and args.chart.suffix not in (".svg", ".png"):
         raise UsageError(f"--chart must end in .svg or .png, unlike {args.chart}.")
-    engines = list(dict.fromkeys(map(spelt, args.engines)))
-    results = fresh = Results(machine.describe(), usable_cores(), args.shrink)
+    engines = list(dict.fromkeys(map(spelt, args.engines or ENGINES[args.bits])))
+    if unfit := [engine for engine in engines if engine.split()[0] not in ENGINES[args.bits]]:
+        raise UsageError(f"{unfit[0]} is not measured with --bits {args.bits}. Leave it out of --engines.")
+    results = fresh = Results(machine.describe(), usable_cores(), args.shrink, args.bits)
     if args.results and args.results.exists():
         try:
             results = Results.load(args.results)
@@ -83,8 +87,11 @@ def _checked(args: argparse.Namespace) -> tuple[list[Case], list[str], Results]:
     elif args.redraw:
         raise UsageError("--redraw needs --results, with a file that exists.")
     if not args.redraw:
-        if (results.machine, results.shrink) != (fresh.machine, fresh.shrink):
-            raise UsageError(f"{args.results} is from {results.machine}, --shrink {results.shrink}. Name another file.")
+        if (results.machine, results.shrink, results.bits) != (fresh.machine, fresh.shrink, fresh.bits):
+            raise UsageError(
+                f"{args.results} is from {results.machine}, --shrink {results.shrink}, --bits {results.bits}. "
+                "Name another file."
+            )
         for case in cases:
             open_model(case.model)
     return list(dict.fromkeys(cases)), engines, results

@@ -15,6 +15,7 @@ from benchmarks.engines.served import Served
 from benchmarks.results import BARE, OURS
 
 NAMES = (OURS, BARE, "vLLM", "OpenVINO", "llama.cpp", "transformers")
+ENGINES = {16: NAMES, 8: (OURS, BARE, "OpenVINO", "OpenVINO gguf=true", "llama.cpp")}  # by the weights' bits
 
 
 class PeerPaths(NamedTuple):
@@ -54,6 +55,7 @@ def open_runner(engine: str, paths: PeerPaths, scratch: Path) -> Runner:
     options = {key: _value(text) for key, _, text in (word.partition("=") for word in words)}
     if name == "OpenVINO":
         options["models"] = paths.openvino_dir and str(Path(paths.openvino_dir).absolute())
+        options["gguf_dir"] = paths.gguf_dir and str(Path(paths.gguf_dir).absolute())
     kept = name not in (BARE, "OpenVINO")  # those two cannot empty their caches
     return Served(python, hint, f"benchmarks.engines.serve_{name.lower()}", options, kept=kept)
 

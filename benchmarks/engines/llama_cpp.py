@@ -9,12 +9,14 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from math import nan
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines.runner import Failed, Missing, Outputs, Task, Timed, last_lines, warm_up
+from benchmarks.engines.runner import Answers, Failed, Missing, Task, Timed, gguf_name, last_lines, warm_up
 from benchmarks.engines.watch import Watch
 
 _START_S = 300
@@ -32,11 +34,11 @@ def best_flags(task: Task) -> list[str]:
 
 class LlamaCpp:
     def __init__(self, server: str | None, models: str | None, flags: Sequence[str]) -> None:
-        """`models` is a folder with NAME.gguf for the model OWNER/NAME. `flags` go after ours, and so override them."""
+        """`models` is the folder of GGUF files. `flags` go after ours, and so override them."""
         self._server, self._models, self._flags = server, models, flags
 
     def run(self, task: Task) -> Timed:
-        server, weights = self._find(task.model)
+        server, weights = self._find(task)
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
         flags = [*best_flags(task), *self._flags]
@@ -51,7 +53,7 @@ class LlamaCpp:
                     _await_start(process, port)
                     _generate(port, warm_up(task))
                     began = time.perf_counter()
-                    outputs = _generate(port, task)
+                    outputs, logprobs = _generate(port, task)
                     seconds = time.perf_counter() - began
                 build = _ask(port, "/props").get("build_info", "")
             except (OSError, http.client.HTTPException) as error:
@@ -59,18 +61,18 @@ class LlamaCpp:
                 raise Failed(f"{last_lines(log.read())}\n{error}") from None
             finally:
                 process.kill()
-        return Timed(outputs, seconds, watch.peak, " ".join([build, *flags]))
+        return Timed(outputs, seconds, watch.peak, " ".join([build, Path(weights).name, *flags]), logprobs=logprobs)
 
     def close(self) -> None:
         """No server outlives its task."""
 
-    def _find(self, model: str) -> tuple[str, str]:
+    def _find(self, task: Task) -> tuple[str, str]:
         server = shutil.which(self._server or "llama-server")
         if server is None:
             raise Missing(
                 f"{self._server} is no program: check --llama-server" if self._server else "set --llama-server"
             )
-        name = f"{Path(model).name}.gguf"
+        name = gguf_name(task)
         if self._models is None or not Path(self._models, name).is_file():
             raise Missing(f"set --gguf-dir to a folder that holds {name}")
         return server, str(Path(self._models, name))
@@ -101,15 +103,22 @@ def _await_start(process: subprocess.Popen[bytes], port: int) -> None:
     raise ConnectionError(f"The server ended with {process.returncode}." if ended else "The server did not start.")
 
 
-def _generate(port: int, task: Task) -> Outputs:
-    def complete(row: int) -> Outputs:
+def _generate(port: int, task: Task) -> Answers:
+    def complete(row: int) -> list[dict[str, Any]]:
         body = {"prompt": task.prompts[row], "seed": 1 + row * task.samples, "n_cmpl": task.samples}
-        body |= {"samplers": ["temperature"], "temperature": task.temperature}
+        body |= {"samplers": ["temperature"], "temperature": task.temperature, "n_probs": int(task.logprobs)}
         reply = _ask(port, "/completion", body | {"n_predict": task.max_tokens, "return_tokens": True})
-        return [sample["tokens"] for sample in (reply if isinstance(reply, list) else [reply])]
+        return reply if isinstance(reply, list) else [reply]
 
     clients = ThreadPoolExecutor(max(task.in_flight // task.samples, 1))
     try:
-        return [sample for samples in clients.map(complete, range(len(task.prompts))) for sample in samples]
+        samples = [sample for reply in clients.map(complete, range(len(task.prompts))) for sample in reply]
     finally:
         clients.shutdown(wait=False, cancel_futures=True)
+    return Answers([sample["tokens"] for sample in samples], list(map(_logprobs, samples)) if task.logprobs else None)
+
+
+def _logprobs(sample: dict[str, Any]) -> list[float]:
+    """The server gives none for a token that ends within a character. Those are NaN."""
+    listed = deque(sample["completion_probabilities"])
+    return [listed.popleft()["logprob"] if listed and listed[0]["id"] == token else nan for token in sample["tokens"]]

@@ -17,6 +17,8 @@ from benchmarks.engines.runner import Failed, Outputs, Task, Timed, last_lines
 from benchmarks.engines.watch import Watch
 from pipeline.data.store.reader import open_run
 
+QUANTIZE = {16: "none", 8: "int8"}  # by the weights' bits
+
 
 class FinishedJob:
     def __init__(self, folder: Path) -> None:
@@ -64,6 +66,7 @@ def workload_keys(task: Task, rows: Path) -> list[str]:
         "dataset": "file",
         "dataset.path": rows,
         "model.name": task.model,
+        "model.quantize": QUANTIZE[task.bits],
         "sampling.n": task.samples,
         "sampling.temperature": task.temperature,
         "sampling.max_tokens": task.max_tokens,
@@ -85,11 +88,11 @@ class Reprise:
         keys = workload_keys(task, self._scratch / "rows.jsonl")
         # Left to choose, the budget would hardly draft in a batch, and the comparison would show nothing.
         drafter = [] if task.drafts is None else ["drafter.adaptive=false" if task.drafts else "drafter=none"]
-        job = self.job([*keys, *drafter])
+        job = self.job([*keys, *drafter, *(["sampling.logprobs=0"] if task.logprobs else [])])
         setting = " ".join([_commit(), *drafter, *self._keys])
-        return Timed(
-            job.outputs(), job.summary["seconds"], job.watch.peak, setting, job.watch.aside(job.began, job.ended)
-        )
+        logprobs = [row["logprobs"] for row in job.run.completions(["logprobs"])] if task.logprobs else None
+        aside = job.watch.aside(job.began, job.ended)
+        return Timed(job.outputs(), job.summary["seconds"], job.watch.peak, setting, aside, logprobs)
 
     def close(self) -> None:
         """No job outlives its task."""

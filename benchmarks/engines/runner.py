@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 Outputs = list[list[int]]  # the token ids of each sample, end token included, in the order of prompts and samples
@@ -23,6 +24,13 @@ class Task(NamedTuple):
     temperature: float
     threads: int
     drafts: bool | None = None  # speculate or not; None: whichever is the engine's best setting
+    bits: int = 16  # of the weights
+    logprobs: bool = False  # give each sampled token's
+
+
+class Answers(NamedTuple):
+    outputs: Outputs
+    logprobs: list[list[float]] | None = None  # if the task asks for them
 
 
 class Timed(NamedTuple):
@@ -33,6 +41,7 @@ class Timed(NamedTuple):
     memory: int  # the peak of all the engine's processes, in bytes
     setting: str  # the engine's version and options
     aside: float | None = None  # CPU seconds that its processes took meanwhile, other than the one that generates
+    logprobs: list[list[float]] | None = None
 
 
 class Missing(Exception):
@@ -56,11 +65,15 @@ def warm_up(task: Task) -> Task:
     return task._replace(prompts=prompts, samples=1, max_tokens=4)
 
 
+def gguf_name(task: Task) -> str:
+    return f"{Path(task.model).name}{'-Q8_0' if task.bits == 8 else ''}.gguf"
+
+
 def last_lines(log: str, count: int = 15) -> str:
     return "\n".join(log.strip().splitlines()[-count:])
 
 
-def serve(load: Callable[[Task, dict[str, Any]], tuple[str, Callable[[Task], Callable[[], Outputs]]]]) -> None:
+def serve(load: Callable[[Task, dict[str, Any]], tuple[str, Callable[[Task], Callable[[], Answers]]]]) -> None:
     """The main function of an engine's process: a task on each line of stdin, and its answer on a line of a pipe.
 
     `load` gets the first task and the user's options. It gives a description of the setting, and a function that
@@ -77,5 +90,5 @@ def serve(load: Callable[[Task, dict[str, Any]], tuple[str, Callable[[Task], Cal
             prepare(warm_up(task))()
             generate = prepare(task)
             began = time.perf_counter()
-            outputs = generate()
-            print(json.dumps([outputs, time.perf_counter() - began, setting]), file=answers, flush=True)
+            generated = generate()
+            print(json.dumps([*generated, time.perf_counter() - began, setting]), file=answers, flush=True)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
-from benchmarks.engines.runner import Outputs, Task, serve
+from benchmarks.engines.reprise_job import QUANTIZE
+from benchmarks.engines.runner import Answers, Task, serve
 from pipeline.data.seeds import completion_seed
 from pipeline.engine.build import load_engine
 from pipeline.engine.engine_config import EngineConfig
@@ -23,13 +24,13 @@ def job_seed(row: int, child: int) -> int:
     return completion_seed(0, str(row), None, child, 0)
 
 
-def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Callable[[], Outputs]]]:
+def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Callable[[], Answers]]]:
     """The options are `engine` keys. The process serves one task, since its caches cannot be emptied."""
-    checkpoint = resolve(ModelConfig(first.folder))
+    checkpoint = resolve(ModelConfig(first.folder, quantize=QUANTIZE[first.bits]))
     config = replace(EngineConfig(max_sequences=first.in_flight), **options)
     engine = load_engine(checkpoint, load_tokenizer(checkpoint.folder), config, SuffixConfig())
 
-    def generate(task: Task) -> Outputs:
+    def generate(task: Task) -> Answers:
         params = SamplingParams(temperature=task.temperature, max_tokens=task.max_tokens)
         for row, prompt in enumerate(task.prompts):
             for child in range(task.samples):
@@ -37,7 +38,8 @@ def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Ca
         done = []
         while not engine.idle:
             done += engine.step()
-        return [completion.token_ids for completion in sorted(done, key=lambda one: cast(tuple[int, int], one.key))]
+        done.sort(key=lambda one: cast(tuple[int, int], one.key))
+        return Answers([completion.token_ids for completion in done])
 
     return engine.description, lambda task: lambda: generate(task)
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.engines.runner import Outputs, Task, serve
+from benchmarks.engines.runner import Answers, Outputs, Task, serve
 
 _BEST = {"dtype": "float32", "batch": 40}
 
 
-def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Callable[[], Outputs]]]:
+def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Callable[[], Answers]]]:
     """The options are `dtype`, `batch` (the most sequences in one), and any argument of `generate`."""
     chosen: dict[str, Any] = _BEST | options
     arguments = {name: value for name, value in chosen.items() if name not in _BEST}
@@ -38,14 +38,14 @@ def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Ca
         )[:, width:].tolist()
         return [row[: next((at + 1 for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
 
-    def generate(task: Task) -> Outputs:
+    def generate(task: Task) -> Answers:
         prompts = [prompt for prompt in task.prompts for _ in range(task.samples)]
         order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))  # for the least padding
         size, outputs = min(task.in_flight, chosen["batch"]), dict[int, list[int]]()
         for at in range(0, len(order), size):
             rows = order[at : at + size]
             outputs.update(zip(rows, complete(task, [prompts[row] for row in rows], rows[0]), strict=True))
-        return [outputs[row] for row in range(len(prompts))]
+        return Answers([outputs[row] for row in range(len(prompts))])
 
     setting = " ".join([transformers.__version__, *(f"{name}={value}" for name, value in chosen.items())])
     return setting, lambda task: lambda: generate(task)

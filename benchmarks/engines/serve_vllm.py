@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines.runner import Outputs, Task, serve
+from benchmarks.engines.runner import Answers, Task, serve
 
 # vLLM reports its use to its makers, and finds its own address by aiming a socket at a public DNS server.
 _PRIVATE = {
@@ -33,7 +33,7 @@ _CACHE_TOKENS = 36_000  # every workload fits, so none is preempted
 _DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 
 
-def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Callable[[], Outputs]]]:
+def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Callable[[], Answers]]]:
     """The options are arguments of `vllm.LLM`."""
     variables = {name: os.environ.get(name, value) for name, value in _ENVIRONMENT.items()}
     os.environ.update(variables | _PRIVATE)
@@ -44,24 +44,31 @@ def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Ca
     _mend_compile_cache()
     engine = vllm.LLM(first.folder, **arguments)
 
-    def prepare(task: Task) -> Callable[[], Outputs]:
+    def prepare(task: Task) -> Callable[[], Answers]:
         if not engine.reset_prefix_cache():
             raise RuntimeError("vLLM did not empty its prefix cache.")
         common = {"n": task.samples, "temperature": task.temperature, "max_tokens": task.max_tokens}
+        common |= {"logprobs": 0} if task.logprobs else {}
         prompts = [{"prompt_token_ids": prompt} for prompt in task.prompts]
         settings = [vllm.SamplingParams(seed=1 + row * task.samples, **common) for row in range(len(prompts))]
         group = max(task.in_flight // task.samples, 1)
 
-        def generate() -> Outputs:
+        def generate() -> Answers:
             answers = []
             for at in range(0, len(prompts), group):
                 answers += engine.generate(prompts[at : at + group], settings[at : at + group], use_tqdm=False)
-            return [list(sample.token_ids) for answer in answers for sample in answer.outputs]
+            samples = [sample for answer in answers for sample in answer.outputs]
+            outputs = [list(sample.token_ids) for sample in samples]
+            return Answers(outputs, list(map(_logprobs, samples)) if task.logprobs else None)
 
         return generate
 
     preloaded = {"LD_PRELOAD": ":".join(Path(library).name for library in os.environ["LD_PRELOAD"].split(":"))}
     return " ".join([vllm.__version__, *(f"{k}={v}" for k, v in (arguments | variables | preloaded).items())]), prepare
+
+
+def _logprobs(sample: Any) -> list[float]:
+    return [listed[token].logprob for token, listed in zip(sample.token_ids, sample.logprobs, strict=True)]
 
 
 def _mend_compile_cache() -> None:

@@ -56,8 +56,8 @@ class _Process:
             self._log.seek(0)
             raise Failed(last_lines(self._log.read()) or f"It ended with {self._process.returncode}, and said nothing.")
         self._signal(signal.SIGSTOP)  # an idle engine's threads may spin
-        outputs, seconds, setting = json.loads(answer)
-        return Timed(outputs, seconds, watch.peak, setting)
+        outputs, logprobs, seconds, setting = json.loads(answer)
+        return Timed(outputs, seconds, watch.peak, setting, logprobs=logprobs)
 
     def end(self) -> None:
         self._signal(signal.SIGCONT)

@@ -12,10 +12,10 @@ from benchmarks.results import Results
 from tests.benchmarks.test_roofline import MODEL
 
 COUNTING = """
-from benchmarks.engines.runner import serve
+from benchmarks.engines.runner import Answers, serve
 
 def load(first, options):
-    return "1.0", lambda task: lambda: [[7] * options.get("length", 3) for _ in task.prompts]
+    return "1.0", lambda task: lambda: Answers([[7] * options.get("length", 3) for _ in task.prompts])
 
 serve(load)
 """
@@ -87,6 +87,14 @@ def test_peers_that_fail_show_their_errors_and_lose_nobodys_results(bench, count
     assert ElementTree.parse(tmp_path / "again.svg").getroot().tag.endswith("svg")
 
 
+def test_each_peer_is_given_its_own_weights_of_8_bits(bench, tmp_path):
+    (tmp_path / "SmolLM2-135M-Instruct.gguf").touch()
+    places = ["--llama-server", sys.executable, "--gguf-dir", tmp_path, "--openvino-python", sys.executable]
+    _, text = bench("--bits", "8", "--engines", "llama.cpp", "OpenVINO", "OpenVINO gguf=true", *places)
+    assert text.count("--gguf-dir to a folder that holds SmolLM2-135M-Instruct-Q8_0.gguf") == 2
+    assert "--openvino-dir to a folder that holds SmolLM2-135M-Instruct-int8" in text
+
+
 def test_a_peer_that_passes_the_token_limit_has_failed(bench, counting):
     code, text = bench("--engines", "vLLM length=257", "--vllm-python", counting)
     assert code == 1
@@ -98,6 +106,7 @@ def test_a_peer_that_passes_the_token_limit_has_failed(bench, counting):
     [
         (["--engines", "sglang"], "'sglang' is no engine"),
         (["--engines", "vLLM eager"], "written KEY=VALUE"),
+        (["--bits", "8", "--engines", "vLLM"], "vLLM is not measured with --bits 8"),
         (["--repeats", "0"], "must be above 0"),
         (["--chart", "chart.doc"], "must end in .svg or .png"),
         (["--redraw"], "with a file that exists"),
