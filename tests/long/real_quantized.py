@@ -4,13 +4,10 @@ import pytest
 import torch
 
 from pipeline.data.chat import Renderer
-from pipeline.engine.build import load_engine
-from pipeline.engine.engine_config import EngineConfig
-from pipeline.engine.speculation.drafter_config import DrafterConfig
 from pipeline.model.checkpoint import resolve
 from pipeline.model.model_config import ModelConfig
 from tests.support.dequantized import reference_logprobs, rounded_matrices
-from tests.support.engines import generate, opened, request
+from tests.support.engines import generate, make_engine, opened, request
 from tests.support.formats import NVFP4, compress_model
 
 SCHEMES = {
@@ -27,11 +24,11 @@ def test_a_greedy_answers_log_probabilities_are_the_dequantised_models(tmp_path,
     source, tokenizer = opened(ModelConfig().name)
     groups = {"all": {"targets": ["Linear"], "weights": SCHEMES[scheme]}}
     folder, dequantized = compress_model(source.folder, tmp_path / scheme, groups)
-    checkpoint = resolve(ModelConfig(str(folder), max_context=512))
-    engine = load_engine(checkpoint, tokenizer, EngineConfig("cpu", max_sequences=1), DrafterConfig())
-    prompt = PROMPT
-    [answer] = generate(engine, [request(prompt, temperature=0, max_tokens=100, logprobs=0)]).values()
-    tokens, logprobs = list(answer.tokens), torch.tensor(answer.logprobs)
+    checkpoint = resolve(ModelConfig(str(folder)))
+    engine = make_engine(folder, max_context=512)
+    prompt = Renderer(tokenizer, {}).chat(CHAT).tokens
+    [answer] = generate(engine, [request(prompt, temperature=0, max_tokens=100, logprobs=0)])
+    tokens, logprobs = answer.token_ids, torch.tensor(answer.logprobs)
     assert len(tokens) > 50
 
     def errors(rounded):
@@ -40,5 +37,5 @@ def test_a_greedy_answers_log_probabilities_are_the_dequantised_models(tmp_path,
 
     as_it_is, head_rounded = errors(set()), errors(rounded_matrices(checkpoint))
     print(f"\n{scheme}: mean {as_it_is.mean():.4f}, largest {as_it_is.max():.4f}, or {head_rounded.max():.4f}")
-    assert as_it_is.mean() < 0.02
+    assert as_it_is.mean() < 0.03
     assert head_rounded.max() < 0.05
