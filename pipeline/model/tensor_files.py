@@ -68,7 +68,7 @@ def text_model_name(stored: str) -> str:
 
 def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
     """By `text_model_name`."""
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for file in files:
         try:
             tensors |= {text_model_name(tensor.name): tensor for tensor in _listed_in(file)}

@@ -6,6 +6,7 @@ import pytest
 
 from pipeline import verify
 from pipeline.api import generate
+from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.reader import open_run
 from pipeline.engine.speculation.drafter_config import DraftModelConfig
 from pipeline.engine.speculation.drafter_factory import draft_checkpoint
@@ -46,6 +47,17 @@ def test_completions_are_reused_only_under_the_same_rounding(jobs, capsys):
     assert "Earlier runs have 2 of the 2" in capsys.readouterr().err
     jobs.run(ROWS, f"output.reuse=[{earlier.folder}]")
     assert "which differs in model.quantize" in capsys.readouterr().err
+
+
+def test_a_worker_of_another_kind_is_told_of_the_key(jobs, capsys):
+    run = jobs.run(ROWS)
+    for file in (run.folder / "summary.json", *run.folder.glob("*/part-*")):
+        file.unlink()
+    manifest = replace(open_run(str(run.folder)).manifest, numerics="cuda-1")
+    (run.folder / "manifest.json").unlink()
+    RunFolder.at(str(run.folder)).write_manifest(manifest)
+    jobs.run(ROWS, folder=run.folder, expect=2)
+    assert "A run with model.quantize=int8 takes any kind of device" in capsys.readouterr().err
 
 
 def test_an_integer_checkpoint_is_the_same_job_under_either_value(jobs, stored_as, capsys):
