@@ -10,17 +10,10 @@ from tokenizers import decoders
 
 from pipeline.engine.byte_level import ByteLevelDecoder
 from pipeline.engine.sampling.params import SamplingParams
-from pipeline.model.tokenizer import Tokenizer
+from pipeline.model.tokenizer import Tokenizer, byte_fallback
 from pipeline.rules import CURRENT_RULES, Rules
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
-
-
-def byte_fallback(tokenizer: Tokenizer) -> dict[int, int]:
-    """The token of each byte, if it spells rare characters with tokens such as `<0xE6>`, as SentencePiece does."""
-    tokens = {byte: tokenizer.backend_tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
-    found = {byte: token for byte, token in tokens.items() if token is not None}
-    return found if found.keys() >= set(_UNFINISHED.encode()) else {}
 
 
 class TextDecoder:

@@ -26,12 +26,12 @@ from pipeline.data.sample import Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.manifest import differences
 from pipeline.data.store.reader import Run
-from pipeline.engine.detokenizer import byte_fallback
 from pipeline.engine.sampling.grammar import library_version
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import JobError, RowError
 from pipeline.generation.conversation import children_of, next_turn_messages, numerics_key, sampling_params_of
 from pipeline.job.job_model import JobModel
+from pipeline.model.tokenizer import byte_fallback
 from pipeline.rules import RULES_BY_VERSION
 
 log = logging.getLogger(__name__)

@@ -137,3 +137,10 @@ def _template_of(original: Any, tools: list[Any] | None) -> str | None:
         return str(original.get_chat_template(tools=tools))
     except ValueError:
         return None
+
+
+def byte_fallback(tokenizer: Tokenizer) -> dict[int, int]:
+    """The token of each byte, if it spells rare characters with tokens such as `<0xE6>`, as SentencePiece does."""
+    tokens = {byte: tokenizer.backend_tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+    found = {byte: token for byte, token in tokens.items() if token is not None}
+    return found if found.keys() >= set("\N{REPLACEMENT CHARACTER}".encode()) else {}

@@ -8,8 +8,8 @@ from pipeline.model.cache_layout import CacheLayout
 from reprise_kernels.interface import Heads, KVGroup, Limits
 
 GIB = 2**30
-# A block of 1 MiB in each of two groups, a slot of 1/4 GiB, and 1/2 GiB for a step's drafts.
-LAYOUT = CacheLayout((KVGroup(16, Heads(8, 8, 128)),) * 2, (0, 128), (), GIB // 4, GIB // 1024)
+# A block of 1 MiB in each of two groups, a slot of 1/4 GiB, and 1/2 GiB for two steps' drafts.
+LAYOUT = CacheLayout((KVGroup(16, Heads(8, 8, 128)),) * 2, (0, 128), (), GIB // 4, GIB // 2048)
 MODEL = SimpleNamespace(cache_layout=LAYOUT, kv_bytes=2 * LAYOUT.token_bytes, weight_bytes=10 * GIB)
 
 
