@@ -9,7 +9,7 @@ This is over the whole vocabulary, at each token of the 16-bit model's answers t
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 import torch
@@ -81,14 +81,12 @@ def _own_scorer(checkpoint: Checkpoint) -> Scorer:
 def _answers(checkpoint: Checkpoint, stride: int) -> list[tuple[list[int], list[int]]]:
     """Each with its prompt."""
     workload, tokenizer = WORKLOADS["chat"]._replace(stride=stride), load_tokenizer(checkpoint.folder)
-    engine, prompts = (
-        load_engine(checkpoint, tokenizer, EngineConfig(), DRAFTERS["none"]()),
-        workload.prompts(tokenizer),
-    )
+    engine = load_engine(checkpoint, tokenizer, EngineConfig(), DRAFTERS["none"]())
+    prompts = workload.prompts(tokenizer)
     params = SamplingParams(temperature=TEMPERATURE, max_tokens=workload.max_tokens)
     for key, prompt in enumerate(prompts):
         engine.submit(Request(key, prompt, key, params))
-    outputs = {}
+    outputs: dict[Hashable, list[int]] = {}
     while not engine.idle:
         outputs |= {completion.key: completion.token_ids for completion in engine.step()}
     return [(prompt, outputs[key]) for key, prompt in enumerate(prompts)]

@@ -104,7 +104,7 @@ class Results:
         return max(filter(is_peer, rates), key=rates.__getitem__, default=None)
 
     def least_seconds(self, run: Run) -> float:
-        """At the highest peaks that were measured. With 8 bits a lane multiplies two pairs, and the weights are half."""
+        """At the highest peaks that were measured. With 8 bits, a lane makes two products of half the bytes."""
         flops, bandwidth = map(max, zip(*self.peaks, strict=True))
         return max(run.flops / flops, run.traffic / bandwidth) * self.bits / 16
 
