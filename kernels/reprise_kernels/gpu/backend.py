@@ -16,6 +16,7 @@ from reprise_kernels.gpu.products import Products
 from reprise_kernels.gpu.storage import Buffer, Cache
 from reprise_kernels.gpu.transfer import Division, Transfer
 from reprise_kernels.interface import (
+    EXACT,
     PLAIN_QKV,
     Activation,
     DeltaHeads,
@@ -69,9 +70,12 @@ class GpuKernels:
 
     def __init__(self, gpu: Gpu, dtype: Dtype, limits: Limits, *, exact: bool = False) -> None:
         self.gpu, self.limits, self.exact = gpu, limits, exact
-        self.name = f"Triton {triton.__version__}, {gpu.chip.name}, {dtype}, graphs {'on' if gpu.graphs else 'off'}"
-        self.numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-{gpu.compiler}{gpu.variants.numerics}"
-        self._dtype: torch.dtype = getattr(torch, dtype)
+        precision, graphs = EXACT if exact else dtype, "on" if gpu.graphs else "off"
+        self.name = f"Triton {triton.__version__}, {gpu.chip.name}, {precision}, graphs {graphs}"
+        own_numerics = f"{gpu.kind}-{VERSION}-sm{gpu.chip.architecture}-{dtype}-{gpu.compiler}{gpu.variants.numerics}"
+        self.numerics = EXACT if exact else own_numerics
+        self._dtype: torch.dtype = torch.float32 if exact else getattr(torch, dtype)  # of activations
+        self._kv_dtype = torch.float16 if exact else self._dtype
         self._transfer = Transfer(gpu, limits)
         sizes = {rows: {bucket[rows] for bucket in buckets(limits)} - {0} for rows in Rows}
         self._products = Products(gpu, self._dtype, limits, sizes, exact=exact)
@@ -116,12 +120,13 @@ class GpuKernels:
             self.gpu.wait()  # a step in flight uses the graphs and the scratch memory that are dropped here
             shapes = dict.fromkeys(group.heads for group in groups)
             self._attention = {heads: Attention(self.gpu, heads, self.limits) for heads in shapes}
-            for attention in self._attention.values():
-                invariance.prove_attention(self.gpu, self._dtype, attention, groups)
+            if not self.exact:
+                for attention in self._attention.values():
+                    invariance.prove_attention(self.gpu, self._dtype, attention, groups)
             self._groups = tuple(groups)
             self._transfer.add_groups(len(groups))
             self._graphs.clear()
-        return storage.new_cache(self.gpu, self._dtype, groups, blocks)
+        return storage.new_cache(self.gpu, self._kv_dtype, groups, blocks)
 
     def recurrent_states(self, slots: int, heads: DeltaHeads) -> delta_net.States:
         return delta_net.new_states(self.gpu, self._dtype, slots, heads, self.limits)
