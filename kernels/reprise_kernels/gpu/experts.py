@@ -16,7 +16,20 @@ from torch import Tensor
 
 from reprise_kernels.gpu import routing, storage
 from reprise_kernels.gpu.device import Chip, Gpu
-from reprise_kernels.gpu.matmul import Tile, finish_tile, place_tile, stages_for, store_tile, tile_product
+from reprise_kernels.gpu.matmul import (
+    QUANTIZED_TILES,
+    Tile,
+    finish_tile,
+    place_tile,
+    quantized_arguments,
+    stages_for,
+    store_tile,
+    takes_integers,
+    tile_product,
+)
+from reprise_kernels.gpu.packing import Packer
+from reprise_kernels.gpu.quantized_product import quantized_product
+from reprise_kernels.gpu.rounding import Rounded, Rounder
 from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix, power_of_two, round_up
 from reprise_kernels.interface import Activation, ClampedGate, ExpertWeights, Limits, Mixture, Rows
 
@@ -35,6 +48,8 @@ class Workspace(NamedTuple):
     sizes: Tensor  # [experts] and how many they are
     inner: Buffer  # a row for each pair
     terms: Buffer  # likewise
+    row_rounder: Rounder
+    pair_rounder: Rounder
 
 
 class Experts(NamedTuple):
@@ -46,8 +61,12 @@ class Experts(NamedTuple):
     scales: Tensor
     workspace: Workspace
 
+    @property
+    def exact(self) -> bool:
+        return takes_integers(self.down)
 
-def new_workspace(gpu: Gpu, dtype: torch.dtype, mixture: Mixture, limits: Limits) -> Workspace:
+
+def new_workspace(gpu: Gpu, dtype: torch.dtype, mixture: Mixture, limits: Limits, rounder: Rounder) -> Workspace:
     pairs = limits.tokens * mixture.top_k
     for_pairs = limits._replace(tokens=pairs)
     return Workspace(
@@ -58,21 +77,22 @@ def new_workspace(gpu: Gpu, dtype: torch.dtype, mixture: Mixture, limits: Limits
         sizes=gpu.empty((mixture.experts,), torch.int32),
         inner=storage.new_buffer(gpu, dtype, for_pairs, Rows.TOKENS, mixture.inner),
         terms=storage.new_buffer(gpu, dtype, for_pairs, Rows.TOKENS, mixture.width),
+        row_rounder=rounder,
+        pair_rounder=Rounder(gpu, pairs),
     )
 
 
-def pack_experts(
-    gpu: Gpu, dtype: torch.dtype, mixture: Mixture, weights: Iterable[ExpertWeights]
-) -> tuple[Matrix, Matrix]:
-    count, width, inner = mixture.experts, mixture.width, mixture.inner
+def pack_experts(packer: Packer, mixture: Mixture, weights: Iterable[ExpertWeights]) -> tuple[Matrix, Matrix]:
+    gpu, count, width, inner = packer.gpu, mixture.experts, mixture.width, mixture.inner
     gate_up_height, down_height = round_up(2 * inner, _WIDEST_TILE), round_up(width, _WIDEST_TILE)
-    gate_up = storage.empty_matrix(gpu, dtype, 2 * inner, width, count * gate_up_height)
-    down = storage.empty_matrix(gpu, dtype, width, inner, count * down_height)
     gate_up_biases, down_biases = [], []
-    targets = zip(gate_up.panels.chunk(count), down.panels.chunk(count), strict=True)
-    for expert, (own_gate_up, own_down) in zip(weights, targets, strict=True):
-        storage.fill_panels(gpu, own_gate_up, [expert.gate, expert.up], alternate=True)
-        storage.fill_panels(gpu, own_down, [expert.down])
+    for index, expert in zip(range(count), weights, strict=True):
+        gate, up, own_down = map(packer.stored, (expert.gate, expert.up, expert.down))
+        if index == 0:
+            gate_up = packer.empty(gate, 2 * inner, count * gate_up_height)
+            down = packer.empty(own_down, width, count * down_height)
+        packer.fill(gate_up, slice(index * gate_up_height, (index + 1) * gate_up_height), [gate, up], alternate=True)
+        packer.fill(down, slice(index * down_height, (index + 1) * down_height), [own_down])
         if expert.biases:
             gate_bias, up_bias, down_bias = expert.biases
             gate_up_biases.append(torch.stack([gate_bias, up_bias], 1).flatten())
@@ -96,6 +116,17 @@ def expert_matmul_kernel(
     padded_outputs: tl.tensor,
     out_width: tl.tensor,
     out_stride: tl.tensor,
+    x_scales: tl.tensor,
+    x_height: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row_scales: tl.tensor,
+    KIND: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALE: tl.constexpr,
+    OPERAND: tl.constexpr,
+    STAGES: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -121,9 +152,15 @@ def expert_matmul_kernel(
     live = place < size
     pair = tl.load(order + tl.load(firsts + expert) + place, mask=live, other=0)
     row, tile = (pair // PAIRS_PER_ROW).to(tl.int64), expert * (padded_outputs // WIDTH) + left
-    total = tile_product(x, row, live, panels, tile, depth, 0, depth // DEPTH, DEPTH, PANEL, HEIGHT, WIDTH)
-    result = finish_tile(total, bias, tile, ACTIVATION, ALPHA, LIMIT, HEIGHT, WIDTH)
-    store_tile(out, pair.to(tl.int64), live, left, result, out_width, out_stride, COLUMNS)
+    if KIND is None:
+        total = tile_product(x, row, live, panels, tile, depth, 0, depth // DEPTH, DEPTH, PANEL, HEIGHT, WIDTH)
+    else:
+        total = quantized_product(
+            x, x_scales, row, live, panels, scales, zeros, row_scales, tile, depth,
+            x_height, KIND, BITS, GROUP, SCALE, OPERAND, DEPTH, PANEL, HEIGHT, WIDTH, STAGES,
+        )  # fmt: skip
+    result = finish_tile(total, bias, tile, ACTIVATION, ALPHA, LIMIT, x_scales is not None, HEIGHT, WIDTH)
+    store_tile(out, pair.to(tl.int64), live, left, result, out_width, out_stride, out_stride, COLUMNS)
 
 
 def _programs(tile: Tile, rows: int, mixture: Mixture, matrix: Matrix) -> int:
@@ -135,12 +172,13 @@ def _programs(tile: Tile, rows: int, mixture: Mixture, matrix: Matrix) -> int:
 
 def _choose_tile(chip: Chip, rows: int, mixture: Mixture, matrix: Matrix) -> Tile:
     """The largest tile that an expert's fair share of the pairs fills by half. All use one kind of instruction."""
-    chosen, *larger = [tile for tile in _TILES if tile.height >= 64 or not chip.tall_instructions]
+    plain = [tile for tile in _TILES if tile.height >= 64 or not chip.tall_instructions]
+    chosen, *larger = QUANTIZED_TILES if matrix.quantization else plain
     share = rows * mixture.top_k / mixture.experts
     for tile in larger:
         if tile.height <= 2 * share and _programs(tile, rows, mixture, matrix) >= chip.processors:
             chosen = tile
-    return chosen._replace(stages=stages_for(chip, chosen, _programs(chosen, rows, mixture, matrix), 2))
+    return chosen._replace(stages=stages_for(chip, chosen, _programs(chosen, rows, mixture, matrix), 2, matrix))
 
 
 def choose_tiles(chip: Chip, rows: int, experts: Experts) -> tuple[Tile, Tile]:
@@ -153,6 +191,7 @@ def _multiply(
     rows: int,
     experts: Experts,
     x: Buffer,
+    rounded: Rounded | None,
     matrix: Matrix,
     activation: Activation | ClampedGate | None,
     out: Buffer,
@@ -163,8 +202,17 @@ def _multiply(
     gpu.launch(
         expert_matmul_kernel,
         (_programs(tile, rows, mixture, matrix),),
-        *(work.order, work.firsts, work.sizes, x.values, matrix.panels, matrix.bias, out.values),
+        *(
+            work.order,
+            work.firsts,
+            work.sizes,
+            rounded.integers if rounded else x.values,
+            matrix.panels,
+            matrix.bias,
+            out.values,
+        ),
         *(x.stride, len(matrix.panels) // mixture.experts, out.width, out.stride),
+        **quantized_arguments(matrix, rounded, tile),
         PAIRS_PER_ROW=1 if x is work.inner else mixture.top_k,
         EXPERTS=mixture.experts,
         SPAN=power_of_two(mixture.experts),
@@ -192,6 +240,7 @@ def _route(gpu: Gpu, count: Tensor, rows: int, logits: Buffer, experts: Experts)
         EXPERTS=mixture.experts,
         TOP_K=mixture.top_k,
         NORMALISE=mixture.normalise,
+        EXACT=experts.exact,
         STRIDE=logits.stride,
         HEIGHT=height,
         SPAN=span,
@@ -219,6 +268,7 @@ def _combine(
         *(count, work.terms.values, work.weights, logits.values, shared and shared.values, out.values),
         EXPERTS=mixture.experts,
         TOP_K=mixture.top_k,
+        EXACT=experts.exact,
         LOGITS_STRIDE=logits.stride,
         WIDTH=out.width,
         STRIDE=out.stride,
@@ -232,8 +282,10 @@ def mix_experts(
     gpu: Gpu, count: Tensor, rows: int, x: Buffer, logits: Buffer, experts: Experts, shared: Buffer | None, out: Buffer
 ) -> None:
     """`count` points at the number of live rows, which is at most `rows`."""
-    work = experts.workspace
+    mixture, work = experts.mixture, experts.workspace
     _route(gpu, count, rows, logits, experts)
-    _multiply(gpu, rows, experts, x, experts.gate_up, experts.mixture.activation, work.inner)
-    _multiply(gpu, rows, experts, work.inner, experts.down, None, work.terms)
+    rounded = work.row_rounder(count, rows, x, experts.gate_up) if experts.exact else None
+    _multiply(gpu, rows, experts, x, rounded, experts.gate_up, mixture.activation, work.inner)
+    rounded = work.pair_rounder(count, rows, work.inner, experts.down, mixture.top_k) if experts.exact else None
+    _multiply(gpu, rows, experts, work.inner, rounded, experts.down, None, work.terms)
     _combine(gpu, count, rows, logits, experts, shared, out)

@@ -40,10 +40,14 @@ def prove_matmul(
     x: Buffer,
     matrix: Matrix,
     activation: Activation | None,
-    scratch: Tensor,
+    scratch: matmul.Scratch,
     out: Buffer,
+    first: int,
 ) -> None:
-    """Compare each tile that the buckets choose for this product with the largest. `x` and `out` stay as they are."""
+    """Compare each tile that the buckets choose for this product with the largest.
+
+    The product goes to the columns of `out` from `first` on. `x` and `out` stay as they are.
+    """
     sizes = {matmul.choose_tile(gpu, size, x, matrix): size for size in sorted(bucket_sizes)}
     if len(sizes) == 1:
         return
@@ -54,7 +58,8 @@ def prove_matmul(
     def product(size: int) -> Tensor:
         result = out._replace(values=torch.zeros_like(out.values[: min(size, rows)]))
         count = torch.tensor([len(result.values)], dtype=torch.int32, device=gpu.device)
-        matmul.multiply(gpu, count, size, inputs, matrix, activation, scratch, result)
+        columns = result.columns(first, matrix.outputs // (2 if activation else 1))
+        matmul.multiply(gpu, count, size, inputs, matrix, activation, scratch, columns)
         return result.values
 
     *smaller, largest = sizes

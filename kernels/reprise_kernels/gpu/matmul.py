@@ -1,8 +1,8 @@
-"""The tensor-core matmul, alone or with a gated activation."""
+"""The tensor-core matmul of 16-bit or quantised weights, alone or with a gated activation."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,7 +10,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from reprise_kernels.gpu.arithmetic import exact_exp
 from reprise_kernels.gpu.device import Chip, Gpu
+from reprise_kernels.gpu.quantized_product import quantized_product, weight_arguments
+from reprise_kernels.gpu.quantized_storage import BITS
+from reprise_kernels.gpu.rounding import Rounded, Rounder
 from reprise_kernels.gpu.storage import DEPTH, PANEL, WIDEST_TILE, Buffer, Matrix, round_up
 from reprise_kernels.interface import Activation
 
@@ -32,9 +36,16 @@ class Tile(NamedTuple):
     spread: bool = False  # each part of a split k has a program of its own
 
 
+class Scratch(NamedTuple):
+    parts: Tensor  # of a split k
+    rounder: Rounder
+
+
 _LARGEST = Tile(128, 256, 8)
 _FOLDING = Tile(128, 128, 8)  # the largest with registers for a part's sum and the total of the parts
 _ADDING = Tile(4, WIDEST_TILE, 4)
+# Outputs are the first dimension of a quantised product's instructions, so on sm_90 all of these compile to wgmma.
+QUANTIZED_TILES = [Tile(16, 64, 4), Tile(32, 64, 4), Tile(64, 64, 4), Tile(64, 128, 4), _FOLDING]
 
 
 @triton.jit
@@ -48,6 +59,21 @@ def activate(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.const
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1.0
         slope = gate * ALPHA
     return gate / (1.0 + tl.exp(-slope)) * up
+
+
+@triton.jit
+def exact_activate(
+    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """`activate` under `exact-1`."""
+    negated = gate * -1.0
+    if KIND == "gelu_tanh":
+        negated = gate * tl.fma(gate * gate, -0.07135481627, -1.5957691216)
+    if KIND == "clamped":
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1.0
+        negated = gate * -ALPHA
+    return tl.div_rn(gate, exact_exp(negated) + 1.0) * up
 
 
 @triton.jit
@@ -125,6 +151,7 @@ def finish_tile(
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
+    EXACT: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
@@ -135,7 +162,10 @@ def finish_tile(
         result = total
     else:
         gate, up = tl.split(tl.reshape(total, (HEIGHT, WIDTH // 2, 2)))
-        result = activate(gate, up, ACTIVATION, ALPHA, LIMIT)
+        if EXACT:
+            result = exact_activate(gate, up, ACTIVATION, ALPHA, LIMIT)
+        else:
+            result = activate(gate, up, ACTIVATION, ALPHA, LIMIT)
     return result
 
 
@@ -147,13 +177,14 @@ def store_tile(
     left: tl.tensor,
     result: tl.tensor,
     width: tl.tensor,
+    padded_width: tl.tensor,
     stride: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Writing the padding's zeros too keeps the stores whole vectors at any width."""
     column = (left * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     result = tl.where(column < width, result, 0.0).to(out.dtype.element_ty)
-    tl.store(out + (rows[:, None] * stride + column), result, mask=live[:, None] & (column < stride))
+    tl.store(out + (rows[:, None] * stride + column), result, mask=live[:, None] & (column < padded_width))
 
 
 @triton.jit
@@ -165,7 +196,19 @@ def matmul_kernel(
     out: tl.tensor,
     depth: tl.tensor,
     out_width: tl.tensor,
+    padded_width: tl.tensor,
     out_stride: tl.tensor,
+    x_scales: tl.tensor,
+    x_height: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row_scales: tl.tensor,
+    KIND: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALE: tl.constexpr,
+    OPERAND: tl.constexpr,
+    STAGES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     DEPTH: tl.constexpr,
     PANEL: tl.constexpr,
@@ -175,7 +218,7 @@ def matmul_kernel(
     SPREAD: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    """x [count, depth] times the panels' transpose. With TMA, both are tensor descriptors.
+    """x [count, depth] times the panels' transpose. With TMA, both are tensor descriptors. With a KIND, see `quantized_product`.
 
     k has PARTS equal parts. Each is summed from zero, and several are then added to zero from left to right: here,
     or with SPREAD by `add_parts_kernel`, for which `out` takes them as [part, count, stride].
@@ -194,15 +237,21 @@ def matmul_kernel(
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for part in range(OWN_PARTS):
         first = (first_part + part) * stretches
-        if TMA:
+        if KIND is not None:
+            own_scales = None if x_scales is None else x_scales + top
+            sums = quantized_product(
+                x + top.to(tl.int64) * depth, own_scales, row, live, panels, scales, zeros, row_scales, left, depth,
+                x_height, KIND, BITS, GROUP, SCALE, OPERAND, DEPTH, PANEL, HEIGHT, WIDTH, STAGES,
+            )  # fmt: skip
+        elif TMA:
             sums = _tma_product(x, top, panels, left, first, stretches, DEPTH, PANEL, HEIGHT, WIDTH)
         else:
             own_x = x + top.to(tl.int64) * depth
             sums = tile_product(own_x, row, live, panels, left, depth, first, stretches, DEPTH, PANEL, HEIGHT, WIDTH)
         total = sums if OWN_PARTS == 1 else total + sums
-    result = finish_tile(total, bias, left, ACTIVATION, None, None, HEIGHT, WIDTH)
+    result = finish_tile(total, bias, left, ACTIVATION, None, None, x_scales is not None, HEIGHT, WIDTH)
     out += (first_part * rows + top).to(tl.int64) * out_stride
-    store_tile(out, row, live, left, result, out_width, out_stride, COLUMNS)
+    store_tile(out, row, live, left, result, out_width, padded_width, out_stride, COLUMNS)
 
 
 @triton.jit
@@ -213,6 +262,7 @@ def add_parts_kernel(
     out: tl.tensor,
     part_stride: tl.tensor,
     out_width: tl.tensor,
+    padded_width: tl.tensor,
     out_stride: tl.tensor,
     ACTIVATION: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -228,17 +278,31 @@ def add_parts_kernel(
     for part in tl.static_range(PARTS):
         cells = parts + (part * rows + row)[:, None] * part_stride + column
         total += tl.load(cells, mask=live[:, None] & (column < part_stride), other=0.0)
-    result = finish_tile(total, bias, left, ACTIVATION, None, None, HEIGHT, WIDTH)
-    store_tile(out, row, live, left, result, out_width, out_stride, COLUMNS)
+    result = finish_tile(total, bias, left, ACTIVATION, None, None, False, HEIGHT, WIDTH)
+    store_tile(out, row, live, left, result, out_width, padded_width, out_stride, COLUMNS)
 
 
 def _programs(tile: Tile, rows: int, outputs: int, parts: int = 1) -> int:
     return -(-rows // tile.height) * -(-outputs // tile.width) * (parts if tile.spread else 1)
 
 
+def takes_integers(matrix: Matrix) -> bool:
+    """Whether its product is that of `exact-1`."""
+    return matrix.quantization is not None and matrix.quantization.kind != "fp8"
+
+
+def quantized_arguments(matrix: Matrix, rounded: Rounded | None, tile: Tile) -> dict[str, Any]:
+    """What a kernel passes on to `quantized_product`."""
+    return weight_arguments(matrix) | {
+        "x_scales": rounded and rounded.scales,
+        "x_height": rounded and len(rounded.integers),
+        "STAGES": matrix.quantization and tile.stages,
+    }
+
+
 def parts_of_k(gpu: Gpu, matrix: Matrix) -> int:
     """They set the order of the sum, so they follow from the weight's shape and never from the rows."""
-    depth, parts = matrix.panels.shape[1], MOST_PARTS if gpu.variants.split_k else 1
+    depth, parts = matrix.panels.shape[1], MOST_PARTS if gpu.variants.split_k and not matrix.quantization else 1
     while parts > 1 and (
         depth % (parts * DEPTH) or depth < parts * SHORTEST_PART or parts * matrix.outputs > SPLIT_OUTPUTS
     ):
@@ -258,9 +322,14 @@ def _candidates(gpu: Gpu, outputs: int) -> list[Tile]:
     return tiles
 
 
-def stages_for(chip: Chip, tile: Tile, programs: int, input_bytes: int) -> int:
+def stages_for(chip: Chip, tile: Tile, programs: int, input_bytes: int, matrix: Matrix) -> int:
     """Loads run as far ahead as shared memory allows: all of it, or half where two programs share a processor."""
-    stage = DEPTH * (tile.height * input_bytes + tile.width * 2)
+    stage = DEPTH * tile.height * input_bytes
+    if stored := matrix.quantization:
+        stage += DEPTH * tile.width * BITS[stored.kind] // 8
+        stage += DEPTH // stored.group * 4 * (tile.height + 2 * tile.width)  # a word for each scale and zero
+    else:
+        stage += DEPTH * tile.width * 2
     room = chip.shared_bytes - (input_bytes - 2) * DEPTH * tile.height  # float32 rows are converted in there too
     in_registers = not chip.tall_instructions  # the stage in use, which then needs no buffer
     whole, half = room // stage + in_registers, room // 2 // stage + in_registers
@@ -270,21 +339,27 @@ def stages_for(chip: Chip, tile: Tile, programs: int, input_bytes: int) -> int:
 def choose_tile(gpu: Gpu, rows: int, x: Buffer, matrix: Matrix) -> Tile:
     """The largest tile that still keeps most processors busy. A split k is spread unless folding it does so."""
     chip, outputs, parts = gpu.chip, matrix.outputs, parts_of_k(gpu, matrix)
+    input_bytes = 2 if takes_integers(matrix) else x.values.itemsize
     if parts > 1 and _programs(_FOLDING, rows, outputs) >= BUSY * chip.processors:
-        return _FOLDING._replace(stages=stages_for(chip, _FOLDING, 1, x.values.itemsize))  # two cannot share registers
-    chosen, *larger = (tile._replace(spread=parts > 1) for tile in _candidates(gpu, outputs))
+        return _FOLDING._replace(
+            stages=stages_for(chip, _FOLDING, 1, input_bytes, matrix)
+        )  # two cannot share registers
+    tiles = QUANTIZED_TILES if matrix.quantization else _candidates(gpu, outputs)
+    chosen, *larger = (tile._replace(spread=parts > 1) for tile in tiles)
     tallest = max(rows, chosen.height)
     for tile in larger:
         if tile.height <= tallest and _programs(tile, rows, outputs, parts) >= BUSY * chip.processors:
             chosen = tile
-    return chosen._replace(stages=stages_for(chip, chosen, _programs(chosen, rows, outputs, parts), x.values.itemsize))
+    return chosen._replace(
+        stages=stages_for(chip, chosen, _programs(chosen, rows, outputs, parts), input_bytes, matrix)
+    )
 
 
-def new_scratch(gpu: Gpu) -> Tensor:
-    """Room for the parts of any product that is spread, as such a one has fewer folding tiles than processors."""
+def new_scratch(gpu: Gpu, rows: int) -> Scratch:
+    """It has room for the parts of any product that is spread, as such a one has fewer folding tiles than processors."""
     cells = MOST_PARTS * gpu.chip.processors * _FOLDING.height * _FOLDING.width if gpu.variants.split_k else 0
     with gpu.allocating("a matmul's partial sums", 4 * cells, "Use a GPU with more free memory."):
-        return gpu.empty((cells,), torch.float32)
+        return Scratch(gpu.empty((cells,), torch.float32), Rounder(gpu, rows))
 
 
 def _descriptors(tile: Tile, rows: int, x: Buffer, matrix: Matrix) -> tuple[TensorDescriptor, TensorDescriptor]:
@@ -303,19 +378,22 @@ def multiply(
     x: Buffer,
     matrix: Matrix,
     activation: Activation | None,
-    scratch: Tensor,
+    scratch: Scratch,
     out: Buffer,
 ) -> None:
     """`count` points at the number of live rows, which is at most `rows`."""
     tile, parts = choose_tile(gpu, rows, x, matrix), parts_of_k(gpu, matrix)
     tma = gpu.variants.tma and gpu.chip.architecture >= 90 and x.values.dtype == matrix.panels.dtype
-    operands = _descriptors(tile, rows, x, matrix) if tma else (x.values, matrix.panels)
+    rounded = scratch.rounder(count, rows, x, matrix) if takes_integers(matrix) else None
+    inputs = rounded.integers if rounded else x.values
+    operands = _descriptors(tile, rows, x, matrix) if tma else (inputs, matrix.panels)
 
     def launch(bias: Tensor | None, activation: Activation | None, target: Buffer) -> None:
         gpu.launch(
             matmul_kernel,
             (_programs(tile, rows, matrix.outputs, parts),),
-            *(count, *operands, bias, target.values, x.stride, target.width, target.stride),
+            *(count, *operands, bias, target.values, x.stride, target.width, target.padded_width, target.stride),
+            **quantized_arguments(matrix, rounded, tile),
             ACTIVATION=activation,
             DEPTH=DEPTH,
             PANEL=PANEL,
@@ -332,12 +410,12 @@ def multiply(
         launch(matrix.bias, activation, out)
         return
     stride = round_up(matrix.outputs, DEPTH)
-    sums = Buffer(scratch[: parts * rows * stride].view(parts * rows, stride), out.rows, matrix.outputs)
+    sums = Buffer(scratch.parts[: parts * rows * stride].view(parts * rows, stride), out.rows, matrix.outputs)
     launch(None, None, sums)
     gpu.launch(
         add_parts_kernel,
         (_programs(_ADDING, rows, matrix.outputs),),
-        *(count, sums.values, matrix.bias, out.values, stride, out.width, out.stride),
+        *(count, sums.values, matrix.bias, out.values, stride, out.width, out.padded_width, out.stride),
         ACTIVATION=activation,
         HEIGHT=_ADDING.height,
         WIDTH=_ADDING.width,

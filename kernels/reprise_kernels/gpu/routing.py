@@ -9,6 +9,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from reprise_kernels.gpu.arithmetic import exact_exp
+
 
 @triton.jit
 def route_kernel(
@@ -20,11 +22,15 @@ def route_kernel(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALISE: tl.constexpr,
+    EXACT: tl.constexpr,
     STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Each pair's expert and weight. A row's softmax is summed in one tree, set by the tile and the warps."""
+    """Each pair's expert and weight. A row's softmax is summed in one tree, set by the tile and the warps.
+
+    With EXACT it is summed one by one: the chosen experts by rank, or all of them by number.
+    """
     rows, top = tl.load(count), tl.program_id(0) * HEIGHT
     if top >= rows:
         return
@@ -33,16 +39,25 @@ def route_kernel(
     logit = tl.load(logits + row * STRIDE + expert, mask=cells, other=0.0)
     key = tl.where(cells, tl.where(logit == logit, logit, float("inf")), -float("inf"))
     rank = tl.full((HEIGHT, SPAN), TOP_K, tl.int32)
+    largest, total = tl.max(key, axis=1)[:, None], tl.zeros((HEIGHT, 1), tl.float32)
     for turn in range(TOP_K):
         left = cells & (rank == TOP_K)
         best = tl.max(tl.where(left, key, -float("inf")), axis=1)[:, None]
         lowest = tl.min(tl.where(left & (key == best), expert, SPAN), axis=1)[:, None]
         rank = tl.where(expert == lowest, turn, rank)
+        if EXACT and NORMALISE:
+            total += exact_exp(best - largest)
 
     taken = rank < TOP_K
-    power = tl.exp(logit - tl.max(key, axis=1)[:, None])
-    total = tl.sum(tl.where(taken if NORMALISE else cells, power, 0.0), axis=1)[:, None]
-    weight = power / total * tl.load(scales + expert, mask=expert < EXPERTS, other=0.0)
+    if EXACT:
+        if not NORMALISE:
+            for each in tl.range(EXPERTS, loop_unroll_factor=8):
+                total += exact_exp(tl.load(logits + row * STRIDE + each, mask=row < rows, other=0.0) - largest)
+        share = tl.div_rn(exact_exp(logit - largest), total)
+    else:
+        power = tl.exp(logit - largest)
+        share = power / tl.sum(tl.where(taken if NORMALISE else cells, power, 0.0), axis=1)[:, None]
+    weight = share * tl.load(scales + expert, mask=expert < EXPERTS, other=0.0)
     tl.store(chosen + row * TOP_K + rank, tl.broadcast_to(expert, (HEIGHT, SPAN)), mask=taken)
     tl.store(weights + row * TOP_K + rank, weight, mask=taken)
 
@@ -83,6 +98,7 @@ def combine_kernel(
     out: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    EXACT: tl.constexpr,
     LOGITS_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -106,5 +122,6 @@ def combine_kernel(
     if shared is not None:
         logit = tl.load(logits + row * LOGITS_STRIDE + EXPERTS, mask=live, other=0.0)
         term = tl.load(shared + row * STRIDE + column, mask=cells, other=0.0).to(tl.float32)
-        total = tl.fma(1.0 / (1.0 + tl.exp(-logit)), term, total)
+        gate = tl.div_rn(1.0, exact_exp(-logit) + 1.0) if EXACT else 1.0 / (1.0 + tl.exp(-logit))
+        total = tl.fma(gate, term, total)
     tl.store(out + row * STRIDE + column, total, mask=cells)

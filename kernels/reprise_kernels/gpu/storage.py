@@ -11,13 +11,27 @@ from torch import Tensor
 
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.interface import Heads, KVGroup, Limits, Rows
+from reprise_kernels.quantized import Kind
 
 DEPTH = 64  # the stretch of k that a matmul takes at a time
 PANEL = 32  # outputs whose weights lie together
 WIDEST_TILE = 256
+WIDEST_QUANTIZED_TILE = 128
 BLOCK_SIZE = 16
 SLAB = 4096  # outputs reordered at a time, which bounds the scratch memory
-_SMALLER_MODEL = "Use a smaller model, or a GPU with more free memory."
+SMALLER_MODEL = "Use a smaller model, or a GPU with more free memory."
+
+
+class Quantization(NamedTuple):
+    """The rest of a `Quantized` weight on the device. `quantized_storage.py` gives the order of the elements."""
+
+    kind: Kind
+    group: int
+    operand: torch.dtype  # to which the codes are widened for the tensor cores
+    scales: Tensor
+    zeros: Tensor | None
+    row_scales: Tensor | None
+    order: Tensor | None
 
 
 class Matrix(NamedTuple):
@@ -30,6 +44,7 @@ class Matrix(NamedTuple):
     bias: Tensor | None
     outputs: int
     inputs: int
+    quantization: Quantization | None = None  # with it, the panels are words of packed codes
 
 
 class Buffer(NamedTuple):
@@ -41,7 +56,15 @@ class Buffer(NamedTuple):
 
     @property
     def stride(self) -> int:
+        return self.values.stride(0)
+
+    @property
+    def padded_width(self) -> int:
         return self.values.shape[1]
+
+    def columns(self, first: int, width: int) -> Buffer:
+        """A view to write some columns through. What lies to their right counts as padding, so is to be written later."""
+        return Buffer(self.values[:, first:], self.rows, width)
 
 
 class Pages(NamedTuple):
@@ -69,14 +92,14 @@ def power_of_two(size: int) -> int:
 def empty_matrix(gpu: Gpu, dtype: torch.dtype, outputs: int, inputs: int, height: int) -> Matrix:
     """Zeros, with room for `height` outputs."""
     depth = round_up(inputs, DEPTH)
-    with gpu.allocating("a weight matrix", 2 * height * depth, _SMALLER_MODEL):
+    with gpu.allocating("a weight matrix", 2 * height * depth, SMALLER_MODEL):
         return Matrix(gpu.empty((height, depth), dtype).zero_(), None, outputs, inputs)
 
 
 def fill_panels(gpu: Gpu, panels: Tensor, parts: Sequence[Tensor], *, alternate: bool = False) -> None:
     """Stack or alternate the parts' rows. Each goes to the device as it is, and is reordered there."""
     outputs, inputs, depth = sum(len(part) for part in parts), parts[0].shape[1], panels.shape[1]
-    with gpu.allocating("a weight matrix", 2 * panels.numel(), _SMALLER_MODEL):
+    with gpu.allocating("a weight matrix", 2 * panels.numel(), SMALLER_MODEL):
         start = 0
         for index, part in enumerate(parts):
             rows = slice(index, outputs, len(parts)) if alternate else slice(start, start + len(part))
@@ -89,18 +112,8 @@ def fill_panels(gpu: Gpu, panels: Tensor, parts: Sequence[Tensor], *, alternate:
 
 def pad_bias(gpu: Gpu, bias: Tensor, height: int) -> Tensor:
     """Along its last dimension."""
-    with gpu.allocating("a bias", 4 * bias.numel(), _SMALLER_MODEL):
+    with gpu.allocating("a bias", 4 * bias.numel(), SMALLER_MODEL):
         return torch.nn.functional.pad(bias.to(gpu.device, torch.float32), (0, height - bias.shape[-1]))
-
-
-def pack_matrix(
-    gpu: Gpu, dtype: torch.dtype, parts: Sequence[Tensor], bias: Tensor | None = None, *, alternate: bool = False
-) -> Matrix:
-    outputs = sum(len(part) for part in parts)
-    height = round_up(outputs, WIDEST_TILE)
-    matrix = empty_matrix(gpu, dtype, outputs, parts[0].shape[1], height)
-    fill_panels(gpu, matrix.panels, parts, alternate=alternate)
-    return matrix if bias is None else matrix._replace(bias=pad_bias(gpu, bias, height))
 
 
 def new_buffer(gpu: Gpu, dtype: torch.dtype, limits: Limits, rows: Rows, width: int) -> Buffer:

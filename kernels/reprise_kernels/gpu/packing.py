@@ -1,0 +1,50 @@
+"""Host weights into a device matrix, whichever way they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from reprise_kernels.gpu import quantized_storage, storage
+from reprise_kernels.gpu.device import Gpu
+from reprise_kernels.gpu.storage import WIDEST_QUANTIZED_TILE, WIDEST_TILE, Matrix, round_up
+from reprise_kernels.quantized import Quantized, Weight, as_integers
+
+
+class Packer(NamedTuple):
+    gpu: Gpu
+    dtype: torch.dtype  # the model's 16 bits
+    exact: bool
+
+    def stored(self, weight: Weight) -> Weight:
+        """The weight as these numerics keep it. The other methods take only such weights."""
+        if self.exact:
+            return as_integers(weight)
+        if isinstance(weight, Quantized) and (weight.kind != "fp8" or weight.order is not None):
+            raise ValueError(f"This {weight.kind} weight has integers or an order, so it needs exact=True.")
+        return weight
+
+    def empty(self, like: Weight, outputs: int, height: int) -> Matrix:
+        """Zeros, with room for `height` outputs that are stored as `like` is."""
+        if isinstance(like, Tensor):
+            return storage.empty_matrix(self.gpu, self.dtype, outputs, like.shape[1], height)
+        operand = torch.float16 if self.exact else self.dtype
+        return quantized_storage.empty_matrix(self.gpu, operand, like, outputs, height)
+
+    def fill(self, matrix: Matrix, rows: slice, parts: Sequence[Weight], *, alternate: bool = False) -> None:
+        """Stack or alternate the parts in these rows, which are whole panels."""
+        if matrix.quantization is None:
+            storage.fill_panels(self.gpu, matrix.panels[rows], cast(Sequence[Tensor], parts), alternate=alternate)
+        else:
+            quantized_storage.fill(self.gpu, matrix, rows.start, cast(Sequence[Quantized], parts), alternate=alternate)
+
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, *, alternate: bool = False) -> Matrix:
+        """Of parts that are stored alike."""
+        outputs = sum(len(part) for part in parts)
+        height = round_up(outputs, WIDEST_TILE if isinstance(parts[0], Tensor) else WIDEST_QUANTIZED_TILE)
+        matrix = self.empty(parts[0], outputs, height)
+        self.fill(matrix, slice(0, height), parts, alternate=alternate)
+        return matrix if bias is None else matrix._replace(bias=storage.pad_bias(self.gpu, bias, height))
