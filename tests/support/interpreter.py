@@ -1,9 +1,9 @@
 """A stand-in GPU that runs the Triton kernels in Triton's interpreter, on the CPU.
 
 TRITON_INTERPRET would hold for the whole process, and keep other tests from compiling. So the language is switched
-to the interpreter only during a launch. Its dot is replaced by the tensor cores' arithmetic, and its truncation to
-bfloat16 by rounding. Every load and store is checked for bounds. Launches and copies wait in the queue of a
-`FakeCuda`, through which the real code of `Gpu` waits and captures.
+to the interpreter only during a launch. Its dot is replaced by the tensor cores' arithmetic, or for float32 by chains
+of fused multiply-adds, and its truncation to bfloat16 by rounding. Every load and store is checked for bounds. Launches
+and copies wait in the queue of a `FakeCuda`, through which the real code of `Gpu` waits and captures.
 """
 
 import dataclasses
@@ -16,10 +16,12 @@ import numba
 import numpy as np
 import torch
 import triton.language as tl
+from numba.extending import intrinsic
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from reprise_kernels.exact.fused import fma
 from reprise_kernels.gpu.device import Chip, Gpu
 from tests.support import tensor_core
 from tests.support.fake_cuda import FakeCuda
@@ -37,6 +39,20 @@ def _in_bounds(addresses, mask, bounds):
     return high == 0 or ((bounds[:, 0] <= low) & (high < bounds[:, 1])).any()
 
 
+@intrinsic
+def _scalar_fma(typing, a, b, c):
+    return a(a, b, c), lambda context, builder, signature, values: builder.fma(*values)
+
+
+@numba.njit(cache=True)
+def _chains(a, b, total):
+    for row in range(len(a)):
+        for k in range(len(b)):
+            for column in range(b.shape[1]):
+                total[row, column] = _scalar_fma(a[row, k], b[k, column], total[row, column])
+    return total
+
+
 def _float32(handle):
     if handle.dtype.scalar == tl.bfloat16:
         return (handle.data.astype(np.uint32, order="C") << 16).view(np.float32)
@@ -50,18 +66,16 @@ class _Builder(interpreter.InterpreterBuilder):
         super().__init__()
         self.options = dataclasses.replace(self.options, sanitize_overflow=False)
 
-    def create_dot(self, a, b, total, *_):
+    def create_dot(self, a, b, total, precision, *_):
+        if a.dtype.scalar == tl.float32:
+            assert precision.name == "IEEE", "TF32 is not modelled"
+            return Handle(_chains(*map(_float32, (a, b, total))), tl.float32)
         float16 = a.dtype.scalar == tl.float16
         return Handle(tensor_core.dot(*map(_float32, (a, b, total)), self.rule, float16=float16), tl.float32)
 
     def create_fma(self, x, y, z):
-        """Rounded once: the float64 sum is first rounded to odd. Older interpreters round twice."""
-        product, addend = x.data.astype(np.float64) * y.data, z.data.astype(np.float64)
-        total = product + addend
-        part = total - product
-        error = (product - (total - part)) + (addend - part)
-        inexact = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
-        return Handle(np.where(inexact, np.nextafter(total, error * np.inf), total).astype(np.float32), tl.float32)
+        """Older interpreters round twice."""
+        return Handle(fma(x.data, y.data, z.data), tl.float32)
 
     def cast_impl(self, source, to):
         if tl.bfloat16 not in (source.dtype.scalar, to.scalar):

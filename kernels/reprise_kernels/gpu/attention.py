@@ -66,6 +66,35 @@ def _sum_by_pairs(x: tl.tensor, LANES: tl.constexpr, KEYS: tl.constexpr) -> tl.t
     return tl.reshape(x, (LANES,))
 
 
+@triton.jit
+def find_slots(tables: tl.tensor, task: tl.tuple, at: tl.tensor, path: tl.tensor) -> tl.tensor:
+    """The slots of these positions on one of a task's paths.
+
+    Positions out of the task's range borrow a written slot, as a stale one may hold NaN.
+    """
+    begin, end, table, fork, paths, path_size = task
+    near = tl.minimum(tl.maximum(at, begin), end - 1)
+    trunk = near < fork
+    entry = tl.load(tables + tl.where(trunk, table + near // _BLOCK_SIZE, paths + path * path_size + near - fork))
+    return tl.where(trunk, entry * _BLOCK_SIZE + near % _BLOCK_SIZE, entry).to(tl.int64)
+
+
+@triton.jit
+def plan_visits(begin: tl.tensor, end: tl.tensor, fork: tl.tensor, routes: tl.tensor, KEYS: tl.constexpr) -> tuple:
+    """The first tile, the first from the fork on, and the number of visits. Those tiles have one for each path."""
+    first_tile, end_tile = begin // KEYS, tl.cdiv(end, KEYS)
+    forked_tile = tl.minimum(tl.maximum(fork // KEYS, first_tile), end_tile)
+    visits = tl.where(begin < end, forked_tile - first_tile + (end_tile - forked_tile) * routes, 0)
+    return first_tile, forked_tile, visits
+
+
+@triton.jit
+def locate_visit(visit: tl.tensor, first_tile: tl.tensor, forked_tile: tl.tensor, routes: tl.tensor) -> tuple:
+    """Its tile and its path."""
+    past = tl.maximum(first_tile + visit - forked_tile, 0)
+    return first_tile + visit - past + past // routes, past % routes
+
+
 @triton.jit(do_not_specialize=["window"])  # so that all layers run the code which start-up has proven
 def attend_kernel(
     step: tl.tensor,
@@ -101,9 +130,7 @@ def attend_kernel(
         begin = tl.maximum(tl.load(task + r.BEGIN), tl.load(task + r.LOWEST) - window + 1)
         table, fork, routes = tl.load(task + r.TABLE), tl.load(task + r.FORK), tl.load(task + r.ROUTES)
         paths, path_size = tl.load(task + r.PATHS), tl.load(task + r.PATH_SIZE)
-        first_tile, end_tile = begin // KEYS, tl.cdiv(end, KEYS)
-        forked_tile = tl.minimum(tl.maximum(fork // KEYS, first_tile), end_tile)
-        visits = tl.where(begin < end, forked_tile - first_tile + (end_tile - forked_tile) * routes, 0)
+        first_tile, forked_tile, visits = plan_visits(begin, end, fork, routes, KEYS)
 
         lane, element = tl.arange(0, LANES), tl.arange(0, SPAN)[None, :]
         row, head = lane // GROUP, job % KV * GROUP + lane % GROUP
@@ -117,17 +144,10 @@ def attend_kernel(
         folded_max, folded_sum, folded_acc = _empty(LANES, SPAN)
         row_max, row_sum, acc = _empty(LANES, SPAN)
         for visit in range(visits):
-            past = tl.maximum(first_tile + visit - forked_tile, 0)
-            tile, path = first_tile + visit - past + past // routes, past % routes
+            tile, path = locate_visit(visit, first_tile, forked_tile, routes)
             at = tile * KEYS + tl.arange(0, KEYS)
-            # Positions out of range borrow a written slot, as a stale one may hold NaN.
-            near = tl.minimum(tl.maximum(at, begin), end - 1)
-            trunk = near < fork
-            entry = tl.load(
-                tables + tl.where(trunk, table + near // _BLOCK_SIZE, paths + path * path_size + near - fork)
-            )
-            slot = tl.where(trunk, entry * _BLOCK_SIZE + near % _BLOCK_SIZE, entry)
-            cells = (slot.to(tl.int64) * SLOT_STRIDE)[:, None] + element
+            slot = find_slots(tables, (begin, end, table, fork, paths, path_size), at, path)
+            cells = (slot * SLOT_STRIDE)[:, None] + element
             if SIZE == SPAN:
                 key, value = tl.load(keys + plane + cells), tl.load(values + plane + cells)
             else:

@@ -12,6 +12,7 @@ from torch import Tensor
 from reprise_kernels.gpu import delta_net, invariance, kv, rowwise, sampler, storage
 from reprise_kernels.gpu.attention import Attention, Tiling
 from reprise_kernels.gpu.device import GIB, Gpu
+from reprise_kernels.gpu.exact_attention import ExactAttention
 from reprise_kernels.gpu.products import Products
 from reprise_kernels.gpu.storage import Buffer, Cache
 from reprise_kernels.gpu.transfer import Division, Transfer
@@ -81,7 +82,7 @@ class GpuKernels:
         self._products = Products(gpu, self._dtype, limits, sizes, exact=exact)
         self._delta_scratch: dict[DeltaHeads, delta_net.Scratch] = {}
         self._groups: tuple[KVGroup, ...] = ()  # of the newest cache
-        self._attention: dict[Heads, Attention] = {}
+        self._attention: dict[Heads, Attention | ExactAttention] = {}
         self._counts: tuple[int, int] = (0, 0)
         self._bucket: Bucket = (0, 0)
         self._merging = True  # whether attention launches its merge
@@ -119,9 +120,10 @@ class GpuKernels:
         if tuple(groups) != self._groups:
             self.gpu.wait()  # a step in flight uses the graphs and the scratch memory that are dropped here
             shapes = dict.fromkeys(group.heads for group in groups)
-            self._attention = {heads: Attention(self.gpu, heads, self.limits) for heads in shapes}
-            if not self.exact:
-                for attention in self._attention.values():
+            kind = ExactAttention if self.exact else Attention
+            self._attention = {heads: kind(self.gpu, heads, self.limits) for heads in shapes}
+            for attention in self._attention.values():
+                if isinstance(attention, Attention):
                     invariance.prove_attention(self.gpu, self._dtype, attention, groups)
             self._groups = tuple(groups)
             self._transfer.add_groups(len(groups))
@@ -129,7 +131,7 @@ class GpuKernels:
         return storage.new_cache(self.gpu, self._kv_dtype, groups, blocks)
 
     def recurrent_states(self, slots: int, heads: DeltaHeads) -> delta_net.States:
-        return delta_net.new_states(self.gpu, self._dtype, slots, heads, self.limits)
+        return delta_net.new_states(self.gpu, self._dtype, slots, heads, self.limits, exact=self.exact)
 
     def run(self, step: Step, forward: Forward) -> SamplerOutput:
         return self.submit(step, forward)()
@@ -162,7 +164,8 @@ class GpuKernels:
 
     def _may_skip_merges(self, bucket: Bucket) -> bool:
         """That takes a second graph, which is worth it only for short steps."""
-        return self.gpu.variants.skip_merges and bool(self._groups) and _decodes(bucket, self.limits)
+        merges = bool(self._groups) and not self.exact
+        return merges and self.gpu.variants.skip_merges and _decodes(bucket, self.limits)
 
     def _launch(self, forward: Forward, bucket: Bucket, merging: bool = True) -> None:
         self._bucket, self._merging = bucket, merging
@@ -198,8 +201,8 @@ class GpuKernels:
         scale: float = 1.0,
     ) -> None:
         if rows := self._bucket[out.rows]:
-            count = self._transfer.count(out.rows)
-            rowwise.add_norm(self.gpu, count, rows, residual, delta, (delta_weight, weight), eps, out, scale)
+            count, weights = self._transfer.count(out.rows), (delta_weight, weight)
+            rowwise.add_norm(self.gpu, count, rows, residual, delta, weights, eps, out, scale, exact=self.exact)
 
     def linear(self, x: Buffer, matrix: Matrix, out: Buffer) -> None:
         self._multiply(x, matrix, None, out)
@@ -225,9 +228,8 @@ class GpuKernels:
         options: QkvOptions = PLAIN_QKV,
     ) -> None:
         rows, pages = self._bucket[Rows.TOKENS], cache.layers[layer]
-        kv.rotate_store(
-            self.gpu, self._transfer.group_words[pages.group], rows, qkv, pages, rotary, norms, eps, options
-        )
+        words = self._transfer.group_words[pages.group]
+        kv.rotate_store(self.gpu, words, rows, qkv, pages, rotary, norms, eps, options, exact=self.exact)
 
     def attend(
         self, qkv: Buffer, cache: Cache, layer: int, scale: float, window: int, out: Buffer, sinks: Tensor | None = None
@@ -237,7 +239,10 @@ class GpuKernels:
             raise ValueError(f"Steps are planned for the heads of the newest cache, which are not {pages.heads}.")
         words, rows = self._transfer.group_words[pages.group], self._bucket[Rows.TOKENS]
         attention, tiling = self._attention[pages.heads], self._tiling(pages.heads, self._bucket)
-        attention(words, rows, qkv, pages, scale, window, out, sinks, tiling, merging=self._merging)
+        if isinstance(attention, Attention):
+            attention(words, rows, qkv, pages, scale, window, out, sinks, tiling, merging=self._merging)
+        else:
+            attention(words, rows, qkv, pages, scale, window, out, sinks, tiling)
 
     def apply_gate(self, gate: Buffer, function: GateFunction, x: Buffer) -> None:
         if rows := self._bucket[x.rows]:
@@ -258,4 +263,4 @@ class GpuKernels:
 
     def sample(self, logits: Buffer) -> None:
         if rows := self._bucket[Rows.OUTPUTS]:
-            sampler.sample(self.gpu, self._transfer.words, rows, logits, self._transfer.sampler_output)
+            sampler.sample(self.gpu, self._transfer.words, rows, logits, self._transfer.sampler_output, exact=self.exact)

@@ -3,12 +3,10 @@
 Three kernels follow the walks of `walks.py`: the convolution, the recurrence and the gated norm. Each is compiled
 once for a model, and serves prefill, decoding, drafts and replays alike.
 
-Order of summation, for each token:
-- A convolution is one chain of fused multiply-adds, from the token's own input back to the oldest.
-- The squares of a norm are summed in one tree, whose shape follows from the heads' sizes alone.
+The order of summation is that of `exact/delta_net.py`. The 16-bit numerics differ only in the products with the state:
 - Each element of `k S` and `q S` is summed by halves: the second half of the products is added to the first, until one
   is left.
-- `u = (v - decay * k S) * beta`, S becomes `fma(S, decay, k * u)`, and the output is `q S` with that new S.
+- The output is `q S` with the new S.
 """
 
 from __future__ import annotations
@@ -22,8 +20,19 @@ from torch import Tensor
 
 from reprise_kernels import walks
 from reprise_kernels.gpu import records as r
+from reprise_kernels.gpu.arithmetic import (
+    SHORTEST_CHAIN,
+    chain_matmul,
+    exact_exp,
+    exact_log,
+    inverse_rms,
+    inverse_sqrt,
+    lane_dot,
+    log_of_parts,
+    sigmoid,
+    silu,
+)
 from reprise_kernels.gpu.device import Gpu
-from reprise_kernels.gpu.rowwise import inverse_rms, sigmoid
 from reprise_kernels.gpu.storage import Buffer, new_buffer, power_of_two
 from reprise_kernels.interface import L2_EPS, DeltaHeads, DeltaWeights, Limits, Rows
 
@@ -42,6 +51,7 @@ class States(NamedTuple):
     histories: Tensor  # [1 + slots, taps - 1, channels] the convolution's last inputs, the latest first
     kept: Buffer  # drafted rows' inputs
     heads: DeltaHeads
+    exact: bool  # whether they advance under exact-1
 
 
 class Scratch(NamedTuple):
@@ -62,10 +72,9 @@ def _walks(step: tl.tensor, replaying: tl.tensor) -> tuple:
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """max(x, 0) + log(1 + e), where e = exp(-|x|). The quotient undoes the rounding of 1 + e."""
-    e = tl.exp(-tl.abs(x))
-    rounded = (1.0 + e) - 1.0
-    return tl.where(x > 0.0, x, 0.0) + tl.where(rounded == 0.0, e, tl.log(1.0 + e) * (e / rounded))
+    """max(x, 0) + log(1 + e), where e = exp(-|x|). A small e would lose its digits in 1 + e."""
+    e = exact_exp(-tl.abs(x))
+    return tl.where(x > 0.0, x, 0.0) + tl.where(e > 0.4, exact_log(e + 1.0), log_of_parts(e, tl.zeros_like(e)))
 
 
 @triton.jit
@@ -78,6 +87,16 @@ def _sum_by_halves(x: tl.tensor, HALVINGS: tl.constexpr) -> tl.tensor:
     for _ in tl.static_range(HALVINGS):
         x = tl.sum(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1])), axis=0)
     return x
+
+
+@triton.jit
+def _read_in_chains(query: tl.tensor, TO_KEY: tl.constexpr, state: tl.tensor, KEY_SIZE: tl.constexpr) -> tuple:
+    """k S, q S and q . k, given a pointer to q."""
+    element = tl.arange(0, state.shape[0])[None, :]
+    both = tl.load(query + tl.arange(0, 2)[:, None] * TO_KEY + element, mask=element < KEY_SIZE, other=0.0)
+    recalled, known = tl.split(tl.trans(chain_matmul(both, state, tl.zeros((2, state.shape[1]), tl.float32))))
+    query += tl.zeros((1, 1), tl.int32)
+    return known[None, :], recalled[None, :], lane_dot(query, query + TO_KEY, tl.full((1, 1), 1, tl.int1), KEY_SIZE)
 
 
 @triton.jit(do_not_specialize=["replaying"])
@@ -124,7 +143,7 @@ def convolve_kernel(
             row = tl.load(record + _ROW, mask=live, other=0).to(tl.int64)
             write = tl.load(record + _WRITE, mask=live, other=-1).to(tl.int64)
             keep = tl.load(record + _KEEP, mask=live, other=-1).to(tl.int64)
-            sums = tl.zeros((HEIGHT, SPAN), tl.float32)
+            window = ()  # type: tuple
             ancestor = visit  # a visit, or -1 - age for an input of the history
             for back in tl.static_range(TAPS):
                 in_step = live & (ancestor >= 0)
@@ -132,17 +151,19 @@ def convolve_kernel(
                 inputs = tl.load(x + source * x_stride + channel, mask=in_step & inside, other=0.0).to(tl.float32)
                 for age in tl.static_range(back):
                     inputs = tl.where(ancestor == -1 - age, past[age], inputs)
-                weights = tl.load(convolution + (TAPS - 1 - back) * CHANNELS + channel, mask=inside, other=0.0)
-                sums = tl.fma(inputs, tl.broadcast_to(weights, (HEIGHT, SPAN)), sums)
+                window += (inputs,)
                 if back == 0:
                     tl.store(kept + keep * STRIDE + channel, inputs, mask=(keep >= 0) & inside)
                 if back < TAPS - 1:
                     tl.store(history + (write * (TAPS - 1) + back) * CHANNELS, inputs, mask=(write >= 0) & inside)
                     parent = tl.load(visits + ancestor * _VISIT_WORDS + _PARENT, mask=in_step, other=-1)
                     ancestor = tl.where(in_step, parent, ancestor - 1)
-            sums *= sigmoid(sums)
-            scale = tl.rsqrt((tl.sum(sums * sums, axis=1) + _L2_EPS) * tl.where(head < KEY, KEY_SIZE, 1))[:, None]
-            tl.store(prepared + row * STRIDE + channel, sums * tl.where(is_value, 1.0, scale), mask=live & inside)
+            sums = tl.zeros((HEIGHT, SPAN), tl.float32)
+            for tap in tl.static_range(TAPS):
+                weights = tl.load(convolution + tap * CHANNELS + channel, mask=inside, other=0.0)
+                sums = tl.fma(window[TAPS - 1 - tap], tl.broadcast_to(weights, (HEIGHT, SPAN)), sums)
+            mixed, target = silu(sums), prepared + row * STRIDE
+            tl.store(target + channel, mixed, mask=live & inside)
 
             if is_value:
                 beta_at, step_at = CHANNELS + value_head, CHANNELS + VALUE + value_head
@@ -151,9 +172,15 @@ def convolve_kernel(
                 tl.store(kept + keep * STRIDE + beta_at, beta_input, mask=keep >= 0)
                 tl.store(kept + keep * STRIDE + step_at, step_input, mask=keep >= 0)
                 time_step = _softplus(step_input.to(tl.float32) + tl.load(step_biases + value_head))
-                decay = tl.exp(-tl.exp(tl.load(log_rates + value_head)) * time_step)
-                tl.store(prepared + row * STRIDE + beta_at, sigmoid(beta_input.to(tl.float32)), mask=live)
-                tl.store(prepared + row * STRIDE + step_at, decay, mask=live)
+                decay = exact_exp(-exact_exp(tl.load(log_rates + value_head)) * time_step)
+                tl.store(target + beta_at, sigmoid(beta_input.to(tl.float32)), mask=live)
+                tl.store(target + step_at, decay, mask=live)
+            else:
+                tl.debug_barrier()  # the squares are summed from memory, and then overwritten
+                squares = lane_dot(target + head * KEY_SIZE, None, live, KEY_SIZE)
+                scale = inverse_sqrt((squares + _L2_EPS) * tl.where(head < KEY, KEY_SIZE, 1))
+                tl.debug_barrier()
+                tl.store(target + channel, mixed * scale, mask=live & inside)
 
 
 @triton.jit(do_not_specialize=["replaying"])
@@ -171,6 +198,7 @@ def recur_kernel(
     VALUE_SIZE: tl.constexpr,
     KEY_BITS: tl.constexpr,
     STRIP: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:
     """A task is one walk for a strip of one value head's matrix, which it holds in registers."""
     KEY_SPAN: tl.constexpr = 2**KEY_BITS
@@ -194,11 +222,22 @@ def recur_kernel(
             key = tl.load(token + KEY * KEY_SIZE + query_at, mask=element < KEY_SIZE, other=0.0)
             value = tl.load(token + 2 * KEY * KEY_SIZE + value_at, mask=column < VALUE_SIZE, other=0.0)
             beta, decay = tl.load(token + CHANNELS + head), tl.load(token + CHANNELS + VALUE + head)
-            if read != _CONTINUE:
+            if EXACT:  # given a branch, the compiler carries the state in the dot's layout too, and spills
+                stored = tl.load(matrices + read.to(tl.int64) * SLOT + cells, mask=in_key & (read != _CONTINUE), other=0.0)
+                state = tl.where(read != _CONTINUE, stored, state)
+            elif read != _CONTINUE:
                 state = tl.load(matrices + read.to(tl.int64) * SLOT + cells, mask=in_key, other=0.0)
-            update = (value - decay * _sum_by_halves(state * key, KEY_BITS)) * beta
-            state = tl.fma(state, tl.full((KEY_SPAN, STRIP), decay, tl.float32), key * update)
-            result = _sum_by_halves(state * query, KEY_BITS)
+            decays = tl.full((KEY_SPAN, STRIP), decay, tl.float32)
+            if EXACT:
+                own_query = token + head // (VALUE // KEY) * KEY_SIZE
+                known, recalled, overlap = _read_in_chains(own_query, KEY * KEY_SIZE, state, KEY_SIZE)
+                update = (value - decay * known) * beta
+                result = tl.fma(update, tl.broadcast_to(overlap, (1, STRIP)), decay * recalled)
+                state = tl.fma(state, decays, key * update)
+            else:
+                update = (value - decay * _sum_by_halves(state * key, KEY_BITS)) * beta
+                state = tl.fma(state, decays, key * update)
+                result = _sum_by_halves(state * query, KEY_BITS)
             # As the first row of a whole tile, so that the store asks for the state's own layout.
             tile = tl.broadcast_to(out + row * OUT_STRIDE + value_at, (KEY_SPAN, STRIP))
             tl.store(tile, result, mask=(element == 0) & (column < VALUE_SIZE))
@@ -225,12 +264,13 @@ def gated_norm_kernel(
 ) -> None:
     """A program takes HEIGHT of the step's value heads."""
     index, element = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT))[:, None], tl.arange(0, SPAN)[None, :]
-    row, column = (index // VALUE).to(tl.int64), index % VALUE * SIZE + element
-    cells = (row < r.header(step, r.TOKENS)) & (element < SIZE)
-    values = tl.load(read + row * STRIDE + column, mask=cells, other=0.0)
-    gate = tl.load(x + row * X_STRIDE + GATE_AT + column, mask=cells, other=0.0).to(tl.float32)
-    normed = values * inverse_rms(values * values, eps, SIZE) * tl.load(weight + element, mask=element < SIZE)
-    tl.store(out + row * STRIDE + column, normed * (gate * sigmoid(gate)), mask=cells)
+    row, start = (index // VALUE).to(tl.int64), index % VALUE * SIZE
+    live = row < r.header(step, r.TOKENS)
+    cells, source = live & (element < SIZE), read + row * STRIDE + start
+    values = tl.load(source + element, mask=cells, other=0.0)
+    gate = tl.load(x + row * X_STRIDE + GATE_AT + start + element, mask=cells, other=0.0).to(tl.float32)
+    normed = values * inverse_rms(source, live, eps, SIZE) * tl.load(weight + element, mask=element < SIZE)
+    tl.store(out + row * STRIDE + start + element, normed * silu(gate), mask=cells)
 
 
 def new_scratch(gpu: Gpu, heads: DeltaHeads, limits: Limits) -> Scratch:
@@ -238,7 +278,7 @@ def new_scratch(gpu: Gpu, heads: DeltaHeads, limits: Limits) -> Scratch:
     return Scratch(*(new_buffer(gpu, torch.float32, limits, Rows.TOKENS, width) for width in widths))
 
 
-def new_states(gpu: Gpu, dtype: torch.dtype, slots: int, heads: DeltaHeads, limits: Limits) -> States:
+def new_states(gpu: Gpu, dtype: torch.dtype, slots: int, heads: DeltaHeads, limits: Limits, *, exact: bool) -> States:
     strip = min(max(_STRIP_FLOATS // power_of_two(heads.key_size), 4), power_of_two(heads.value_size))
     strips = -(-heads.value_size // strip)
     with gpu.allocating("recurrent states", slots * heads.slot_bytes, "Lower engine.kv_cache_gb, or leave it unset."):
@@ -246,7 +286,7 @@ def new_states(gpu: Gpu, dtype: torch.dtype, slots: int, heads: DeltaHeads, limi
         histories = gpu.empty((1 + slots, heads.taps - 1, heads.channels), torch.float32)
     matrices[0], histories[0] = 0, 0
     kept = new_buffer(gpu, dtype, limits._replace(outputs=limits.kept_rows), Rows.OUTPUTS, heads.inputs)
-    return States(matrices, histories, kept, heads)
+    return States(matrices, histories, kept, heads, exact)
 
 
 def _advance(
@@ -280,8 +320,9 @@ def _advance(
         STRIDE=scratch.prepared.stride,
         OUT_STRIDE=scratch.read.stride,
         **shape,
-        KEY_BITS=(heads.key_size - 1).bit_length(),
+        KEY_BITS=(max(heads.key_size, SHORTEST_CHAIN) - 1).bit_length(),
         STRIP=strip,
+        EXACT=states.exact,
         num_warps=1,
         num_stages=1,
     )

@@ -6,13 +6,12 @@ import triton
 import triton.language as tl
 
 from reprise_kernels import noise
+from reprise_kernels.gpu.arithmetic import exact_log, log_of_parts, split
 
 _ROUNDS = tl.constexpr(noise.PHILOX_ROUNDS)
 _MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, noise.PHILOX_MULTIPLIERS)
 _KEY_STEP_0, _KEY_STEP_1 = map(tl.constexpr, noise.PHILOX_KEY_STEPS)
-_SMALL, _BELOW_ONE, _LN2 = map(tl.constexpr, (noise.SMALL, noise.BELOW_ONE, noise.LN2))
-_SQRT_HALF_BITS = tl.constexpr(noise.SQRT_HALF_BITS)
-_P8, _P7, _P6, _P5, _P4, _P3, _P2, _P1, _P0 = map(tl.constexpr, noise.LOG_TERMS)
+_SMALL, _BELOW_ONE = tl.constexpr(noise.SMALL), tl.constexpr(noise.BELOW_ONE)
 
 
 @triton.jit
@@ -32,27 +31,11 @@ def _words(low: tl.tensor, high: tl.tensor, index: tl.tensor, start: tl.tensor, 
 
 
 @triton.jit
-def _reduce(x: tl.tensor) -> tuple:
-    """f and e such that x = (1 + f) * 2**e."""
-    bits = x.to(tl.int32, bitcast=True)
-    exponent = (bits - _SQRT_HALF_BITS) >> 23
-    return (bits - (exponent << 23)).to(tl.float32, bitcast=True) - 1.0, exponent.to(tl.float32)
-
-
-@triton.jit
-def _log(f: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    p = tl.fma(tl.fma(tl.fma(tl.fma(f, _P8, _P7), f, _P6), f, _P5), f, _P4)
-    p = tl.fma(tl.fma(tl.fma(tl.fma(p, f, _P3), f, _P2), f, _P1), f, _P0)
-    return tl.fma(exponent, _LN2, tl.fma(f * f, p, f))
-
-
-@triton.jit
 def gumbel_of(words: tl.tensor) -> tl.tensor:
     w = tl.minimum((words.to(tl.float32) + 0.5) * 2.3283064365386963e-10, _BELOW_ONE)
-    f, exponent = _reduce(1.0 - w)
-    inner = _log(tl.where(w < _SMALL, -w, f), tl.where(w < _SMALL, 0.0, exponent))
-    f, exponent = _reduce(-inner)
-    return _log(f, exponent) * -1.0  # some releases negate by subtracting from 0, which loses the sign of a zero
+    f, exponent = split(1.0 - w)
+    inner = log_of_parts(tl.where(w < _SMALL, -w, f), tl.where(w < _SMALL, 0.0, exponent))
+    return exact_log(-inner) * -1.0  # some releases negate by subtracting from 0, which loses the sign of a zero
 
 
 @triton.jit

@@ -6,11 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from reprise_kernels.exact.attention import LARGEST_HALF
 from reprise_kernels.gpu import records as r
+from reprise_kernels.gpu.arithmetic import inverse_rms
 from reprise_kernels.gpu.device import Gpu
-from reprise_kernels.gpu.rowwise import inverse_rms
 from reprise_kernels.gpu.storage import Buffer, Cache, Pages, plane_strides, power_of_two
 from reprise_kernels.interface import QkvOptions
+
+_LARGEST_HALF = tl.constexpr(LARGEST_HALF)
 
 
 @triton.jit
@@ -19,14 +22,28 @@ def _gains(norms: tl.tuple, is_key: tl.tensor, element: tl.tensor, inside: tl.te
 
 
 @triton.jit
+def _saturated(x: tl.tensor) -> tl.tensor:
+    """Within float16's range, or NaN if it is not finite."""
+    return tl.where(tl.abs(x) < float("inf"), tl.minimum(tl.maximum(x, -_LARGEST_HALF), _LARGEST_HALF), float("nan"))
+
+
+@triton.jit
 def _put(
-    x: tl.tensor, pointers: tl.tuple, scales: tl.tuple, is_key: tl.tensor, element: tl.tensor, cells: tl.tensor
+    x: tl.tensor,
+    pointers: tl.tuple,
+    scales: tl.tuple,
+    is_key: tl.tensor,
+    element: tl.tensor,
+    cells: tl.tensor,
+    SATURATES: tl.constexpr,
 ) -> None:
     """Write part of each head: a query in place, or a key and its value into the cache."""
     source, value_source, keys, values = pointers
     query_scale, value_scale = scales
     tl.store(source + element, x * query_scale, mask=cells & ~is_key)
     value = tl.load(value_source + element, mask=cells & is_key, other=0.0).to(tl.float32) * value_scale
+    if SATURATES:
+        x, value = _saturated(x), _saturated(value)
     value = value.to(values.dtype.element_ty).to(tl.float32)
     # Attention weighs a later token's value by zero, which would not hide a NaN from earlier tokens. A key's is
     # selected away, so the key carries it: to exactly the tokens that attend to this one.
@@ -59,7 +76,7 @@ def rotate_store_kernel(
     HEIGHT: tl.constexpr,
     SPAN: tl.constexpr,
     REST_SPAN: tl.constexpr,
-    HEAD_SPAN: tl.constexpr,
+    SATURATES: tl.constexpr,
 ) -> None:
     """A program takes HEIGHT of the step's query and key heads. Each is a low half, a high half and a rest.
 
@@ -82,10 +99,7 @@ def rotate_store_kernel(
         rest = tl.load(source + extra, mask=unpaired, other=0.0).to(tl.float32)
     if query_norm is not None:
         norms = (query_norm, key_norm)
-        squares = low * low + high * high
-        if 2 * PAIRS < SIZE:
-            squares += tl.where(pair == 0, tl.sum(rest * rest, axis=1)[:, None], 0.0)
-        scale = inverse_rms(squares, eps, SIZE)
+        scale = inverse_rms(source, live, eps, SIZE)
         low = low * scale * _gains(norms, is_key, pair, pair < PAIRS)
         high = high * scale * _gains(norms, is_key, PAIRS + pair, pair < PAIRS)
         if 2 * PAIRS < SIZE:
@@ -99,16 +113,14 @@ def rotate_store_kernel(
     if query_scales is not None:
         query_scale = tl.load(query_scales + position, mask=live)
     if NORMS_VALUES:
-        element = tl.arange(0, HEAD_SPAN)[None, :]
-        value = tl.load(source + TO_VALUE + element, mask=live & is_key & (element < SIZE), other=0.0).to(tl.float32)
-        value_scale = inverse_rms(value * value, eps, SIZE)
+        value_scale = inverse_rms(source + TO_VALUE, live & is_key, eps, SIZE)
     scales = (query_scale, value_scale)
     # In a small tile several threads load each cell, and all must have done so before one overwrites it.
     tl.debug_barrier()
-    _put(low, pointers, scales, is_key, pair, paired)
-    _put(high, pointers, scales, is_key, PAIRS + pair, paired)
+    _put(low, pointers, scales, is_key, pair, paired, SATURATES)
+    _put(high, pointers, scales, is_key, PAIRS + pair, paired, SATURATES)
     if 2 * PAIRS < SIZE:
-        _put(rest, pointers, scales, is_key, extra, unpaired)
+        _put(rest, pointers, scales, is_key, extra, unpaired, SATURATES)
 
 
 @triton.jit
@@ -142,6 +154,8 @@ def rotate_store(
     norms: tuple[Tensor, Tensor] | None,
     eps: float,
     options: QkvOptions,
+    *,
+    exact: bool,
 ) -> None:
     heads, (plane_stride, slot_stride) = pages.heads, plane_strides(pages.values)
     stored = 0 if options.parts == "q" else heads.kv
@@ -165,7 +179,7 @@ def rotate_store(
         HEIGHT=height,
         SPAN=power_of_two(pairs),
         REST_SPAN=power_of_two(heads.size - 2 * pairs),
-        HEAD_SPAN=power_of_two(heads.size),
+        SATURATES=exact,
         num_warps=4,
     )
 

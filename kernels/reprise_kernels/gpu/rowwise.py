@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone: the embedding, the residual and its norm, a gate, and taking output rows."""
+"""Kernels that treat each row alone: the residual and its norm, a gate, the soft cap, and taking output rows."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from reprise_kernels.gpu import records as r
+from reprise_kernels.gpu.arithmetic import exact_exp, inverse_rms
 from reprise_kernels.gpu.device import Gpu
-from reprise_kernels.gpu.matmul import activate
-from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix, power_of_two
+from reprise_kernels.gpu.storage import Buffer, power_of_two
 from reprise_kernels.interface import GateFunction
 
 
@@ -23,34 +23,9 @@ def _cells(count: tl.tensor, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, SPAN: tl
 
 
 @triton.jit
-def inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _quick_inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Each row is summed in one tree, whose shape is set by the tile and the warps."""
-    return tl.rsqrt(tl.sum(squares, axis=1) * (1.0 / WIDTH) + eps)[:, None]
-
-
-@triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-x))
-
-
-@triton.jit
-def embed_kernel(
-    step: tl.tensor,
-    panels: tl.tensor,
-    out: tl.tensor,
-    scale: tl.tensor,
-    DEPTH: tl.constexpr,
-    PANEL: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    SPAN: tl.constexpr,
-) -> None:
-    row, column, live, cells = _cells(r.header(step, r.TOKENS), WIDTH, HEIGHT, SPAN)
-    token = tl.load(step + r.HEADER + r.TOKEN + row * r.TOKEN_WORDS, mask=live, other=0).to(tl.int64)
-    start = token // PANEL * (PANEL * STRIDE) + token % PANEL * DEPTH
-    values = tl.load(panels + start + (column // DEPTH * (PANEL * DEPTH) + column % DEPTH), mask=cells)
-    tl.store(out + row * STRIDE + column, values.to(tl.float32) * scale, mask=cells)
+    return tl.rsqrt(tl.sum(x * x, axis=1) * (1.0 / WIDTH) + eps)[:, None]
 
 
 @triton.jit
@@ -63,30 +38,35 @@ def add_norm_kernel(
     out: tl.tensor,
     eps: tl.tensor,
     scale: tl.tensor,
+    EXACT: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    row, column, _, cells = _cells(tl.load(count), WIDTH, HEIGHT, SPAN)
-    offsets = row * STRIDE + column
+    row, column, live, cells = _cells(tl.load(count), WIDTH, HEIGHT, SPAN)
+    start = row * STRIDE
     if weight is not None:
         gain = tl.load(weight + column, mask=column < WIDTH)
-    x = tl.load(residual + offsets, mask=cells, other=0.0).to(tl.float32)
+    x = tl.load(residual + start + column, mask=cells, other=0.0).to(tl.float32)
     if delta is not None:
-        change = tl.load(delta + offsets, mask=cells, other=0.0).to(tl.float32)
+        change = tl.load(delta + start + column, mask=cells, other=0.0).to(tl.float32)
         if delta_weight is not None:
-            change *= inverse_rms(change * change, eps, WIDTH)
+            change *= inverse_rms(delta + start, live, eps, WIDTH) if EXACT else _quick_inverse_rms(change, eps, WIDTH)
             change *= tl.load(delta_weight + column, mask=column < WIDTH, other=0.0)
         x = (x + change) * scale
-    normed = x
+        # In a small tile several threads load each cell, and all must have done so before one overwrites it.
+        tl.debug_barrier()
+        tl.store(residual + start + column, x, mask=cells)
     if weight is not None:
-        normed = x * inverse_rms(x * x, eps, WIDTH) * gain
-    # In a small tile several threads load each cell, and all must have done so before one overwrites it.
-    tl.debug_barrier()
-    if delta is not None:
-        tl.store(residual + offsets, x, mask=cells)
-    tl.store(out + offsets, normed, mask=cells)
+        if EXACT:
+            tl.debug_barrier()  # other threads stored what this reads
+            x *= inverse_rms(residual + start, live, eps, WIDTH)
+        else:
+            x *= _quick_inverse_rms(x, eps, WIDTH)
+        x *= gain
+    tl.debug_barrier()  # `out` may be one of the inputs
+    tl.store(out + start + column, x, mask=cells)
 
 
 @triton.jit
@@ -104,7 +84,8 @@ def gate_kernel(
     offsets = row * STRIDE + column
     gates = tl.load(gate + offsets, mask=cells, other=0.0).to(tl.float32)
     values = tl.load(x + offsets, mask=cells, other=0.0).to(tl.float32)
-    gated = values * sigmoid(gates) if FUNCTION == "sigmoid" else activate(gates, values, FUNCTION, None, None)
+    exponent = gates * tl.fma(gates * gates, -0.07135481627, -1.5957691216) if FUNCTION == "gelu_tanh" else -gates
+    gated = tl.div_rn(values if FUNCTION == "sigmoid" else values * gates, exact_exp(exponent) + 1.0)
     tl.debug_barrier()  # as in `add_norm_kernel`
     tl.store(x + offsets, gated, mask=cells)
 
@@ -126,12 +107,15 @@ def take_kernel(
 
 
 @triton.jit
-def soft_cap_kernel(count: tl.tensor, x: tl.tensor, cap: tl.tensor, STRIDE: tl.constexpr, SPAN: tl.constexpr) -> None:
-    """A program takes SPAN cells. tanh(y) = 1 - 2 / (exp(2y) + 1), which keeps the padding's zeros."""
+def soft_cap_kernel(
+    count: tl.tensor, x: tl.tensor, cap: tl.tensor, slope: tl.tensor, STRIDE: tl.constexpr, SPAN: tl.constexpr
+) -> None:
+    """A program takes SPAN cells. tanh(y) = (exp(2y) - 1) / (exp(2y) + 1), which keeps the padding's zeros."""
     cell = tl.program_id(0).to(tl.int64) * SPAN + tl.arange(0, SPAN)
     live = cell < tl.load(count).to(tl.int64) * STRIDE
     values = tl.load(x + cell, mask=live, other=0.0).to(tl.float32)
-    capped = cap * (1.0 - 2.0 / (tl.exp(values * (2.0 / cap)) + 1.0))
+    power = exact_exp(values * slope)
+    capped = tl.div_rn(power - 1.0, power + 1.0) * cap
     tl.store(x + cell, tl.where(tl.abs(values) < float("inf"), capped, float("nan")), mask=live)
 
 
@@ -144,10 +128,6 @@ def _launch(gpu: Gpu, kernel: object, rows: int, out: Buffer, *args: object) -> 
     gpu.launch(kernel, grid, *args, WIDTH=out.width, STRIDE=out.stride, HEIGHT=height, SPAN=span, num_warps=warps)
 
 
-def embed(gpu: Gpu, step: Tensor, rows: int, matrix: Matrix, scale: float, out: Buffer) -> None:
-    _launch(gpu, embed_kernel, rows, out, step, matrix.panels, out.values, float(scale), DEPTH, PANEL)
-
-
 def add_norm(
     gpu: Gpu,
     count: Tensor,
@@ -158,18 +138,18 @@ def add_norm(
     eps: float,
     out: Buffer,
     scale: float,
+    *,
+    exact: bool,
 ) -> None:
-    change = None if delta is None else delta.values
-    _launch(
-        gpu, add_norm_kernel, rows, out, count, residual.values, change, *weights, out.values, float(eps), float(scale)
-    )
+    tensors = count, residual.values, None if delta is None else delta.values, *weights, out.values
+    _launch(gpu, add_norm_kernel, rows, out, *tensors, float(eps), float(scale), exact)
 
 
 def soft_cap(gpu: Gpu, count: Tensor, rows: int, x: Buffer, cap: float) -> None:
     """A row of logits is too wide for one program."""
     span = 4096
     grid = (-(-rows * x.stride // span),)
-    gpu.launch(soft_cap_kernel, grid, count, x.values, float(cap), STRIDE=x.stride, SPAN=span, num_warps=4)
+    gpu.launch(soft_cap_kernel, grid, count, x.values, float(cap), 2 / cap, STRIDE=x.stride, SPAN=span, num_warps=4)
 
 
 def apply_gate(gpu: Gpu, count: Tensor, rows: int, gate: Buffer, function: GateFunction, x: Buffer) -> None:

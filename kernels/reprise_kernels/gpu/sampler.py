@@ -2,6 +2,7 @@
 
 Tokens are compared by rank: an integer that orders them by logit and then by lowest id. Every filter keeps the tokens
 from some rank up, so nothing is sorted. Sums run down each of SPAN lanes, and then across the lanes in one tree.
+Under exact-1 they have the 16 lanes of `exact/arithmetic.py`.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from reprise_kernels.gpu import records as r
+from reprise_kernels.gpu.arithmetic import add_lanes, chain_matmul, exact_exp, exact_log
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.gumbel import gumbel
 from reprise_kernels.gpu.storage import Buffer, power_of_two
@@ -19,7 +21,7 @@ from reprise_kernels.interface import MAX_ALTERNATIVES, NOT_FINITE, NOTHING_ALLO
 _ALTERNATIVES, _NOT_FINITE, _NOTHING_ALLOWED = map(tl.constexpr, (MAX_ALTERNATIVES, NOT_FINITE, NOTHING_ALLOWED))
 _ID_BITS = tl.constexpr(24)
 _LAST_ID = tl.constexpr(2**24 - 1)
-_LARGEST = tl.constexpr(3.4028234663852886e38)
+_INFINITE = tl.constexpr(0x7F800000 << 24)  # the lowest rank of an infinite logit
 _ALLOWED = tl.constexpr(-0x7F7FFFFF << 24)  # the lowest rank of a finite logit
 _BOTTOM = tl.constexpr(-(2**56))  # under every rank
 
@@ -68,22 +70,27 @@ def _count(row: tl.tensor, floor: tl.tensor, SIZE: tl.constexpr, SPAN: tl.conste
 
 
 @triton.jit
-def _kept(row: tl.tensor, token: tl.tensor, floor: tl.tensor, curve: tl.tuple, SIZE: tl.constexpr) -> tuple:
-    """z, exp(z), and which tokens pass the floor and `min_p`."""
-    top, inverse_temperature, min_p = curve
+def _scaled(row: tl.tensor, token: tl.tensor, floor: tl.tensor, curve: tl.tuple, SIZE: tl.constexpr) -> tuple:
+    """z, and which tokens pass the floor. A curve is the top logit, the inverse temperature and `min_p`."""
     x = _read(row, token, SIZE)
-    z = (x - top) * inverse_temperature
-    weight = tl.exp(z)
-    return z, weight, (_rank(x, token) >= floor) & (weight >= min_p)
+    return (x - curve[0]) * curve[1], _rank(x, token) >= floor
 
 
 @triton.jit
-def _mass(row: tl.tensor, floor: tl.tensor, curve: tl.tuple, SIZE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
-    masses = tl.zeros((SPAN,), tl.float32)
+def _mass(
+    row: tl.tensor, floor: tl.tensor, curve: tl.tuple, SIZE: tl.constexpr, SPAN: tl.constexpr, EXACT: tl.constexpr
+) -> tl.tensor:
+    masses = tl.zeros((1, 16) if EXACT else (SPAN,), tl.float32)
     for start in tl.range(0, SIZE, SPAN, num_stages=3):
-        _, weight, kept = _kept(row, start + tl.arange(0, SPAN), floor, curve, SIZE)
-        masses += tl.where(kept, weight, 0.0)
-    return tl.sum(masses)
+        z, kept = _scaled(row, start + tl.arange(0, SPAN), floor, curve, SIZE)
+        weight = exact_exp(z)
+        weight = tl.where(kept & (weight >= curve[2]), weight, 0.0)
+        if EXACT:
+            ones = tl.full((1, SPAN // 16), 1.0, tl.float32)
+            masses = chain_matmul(ones, tl.reshape(weight, (SPAN // 16, 16)), masses)
+        else:
+            masses += weight
+    return tl.sum(add_lanes(masses) if EXACT else masses)
 
 
 @triton.jit
@@ -95,7 +102,9 @@ def _race(
     best, winners = tl.full((SPAN,), float("-inf"), tl.float32), tl.zeros((SPAN,), tl.int32)
     for start in tl.range(0, SIZE, SPAN, num_stages=2):
         token = start + tl.arange(0, SPAN)
-        z, _, kept = _kept(row, token, floor, curve, SIZE)
+        z, kept = _scaled(row, token, floor, curve, SIZE)
+        if curve[2] > 0.0:
+            kept &= exact_exp(z) >= curve[2]
         score = z + gumbel(low, high, index, start, SPAN)
         ahead = kept & (score > best)
         best, winners = tl.where(ahead, score, best), tl.where(ahead, token, winners)
@@ -135,7 +144,9 @@ def _top_k_floor(row: tl.tensor, lanes: tl.tensor, k: tl.tensor, SIZE: tl.conste
 
 
 @triton.jit
-def _draw(row: tl.tensor, params: tl.tensor, lanes: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+def _draw(
+    row: tl.tensor, params: tl.tensor, lanes: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr, EXACT: tl.constexpr
+) -> tl.tensor:
     """Pick at a temperature above 0.
 
     `top_p` needs no threshold. The winner of a race among more tokens, if it is kept, is the winner among those
@@ -150,13 +161,13 @@ def _draw(row: tl.tensor, params: tl.tensor, lanes: tl.tensor, SIZE: tl.constexp
         floor = _top_k_floor(row, lanes, top_k, SIZE, SPAN)
     share = 0.0
     if top_p < 1.0:
-        share = top_p * _mass(row, floor, curve, SIZE, SPAN)
+        share = top_p * _mass(row, floor, curve, SIZE, SPAN, EXACT)
     pick = -1
     while pick < 0:
         pick = _race(row, params, floor, curve, SIZE, SPAN)
         if top_p < 1.0:
             floor = _rank(tl.load(row + pick), pick) + 1
-            before = _mass(row, floor, curve, SIZE, SPAN)
+            before = _mass(row, floor, curve, SIZE, SPAN, EXACT)
             pick = tl.where((before > 0.0) & (before >= share), -1, pick)
     return pick
 
@@ -197,7 +208,7 @@ def _edit(row: tl.tensor, edits: tl.tuple, EDIT_SPAN: tl.constexpr) -> None:
         repetition = _float(tl.load(edit + r.REPETITION, mask=live))
         x = tl.where(x > 0.0, tl.div_rn(x, repetition), x * repetition) - _float(tl.load(edit + r.PENALTY, mask=live))
         tl.debug_barrier()
-        tl.store(cell, tl.minimum(x, _LARGEST), mask=live)
+        tl.store(cell, x, mask=live)
         tl.store(edit + r.BIAS, old.to(tl.int32, bitcast=True), mask=live)
 
 
@@ -232,6 +243,7 @@ def sample_kernel(
     SPAN: tl.constexpr,
     LANE_SIZE: tl.constexpr,
     EDIT_SPAN: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:
     output = tl.program_id(0)
     if output >= r.header(step, r.OUTPUTS):
@@ -246,7 +258,7 @@ def sample_kernel(
     wanted, top, log_mass = tl.load(params + r.LOGPROBS), tl.load(row + _token(tl.max(lanes))), 0.0
     if wanted >= 0:
         plain = (top, tl.full((), 1.0, tl.float32), tl.zeros((), tl.float32))
-        log_mass = tl.log(_mass(row, tl.full((), _ALLOWED, tl.int64), plain, SIZE, SPAN))
+        log_mass = exact_log(_mass(row, tl.full((), _ALLOWED, tl.int64), plain, SIZE, SPAN, EXACT))
         _list_alternatives(row, lanes, wanted, top, log_mass, out + r.ALTERNATIVES, SIZE, SPAN, LANE_SIZE)
 
     edit_count, mask_at = tl.load(params + r.EDITS), tl.load(params + r.MASK_AT)
@@ -262,23 +274,24 @@ def sample_kernel(
         lanes, finite = _survey(row, SIZE, SPAN)
 
     best = tl.max(lanes)
-    if best < _ALLOWED:
-        tl.store(out + r.SAMPLED, _NOTHING_ALLOWED)
+    if (best < _ALLOWED) | (best >= _INFINITE):  # an edit may overflow
+        tl.store(out + r.SAMPLED, tl.where(best < _ALLOWED, _NOTHING_ALLOWED, _NOT_FINITE))
         return
     pick = _token(best)
     if _float(tl.load(params + r.TEMPERATURE)) > 0.0:
-        pick = _draw(row, params, lanes, SIZE, SPAN)
+        pick = _draw(row, params, lanes, SIZE, SPAN, EXACT)
     tl.store(out + r.SAMPLED, pick)
     if wanted >= 0:
         logprob = _unedited(row, edits, pick, EDIT_SPAN) - top - log_mass
         tl.store(out + r.SAMPLED_LOGPROB, logprob.to(tl.int32, bitcast=True))
 
 
-def sample(gpu: Gpu, step: Tensor, rows: int, logits: Buffer, sampler_output: Tensor) -> None:
+def sample(gpu: Gpu, step: Tensor, rows: int, logits: Buffer, sampler_output: Tensor, *, exact: bool) -> None:
     if logits.width > _LAST_ID.value:
         raise ValueError(f"A vocabulary of {logits.width:,} tokens is more than a rank can hold.")
-    span = min(max(power_of_two(logits.width), 256), 4096)
-    warps = span // 256
+    span = min(max(power_of_two(logits.width), 256), 2048 if exact else 4096)
+    # Every warp repeats the chains of an exact mass, so there is one for each of a processor's four schedulers.
+    warps = min(span // 256, 4) if exact else span // 256
     gpu.launch(
         sample_kernel,
         (rows,),
@@ -288,5 +301,6 @@ def sample(gpu: Gpu, step: Tensor, rows: int, logits: Buffer, sampler_output: Te
         SPAN=span,
         LANE_SIZE=power_of_two(-(-logits.width // span)),
         EDIT_SPAN=32 * warps,
+        EXACT=exact,
         num_warps=warps,
     )
