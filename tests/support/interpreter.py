@@ -77,6 +77,10 @@ class _Builder(interpreter.InterpreterBuilder):
         """Older interpreters round twice."""
         return Handle(fma(x.data, y.data, z.data), tl.float32)
 
+    def create_splat(self, kind, scalar):
+        """The interpreter labels a comparison with its operands' type, and would make a mask of integers."""
+        return super().create_splat(kind, Handle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
     def cast_impl(self, source, to):
         if tl.bfloat16 not in (source.dtype.scalar, to.scalar):
             return super().cast_impl(source, to)

@@ -26,7 +26,7 @@ from reprise_kernels.interface import Heads, Limits
 
 SCORES = 2**17  # the most that a program keeps
 KEYS = 128  # that the first pass scores at a time
-_KEYS, _CHAIN = tl.constexpr(KEYS), tl.constexpr(SHORTEST_CHAIN)
+_KEYS = tl.constexpr(KEYS)
 
 
 @triton.jit
@@ -45,15 +45,15 @@ def _score(
     tables, keys, _, queries, scores = memory
     position, route, routes = lanes
     start, stop = stretch
-    lane, element = tl.arange(0, LANES)[None, :], tl.arange(0, _CHAIN)
+    lane, element = tl.arange(0, LANES)[None, :], tl.arange(0, 16)
     first_tile, forked_tile, visits = plan_visits(tl.maximum(start, task[0]), stop, task[3], routes, _KEYS)
     for visit in tl.range(visits, num_stages=1):
         tile, path = locate_visit(visit, first_tile, forked_tile, routes)
         at = tile * _KEYS + tl.arange(0, _KEYS)
         cells = keys + (find_slots(tables, task, at, path) * SLOT_STRIDE)[:, None] + element[None, :]
         sums = tl.zeros((_KEYS, LANES), tl.float32)
-        for first in tl.range(0, SIZE, _CHAIN, num_stages=3):
-            if SIZE % _CHAIN:
+        for first in tl.range(0, SIZE, 16, num_stages=3):
+            if SIZE % 16:
                 key = tl.load(cells + first, mask=(first + element < SIZE)[None, :], other=0.0)
             else:
                 key = tl.load(cells + first)

@@ -40,11 +40,16 @@ class TestGpu(ExactSuite):
 
 
 @triton.jit
-def numbered_kernel(b, out, M: tl.constexpr, K: tl.constexpr, N: tl.constexpr):
-    """Column k of the left operand is k + 3, so the machine code names the k of each instruction."""
-    a = tl.broadcast_to((tl.arange(0, K) + 3).to(tl.float32)[None, :], (M, K))
-    cells = out + tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
-    tl.store(cells, chain_matmul(a, tl.load(b + tl.arange(0, K)[:, None] * N + tl.arange(0, N)[None, :]), tl.load(cells)))
+def chain_kernel(a, b, out, M: tl.constexpr, K: tl.constexpr, N: tl.constexpr):
+    row, k, column = tl.arange(0, M)[:, None], tl.arange(0, K), tl.arange(0, N)[None, :]
+    left, right = tl.load(a + row * K + k[None, :]), tl.load(b + k[:, None] * N + column)
+    tl.store(out + row * N + column, chain_matmul(left, right, tl.load(out + row * N + column)))
+
+
+def shared_offsets(ptx):
+    """For each register that is loaded from shared memory, its offset in words from the address's register."""
+    loads = re.findall(r"ld\.shared[.\w]*32\s+\{?([^}[]*?)\}?, \[%?\w+(?:\+(\d+))?\]", ptx)
+    return {name: int(at or 0) // 4 + i for names, at in loads for i, name in enumerate(re.findall(r"%\w+", names))}
 
 
 @pytest.mark.parametrize(
@@ -53,14 +58,13 @@ def numbered_kernel(b, out, M: tl.constexpr, K: tl.constexpr, N: tl.constexpr):
     ids=["prefill", "decoding", "recurrence", "sampler"],
 )
 def test_a_float32_dot_compiles_to_ascending_chains_of_fused_multiply_adds(chip, shape, warps):
-    """The interpreter's dot rests on this."""
+    """The interpreter's dot rests on this. The left operand lies in shared memory row by row, so by ascending k."""
     gpu, memory = NotingGpu(chip), torch.empty(2**14, device="meta")
-    gpu.launch(numbered_kernel, (1,), memory, memory, *shape, num_warps=warps)
+    gpu.launch(chain_kernel, (1,), memory, memory, memory, *shape, num_warps=warps)
     ptx = gpu.compile(gpu.launches[0]).ptx
     assert not re.search(r"\b(mma|wgmma|add(\.rn)?\.f32|mul(\.rn)?\.f32)\b", ptx)
-    chains = {}  # by the register that holds the sum so far
-    for result, factors, addend in re.findall(r"fma\.rn\.f32\s+(%\w+), (.*), (%\w+);", ptx):
-        (constant,) = re.findall(r"0f([0-9A-F]{8})", factors)
-        chains[result] = [*chains.pop(addend, []), np.frombuffer(bytes.fromhex(constant), ">f4").item() - 3]
+    offsets, chains = shared_offsets(ptx), {}  # a chain is filed under the register with its sum so far
+    for result, left, addend in re.findall(r"fma\.rn\.f32\s+(%\w+), (%\w+), %\w+, (%\w+);", ptx):
+        chains[result] = [*chains.pop(addend, []), offsets[left]]
     assert len(chains) == max(shape[0] * shape[2] // (32 * warps), 1)
-    assert all(chain == list(range(shape[1])) for chain in chains.values())
+    assert all(chain == list(range(chain[0], chain[0] + shape[1])) for chain in chains.values())
