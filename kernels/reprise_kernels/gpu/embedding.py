@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reprise_kernels.gpu import records as r
 from reprise_kernels.gpu.device import Gpu
-from reprise_kernels.gpu.quantized_product import CHUNK, load_scales, load_zeros, weight_arguments, widen
+from reprise_kernels.gpu.quantized_product import CHUNK, load_scales, load_zeros, weight_arguments, widen, zero_shifts
 from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix
 
 _CHUNKS = 128  # that a program looks up
@@ -48,7 +48,7 @@ def embed_kernel(
         first = panel * (STRIDE * BITS // 32) + (chunk // FIELDS * PANEL + within) * (CHUNK // 2)
         words = tl.load(panels + first[:, None] + tl.arange(0, CHUNK // 2)[None, :])
         start = panel * (STRIDE // GROUP) + chunk * CHUNK // GROUP * PANEL
-        zero = None if zeros is None else load_zeros(zeros, start, within)
+        zero = None if zeros is None else load_zeros(zeros, start, within, zero_shifts(zeros, within))[:, None]
         scale = load_scales(scales, start, within, SCALE)
         if row_scales is not None:
             scale *= tl.load(row_scales + token)

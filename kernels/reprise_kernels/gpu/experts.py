@@ -17,11 +17,11 @@ from torch import Tensor
 from reprise_kernels.gpu import routing, storage
 from reprise_kernels.gpu.device import Chip, Gpu
 from reprise_kernels.gpu.matmul import (
-    QUANTIZED_TILES,
     Tile,
     finish_tile,
     place_tile,
     quantized_arguments,
+    quantized_tiles,
     stages_for,
     store_tile,
     takes_integers,
@@ -173,7 +173,7 @@ def _programs(tile: Tile, rows: int, mixture: Mixture, matrix: Matrix) -> int:
 def _choose_tile(chip: Chip, rows: int, mixture: Mixture, matrix: Matrix) -> Tile:
     """The largest tile that an expert's fair share of the pairs fills by half. All use one kind of instruction."""
     plain = [tile for tile in _TILES if tile.height >= 64 or not chip.tall_instructions]
-    chosen, *larger = QUANTIZED_TILES if matrix.quantization else plain
+    chosen, *larger = quantized_tiles(matrix.quantization) if matrix.quantization else plain
     share = rows * mixture.top_k / mixture.experts
     for tile in larger:
         if tile.height <= 2 * share and _programs(tile, rows, mixture, matrix) >= chip.processors:

@@ -12,10 +12,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from reprise_kernels.gpu.arithmetic import exact_exp
 from reprise_kernels.gpu.device import Chip, Gpu
-from reprise_kernels.gpu.quantized_product import quantized_product, weight_arguments
+from reprise_kernels.gpu.quantized_product import UNROLLED_HEIGHT, quantized_product, weight_arguments
 from reprise_kernels.gpu.quantized_storage import BITS
 from reprise_kernels.gpu.rounding import Rounded, Rounder
-from reprise_kernels.gpu.storage import DEPTH, PANEL, WIDEST_TILE, Buffer, Matrix, round_up
+from reprise_kernels.gpu.storage import DEPTH, PANEL, WIDEST_TILE, Buffer, Matrix, Quantization, round_up
 from reprise_kernels.interface import Activation
 
 WIDE = 12_288  # from this many outputs on, tiles of 128 outputs fill a GPU even for one row
@@ -45,7 +45,7 @@ _LARGEST = Tile(128, 256, 8)
 _FOLDING = Tile(128, 128, 8)  # the largest with registers for a part's sum and the total of the parts
 _ADDING = Tile(4, WIDEST_TILE, 4)
 # Outputs are the first dimension of a quantised product's instructions, so on sm_90 all of these compile to wgmma.
-QUANTIZED_TILES = [Tile(16, 64, 4), Tile(32, 64, 4), Tile(64, 64, 4), Tile(64, 128, 4), _FOLDING]
+_QUANTIZED_TILES = [Tile(16, 64, 4), Tile(32, 64, 4), Tile(64, 64, 4), Tile(64, 128, 8)]
 
 
 @triton.jit
@@ -218,10 +218,11 @@ def matmul_kernel(
     SPREAD: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    """x [count, depth] times the panels' transpose. With TMA, both are tensor descriptors. With a KIND, see `quantized_product`.
+    """x [count, depth] times the panels' transpose. With TMA, both are tensor descriptors.
 
     k has PARTS equal parts. Each is summed from zero, and several are then added to zero from left to right: here,
     or with SPREAD by `add_parts_kernel`, for which `out` takes them as [part, count, stride].
+    Quantised weights have a KIND and one part, and `quantized_product` gives their order.
     """
     COLUMNS: tl.constexpr = WIDTH if ACTIVATION is None else WIDTH // 2
     PROGRAMS: tl.constexpr = PARTS if SPREAD else 1  # for each tile
@@ -322,12 +323,18 @@ def _candidates(gpu: Gpu, outputs: int) -> list[Tile]:
     return tiles
 
 
+def quantized_tiles(stored: Quantization) -> list[Tile]:
+    """Smallest first. With several groups in a stretch, the largest would run out of registers."""
+    return [*_QUANTIZED_TILES, _FOLDING] if stored.group == DEPTH else _QUANTIZED_TILES
+
+
 def stages_for(chip: Chip, tile: Tile, programs: int, input_bytes: int, matrix: Matrix) -> int:
     """Loads run as far ahead as shared memory allows: all of it, or half where two programs share a processor."""
     stage = DEPTH * tile.height * input_bytes
     if stored := matrix.quantization:
         stage += DEPTH * tile.width * BITS[stored.kind] // 8
         stage += DEPTH // stored.group * 4 * (tile.height + 2 * tile.width)  # a word for each scale and zero
+        stage *= 2 if tile.height == UNROLLED_HEIGHT.value else 1
     else:
         stage += DEPTH * tile.width * 2
     room = chip.shared_bytes - (input_bytes - 2) * DEPTH * tile.height  # float32 rows are converted in there too
@@ -341,10 +348,9 @@ def choose_tile(gpu: Gpu, rows: int, x: Buffer, matrix: Matrix) -> Tile:
     chip, outputs, parts = gpu.chip, matrix.outputs, parts_of_k(gpu, matrix)
     input_bytes = 2 if takes_integers(matrix) else x.values.itemsize
     if parts > 1 and _programs(_FOLDING, rows, outputs) >= BUSY * chip.processors:
-        return _FOLDING._replace(
-            stages=stages_for(chip, _FOLDING, 1, input_bytes, matrix)
-        )  # two cannot share registers
-    tiles = QUANTIZED_TILES if matrix.quantization else _candidates(gpu, outputs)
+        # Two such programs cannot share a processor's registers.
+        return _FOLDING._replace(stages=stages_for(chip, _FOLDING, 1, input_bytes, matrix))
+    tiles = quantized_tiles(matrix.quantization) if matrix.quantization else _candidates(gpu, outputs)
     chosen, *larger = (tile._replace(spread=parts > 1) for tile in tiles)
     tallest = max(rows, chosen.height)
     for tile in larger:

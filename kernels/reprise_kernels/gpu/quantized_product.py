@@ -12,6 +12,8 @@ from reprise_kernels.gpu import quantized_storage
 from reprise_kernels.gpu.storage import Matrix
 
 CHUNK = tl.constexpr(quantized_storage.CHUNK)
+UNROLLED_HEIGHT = tl.constexpr(16)  # such a tile is bound by latency, so a stage of its loop is two stretches
+SHIFT_WORDS = tl.constexpr(len(quantized_storage.ZERO_SHIFTS))
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -20,7 +22,7 @@ def weight_arguments(matrix: Matrix) -> dict[str, Any]:
     stored = matrix.quantization
     return {
         "scales": stored and stored.scales.view(-1).view(torch.int32),
-        "zeros": None if stored is None or stored.zeros is None else stored.zeros.view(-1).view(torch.int32),
+        "zeros": stored and stored.zeros,
         "row_scales": stored and stored.row_scales,
         "KIND": stored and stored.kind,
         "BITS": stored and quantized_storage.BITS[stored.kind],
@@ -33,7 +35,7 @@ def weight_arguments(matrix: Matrix) -> dict[str, Any]:
 @triton.jit
 def load_scales(words: tl.tensor, start: tl.tensor, place: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
     """The scales at `start + place`, as float32. `start` is a multiple of a panel."""
-    if tl.float32 == SCALE:
+    if SCALE.is_fp32():
         bits = tl.load(words + start + place)
     else:
         bits = (tl.load(words + start // 2 + place // 2) >> (place % 2 * 16)).to(tl.int16)
@@ -41,14 +43,24 @@ def load_scales(words: tl.tensor, start: tl.tensor, place: tl.tensor, SCALE: tl.
 
 
 @triton.jit
-def load_zeros(words: tl.tensor, start: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """Likewise the zero points, as float16."""
-    return (tl.load(words + start // 4 + place // 4) << (24 - place % 4 * 8) >> 24).to(tl.float16)
+def zero_shifts(words: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """What moves each zero point to the top of its word.
+
+    It is looked up, as Triton widens weights in place only if all that goes into them is loaded or constant.
+    Otherwise they take a detour through shared memory.
+    """
+    return tl.load(words + place % 4)
+
+
+@triton.jit
+def load_zeros(words: tl.tensor, start: tl.tensor, place: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Likewise the zero points, as int32. `shift` is from `zero_shifts`."""
+    return tl.load(words + SHIFT_WORDS + start // 4 + place // 4) << shift >> 24
 
 
 @triton.jit
 def widen(words: tl.tensor, field: tl.tensor, zero: tl.tensor, KIND: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """One field of words [N, CHUNK // 2], less any `zero` [N], as float16 [N, CHUNK]. Nothing here rounds.
+    """One field of words [N, CHUNK // 2], less any `zero` [N, 1], as float16 [N, CHUNK]. Nothing here rounds.
 
     The bits are moved into place for both halves of a word at once. A GPU's own conversions are slower, and before
     sm_89 it has none for fp8.
@@ -72,28 +84,7 @@ def widen(words: tl.tensor, field: tl.tensor, zero: tl.tensor, KIND: tl.constexp
     elif zero is None:
         values -= 1024.0 + 2 ** (BITS - 1)
     else:
-        values -= (zero + (1024.0 + 2 ** (BITS - 1)))[:, None]
-    return values
-
-
-@triton.jit
-def _chunks(
-    words: tl.tensor,
-    zero: tl.tensor,
-    FIRST: tl.constexpr,
-    COUNT: tl.constexpr,
-    KIND: tl.constexpr,
-    BITS: tl.constexpr,
-    PANEL: tl.constexpr,
-) -> tl.tensor:
-    """Some chunks of the stretch that starts at `words`, side by side. The compiler merges loads of the same words."""
-    FIELDS: tl.constexpr = 16 // BITS
-    if COUNT == 1:
-        values = widen(tl.load(words + FIRST // FIELDS * (PANEL * CHUNK // 2)), FIRST % FIELDS, zero, KIND, BITS)
-    else:
-        left = _chunks(words, zero, FIRST, COUNT // 2, KIND, BITS, PANEL)
-        right = _chunks(words, zero, FIRST + COUNT // 2, COUNT // 2, KIND, BITS, PANEL)
-        values = tl.join(left, right).permute(0, 2, 1).reshape(words.shape[0], COUNT * CHUNK)
+        values -= (zero + (0x6400 + 2 ** (BITS - 1))).to(tl.int16).to(tl.float16, bitcast=True)
     return values
 
 
@@ -127,25 +118,38 @@ def quantized_product(
     Under `exact-1`, x holds integers, and the scale includes theirs from `x_scales` [groups, x_height].
     The weights are the dot's left operand, the one that sm_90 takes from registers.
     """
-    output, k, groups = tl.arange(0, WIDTH), tl.arange(0, GROUP), depth // GROUP
+    # Given a chain of dots, Triton hands each warp its own outputs, so no two warps widen the same weights.
+    STEP: tl.constexpr = CHUNK if GROUP == CHUNK else 2 * CHUNK
+    FIELDS: tl.constexpr = 16 // BITS
+    output, k, groups = tl.arange(0, WIDTH), tl.arange(0, STEP), depth // GROUP
     first, panel, within = tile.to(tl.int64) * WIDTH, output // PANEL * PANEL, output % PANEL
     panels += first * (depth // 32 * BITS)
     words = (panel * (depth // 32 * BITS) + within * (CHUNK // 2))[:, None] + tl.arange(0, CHUNK // 2)[None, :]
     place, inputs = panel * groups + within, x_rows[None, :] * depth + k[:, None]
     if row_scales is not None:
         row_scale = tl.load(row_scales + first + output)
+    if zeros is not None:
+        shift = zero_shifts(zeros, place[:, None])
     total = tl.zeros((WIDTH, HEIGHT), tl.float32)
+    UNROLL: tl.constexpr = 2 if HEIGHT == UNROLLED_HEIGHT else 1
     # Only a loop that names its stages has its scales loaded ahead too.
-    for stretch in tl.range(depth // DEPTH, num_stages=STAGES):
+    for stretch in tl.range(depth // DEPTH, num_stages=STAGES, loop_unroll_factor=UNROLL):
         own = panels + stretch * (PANEL * DEPTH * BITS // 32) + words
         for part in tl.static_range(DEPTH // GROUP):
             group = stretch * (DEPTH // GROUP) + part
             start = first * groups + group * PANEL
-            zero = None if zeros is None else load_zeros(zeros, start, place)
-            weight = _chunks(own, zero, part * GROUP // CHUNK, GROUP // CHUNK, KIND, BITS, PANEL)
-            if OPERAND != tl.float16:
-                weight = weight.to(tl.float32).to(OPERAND)
-            sums = tl.dot(weight, tl.load(x + group * GROUP + inputs, mask=live[None, :], other=0.0).to(OPERAND))
+            zero = None if zeros is None else load_zeros(zeros, start, place[:, None], shift)
+            sums = tl.zeros((WIDTH, HEIGHT), tl.float32)
+            for offset in tl.static_range(part * GROUP, (part + 1) * GROUP, STEP):
+                codes = tl.load(own + offset // (CHUNK * FIELDS) * (PANEL * CHUNK // 2))
+                weight = widen(codes, offset // CHUNK % FIELDS, zero, KIND, BITS)
+                if STEP > CHUNK:
+                    second = widen(codes, offset // CHUNK % FIELDS + 1, zero, KIND, BITS)
+                    weight = tl.join(weight, second).permute(0, 2, 1).reshape(WIDTH, STEP)
+                if OPERAND.is_bf16():
+                    weight = weight.to(tl.float32).to(OPERAND)
+                values = tl.load(x + (stretch * DEPTH + offset) + inputs, mask=live[None, :], other=0.0)
+                sums = tl.dot(weight, values.to(OPERAND), sums)
             scale = load_scales(scales, start, place, SCALE)
             if row_scales is not None:
                 scale *= row_scale

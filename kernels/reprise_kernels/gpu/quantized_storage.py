@@ -23,6 +23,7 @@ from reprise_kernels.gpu.storage import DEPTH, PANEL, SLAB, SMALLER_MODEL, Matri
 from reprise_kernels.quantized import Kind, Quantized, nibbles, stacked
 
 CHUNK = 16
+ZERO_SHIFTS = (24, 16, 8, 0)  # words that come before the zeros: the shift that takes each byte to a word's top
 BITS: dict[Kind, int] = {"int8": 8, "int4": 4, "fp4": 4, "fp8": 8}
 
 
@@ -30,22 +31,26 @@ def empty_matrix(gpu: Gpu, operand: torch.dtype, like: Quantized, outputs: int, 
     """Zeros, with room for `height` outputs that are stored as `like` is."""
     inputs = like.shape[1]
     depth = round_up(inputs, DEPTH)
-    groups, words = depth // like.group, depth * BITS[like.kind] // 32
+    groups, row_words = depth // like.group, depth * BITS[like.kind] // 32
 
     def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return gpu.empty(shape, dtype).zero_()
 
-    with gpu.allocating("a weight matrix", height * (4 * words + groups * like.scales.itemsize), SMALLER_MODEL):
+    with gpu.allocating("a weight matrix", height * (4 * row_words + groups * like.scales.itemsize), SMALLER_MODEL):
+        zero_words = None
+        if like.zeros is not None:
+            zero_words = zeros((len(ZERO_SHIFTS) + height * groups // 4,), torch.int32)
+            zero_words[: len(ZERO_SHIFTS)].copy_(torch.tensor(ZERO_SHIFTS))
         quantization = Quantization(
             kind=like.kind,
             group=like.group,
             operand=operand,
             scales=zeros((height, groups), like.scales.dtype),
-            zeros=None if like.zeros is None else zeros((height, groups), torch.int8),
+            zeros=zero_words,
             row_scales=None if like.row_scales is None else zeros((height,), torch.float32),
             order=None if like.order is None else zeros((inputs,), torch.int32).copy_(like.order),
         )
-        return Matrix(zeros((height, words), torch.int32), None, outputs, inputs, quantization)
+        return Matrix(zeros((height, row_words), torch.int32), None, outputs, inputs, quantization)
 
 
 def _unsigned(kind: Kind, codes: Tensor) -> Tensor:
@@ -90,6 +95,7 @@ def fill(gpu: Gpu, matrix: Matrix, first: int, parts: Sequence[Quantized], *, al
             put(matrix.panels, row, _words(slab.kind, slab.codes.view(torch.int8).to(gpu.device)))
             put(stored.scales, row, _by_panel(slab.scales.to(gpu.device), groups))
             if stored.zeros is not None and slab.zeros is not None:
-                put(stored.zeros, row, _by_panel(slab.zeros.to(gpu.device), groups))
+                zeros = stored.zeros[len(ZERO_SHIFTS) :].view(torch.int8).view(-1, groups)
+                put(zeros, row, _by_panel(slab.zeros.to(gpu.device), groups))
             if stored.row_scales is not None and slab.row_scales is not None:
                 put(stored.row_scales, row, slab.row_scales)

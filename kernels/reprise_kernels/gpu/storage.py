@@ -63,7 +63,7 @@ class Buffer(NamedTuple):
         return self.values.shape[1]
 
     def columns(self, first: int, width: int) -> Buffer:
-        """A view to write some columns through. What lies to their right counts as padding, so is to be written later."""
+        """A view for writing some columns. Those to their right count as its padding, so write them later."""
         return Buffer(self.values[:, first:], self.rows, width)
 
 
