@@ -1,13 +1,16 @@
-"""A back end under exact-1 has the bits of the specification, in all but its products. A subclass opens the device."""
+"""A back end under exact-1 has the bits of the specification. A subclass opens the device.
+
+The products alone have their own suite, in `quantized.py`.
+"""
 
 import numpy as np
 import pytest
 import torch
 
-from reprise_kernels.exact import attention, delta_net, rowwise, sampler
+from reprise_kernels.exact import attention, delta_net, experts, products, rowwise, sampler
 from reprise_kernels.interface import NOT_FINITE, NOTHING_ALLOWED, DeltaHeads, Heads, QkvOptions, Rows
 from reprise_kernels.steps import Piece, plain_step
-from tests.support import delta_suite, kernel_suite
+from tests.support import delta_suite, expert_suite, kernel_suite
 from tests.support.kernel_suite import LIMITS, sample
 
 
@@ -63,8 +66,12 @@ class ExactSuite:
 
     @pytest.fixture
     def kernels(self):
+        return self.open(LIMITS)
+
+    @pytest.fixture(autouse=True)
+    def _overflow_is_specified(self):
         with np.errstate(all="ignore"):
-            yield self.open(LIMITS)
+            yield
 
     @pytest.mark.parametrize(
         ("width", "adds", "norms_delta", "norms"),
@@ -88,6 +95,26 @@ class ExactSuite:
         gate, buffer = filled(kernels, gates), filled(kernels, x)
         run_rows(kernels, 4, lambda: kernels.apply_gate(gate, function, buffer))
         assert_same(kernels.read(buffer), rowwise.apply_gate(gates, function, x))
+
+    @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+    def test_a_gated_mlps_activation(self, kernels, activation):
+        x = normal(0, 3, 70) * np.float32([[0.01], [0.3], [9]])
+        gate, up = (torch.from_numpy(normal(seed, 41, 70)).bfloat16() for seed in (1, 2))
+        source, matrix, out = filled(kernels, x), kernels.gated_matrix(gate, up), kernels.buffer(Rows.TOKENS, 41)
+        run_rows(kernels, 3, lambda: kernels.gated(source, matrix, activation, out))
+        assert_same(kernels.read(out), rowwise.activate(products.linear(x, gate), products.linear(x, up), activation))
+
+    @pytest.mark.parametrize("case", expert_suite.CASES)
+    def test_routed_experts(self, case):
+        (mixture, options), kernels = expert_suite.CASES[case], self.open(delta_suite.LIMITS._replace(tokens=16))
+        block = expert_suite.Block(kernels, mixture, torch.bfloat16, **options)
+        x, shared, logits = normal(0, 7, mixture.width), normal(1, 7, mixture.width), normal(2, 7, block.logits.width)
+        logits[0], logits[1, 1], x[2, 3] = logits[0].round(), np.nan, np.inf
+        for buffer, values in ((block.x, x), (block.shared, shared), (block.logits, logits)):
+            kernels.write(buffer, torch.from_numpy(values))
+        run_rows(kernels, 7, block.forward)
+        scales, shared = None if block.scales is None else block.scales.numpy(), shared if block.has_shared else None
+        assert_same(kernels.read(block.out), experts.mix_experts(x, logits, mixture, block.weights, scales, shared))
 
     @pytest.mark.parametrize("cap", [30, 7.3])
     def test_soft_cap(self, kernels, cap):

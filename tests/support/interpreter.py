@@ -109,8 +109,8 @@ _builder.__init__()
 
 
 _SCALARS = {
-    dtype.name: interpreter._get_np_dtype(dtype)
-    for dtype in (tl.int1, tl.int32, tl.uint32, tl.int64, tl.uint64, tl.float16, tl.bfloat16, tl.float32)
+    name: interpreter._get_np_dtype(tl.dtype(name))
+    for name in (*tl.dtype.SINT_TYPES, *tl.dtype.UINT_TYPES, "fp16", "bf16", "fp32")
 }
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from reprise_kernels import reference
+from reprise_kernels.interface import NOT_FINITE
 from tests.support.kernel_suite import sample
 
 SIZE = 3 * 4096 + 77
@@ -61,7 +62,7 @@ def test_filters_edits_masks_and_alternatives_together_match_the_reference(kerne
     assert sampler_output.top_tokens[0].tolist() == logprobs.sort(descending=True, stable=True).indices[:20].tolist()
 
 
-def test_an_edit_that_overflows_still_gives_a_token(kernels):
+def test_an_edit_that_overflows_fails_its_row(kernels):
     edits = {"edit_starts": [0, 2], "edit_tokens": [3, 9], "edit_values": [[100, 1e-38, 0]] * 2}
     sampler_output, _ = sample(kernels, torch.zeros(1, 20), temperature=1, top_p=0.4, **edits)
-    assert sampler_output.tokens.tolist() == [3]
+    assert sampler_output.tokens.tolist() == [NOT_FINITE]
