@@ -268,7 +268,6 @@ def _combine(
         *(count, work.terms.values, work.weights, logits.values, shared and shared.values, out.values),
         EXPERTS=mixture.experts,
         TOP_K=mixture.top_k,
-        EXACT=experts.exact,
         LOGITS_STRIDE=logits.stride,
         WIDTH=out.width,
         STRIDE=out.stride,

@@ -49,7 +49,9 @@ _QUANTIZED_TILES = [Tile(16, 64, 4), Tile(32, 64, 4), Tile(64, 64, 4), Tile(64, 
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+def activate(
+    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, EXACT: tl.constexpr
+) -> tl.tensor:
     slope = gate
     if KIND == "gelu_tanh":
         # (1 + tanh(u)) / 2 is the sigmoid of 2u.
@@ -58,22 +60,7 @@ def activate(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.const
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1.0
         slope = gate * ALPHA
-    return gate / (1.0 + tl.exp(-slope)) * up
-
-
-@triton.jit
-def exact_activate(
-    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
-) -> tl.tensor:
-    """`activate` under `exact-1`."""
-    negated = gate * -1.0
-    if KIND == "gelu_tanh":
-        negated = gate * tl.fma(gate * gate, -0.07135481627, -1.5957691216)
-    if KIND == "clamped":
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1.0
-        negated = gate * -ALPHA
-    return tl.div_rn(gate, exact_exp(negated) + 1.0) * up
+    return (tl.div_rn(gate, exact_exp(-slope) + 1.0) if EXACT else gate / (1.0 + tl.exp(-slope))) * up
 
 
 @triton.jit
@@ -162,10 +149,7 @@ def finish_tile(
         result = total
     else:
         gate, up = tl.split(tl.reshape(total, (HEIGHT, WIDTH // 2, 2)))
-        if EXACT:
-            result = exact_activate(gate, up, ACTIVATION, ALPHA, LIMIT)
-        else:
-            result = activate(gate, up, ACTIVATION, ALPHA, LIMIT)
+        result = activate(gate, up, ACTIVATION, ALPHA, LIMIT, EXACT)
     return result
 
 

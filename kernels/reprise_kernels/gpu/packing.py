@@ -24,7 +24,7 @@ class Packer(NamedTuple):
         if self.exact:
             return as_integers(weight)
         if isinstance(weight, Quantized) and (weight.kind != "fp8" or weight.order is not None):
-            raise ValueError(f"This {weight.kind} weight has integers or an order, so it needs exact=True.")
+            raise ValueError(f"This {weight.kind} weight has integers or an order, so it runs only under exact-1.")
         return weight
 
     def empty(self, like: Weight, outputs: int, height: int) -> Matrix:

@@ -68,14 +68,14 @@ def _padded(values: Tensor, columns: int) -> Tensor:
 
 def _words(kind: Kind, codes: Tensor) -> Tensor:
     depth, fields = round_up(codes.shape[1], DEPTH), 16 // BITS[kind]
-    bits = _padded(_unsigned(kind, codes), depth).view(-1, PANEL, depth // (CHUNK * fields), fields, CHUNK)
+    bits = _padded(_unsigned(kind, codes), depth).reshape(-1, PANEL, depth // (CHUNK * fields), fields, CHUNK)
     if fields == 4:
         bits = bits[:, :, :, 0::2] | (bits[:, :, :, 1::2] << 4)
     return bits.permute(0, 2, 1, 4, 3).flatten().view(torch.int32)
 
 
 def _by_panel(values: Tensor, groups: int) -> Tensor:
-    return _padded(values, groups).view(-1, PANEL, groups).transpose(1, 2).flatten()
+    return _padded(values, groups).reshape(-1, PANEL, groups).transpose(1, 2).flatten()
 
 
 def fill(gpu: Gpu, matrix: Matrix, first: int, parts: Sequence[Quantized], *, alternate: bool = False) -> None:

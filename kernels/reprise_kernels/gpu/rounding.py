@@ -32,7 +32,7 @@ class Rounder:
         self._gpu, self._rows = gpu, round_up(rows, 16)
         self._scratch: dict[tuple[int, int], Rounded] = {}
 
-    def reserve(self, matrix: Matrix) -> Rounded:
+    def reserve(self, matrix: Matrix) -> None:
         """Called as the matrix is packed, so before the KV cache takes the free memory."""
         assert matrix.quantization is not None
         gpu, rows, depth, group = self._gpu, self._rows, round_up(matrix.inputs, DEPTH), matrix.quantization.group
@@ -40,12 +40,12 @@ class Rounder:
             with gpu.allocating(f"{rows:,} rounded rows", 2 * rows * depth, "Lower engine.max_step_tokens."):
                 integers = gpu.empty((rows, depth), torch.float16)
                 self._scratch[depth, group] = Rounded(integers, gpu.empty((depth // group, rows), torch.float32))
-        return self._scratch[depth, group]
 
     def __call__(self, count: Tensor, rows: int, x: Buffer, matrix: Matrix, repeats: int = 1) -> Rounded:
         """Round `repeats` times `count` rows for this matrix. `count` points at a number that is at most `rows`."""
         assert matrix.quantization is not None
-        rounded, span = self.reserve(matrix), min(power_of_two(x.stride), _WIDEST_SPAN)
+        rounded = self._scratch[x.stride, matrix.quantization.group]
+        span = min(power_of_two(x.stride), _WIDEST_SPAN)
         height = _CELLS // span
         self._gpu.launch(
             round_kernel,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from reprise_kernels.gpu.arithmetic import exact_exp
+from reprise_kernels.gpu.arithmetic import exact_exp, sigmoid
 
 
 @triton.jit
@@ -98,7 +98,6 @@ def combine_kernel(
     out: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    EXACT: tl.constexpr,
     LOGITS_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -122,6 +121,5 @@ def combine_kernel(
     if shared is not None:
         logit = tl.load(logits + row * LOGITS_STRIDE + EXPERTS, mask=live, other=0.0)
         term = tl.load(shared + row * STRIDE + column, mask=cells, other=0.0).to(tl.float32)
-        gate = tl.div_rn(1.0, exact_exp(-logit) + 1.0) if EXACT else 1.0 / (1.0 + tl.exp(-logit))
-        total = tl.fma(gate, term, total)
+        total = tl.fma(sigmoid(logit), term, total)
     tl.store(out + row * STRIDE + column, total, mask=cells)
