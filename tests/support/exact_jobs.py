@@ -26,21 +26,26 @@ WORDS = (
     "drafter=none",
 )
 # Steps of one size, so that the interpreter has few kernels to prove.
-ON_GPU = ("engine.device=cuda", "engine.max_step_tokens=16", "engine.max_sequences=4", "engine.kv_cache_gb=0.002")
+_ON_GPU = ("engine.device=cuda", "engine.max_step_tokens=16", "engine.max_sequences=4", "engine.kv_cache_gb=0.002")
 
 
 @contextmanager
-def interpreted(architecture):
-    """Gives the words that put a job on the Triton kernels, with the tensor cores of this architecture."""
+def on(device, *, graphs=False):
+    """Gives the words that put a job on `cpu`, or in the interpreter with `ampere`'s or `hopper`'s arithmetic."""
+    if device == "cpu":
+        yield ()
+        return
     from tests.support.interpreter import InterpretedGpu
 
-    with standing_in(InterpretedGpu(architecture=architecture, graphs=False)):
-        yield ON_GPU
+    with standing_in(InterpretedGpu(architecture={"ampere": 80, "hopper": 90}[device], graphs=graphs)):
+        yield _ON_GPU
 
 
-def digest(model, scratch, *words):
-    scratch.mkdir(parents=True)
-    run = Jobs(model, scratch).run(ROWS, *WORDS, *words)
+def digest(model, scratch, device):
+    folder = scratch / f"{model.name}-{device}"
+    folder.mkdir()
+    with on(device) as words:
+        run = Jobs(model, folder).run(ROWS, *WORDS, *words)
     assert run.manifest["numerics"] == "exact-1"
     assert [len(row["logprobs"]) for row in run.rows] == [3, 3]
     return run.summary["digest"]
@@ -48,5 +53,5 @@ def digest(model, scratch, *words):
 
 if __name__ == "__main__":
     models, scratch = map(Path, sys.argv[1:])
-    digests = {model.name: digest(model, scratch / model.name) for model in sorted(models.iterdir())}
+    digests = {model.name: digest(model, scratch, "cpu") for model in sorted(models.iterdir())}
     (scratch / "digests.json").write_text(json.dumps(digests))

@@ -152,9 +152,11 @@ class ExactSuite:
         layer.qkv, layer.options = kernels.buffer(Rows.TOKENS, 4 * 24), QkvOptions("q")
         assert_same(layer.run(rows[:, : 4 * 24], piece), expected)
 
-    @pytest.mark.parametrize(("cached", "window", "outputs"), [(29, 0, False), (13, 3, True), (125, 19, False)])
-    def test_each_node_of_a_tree_has_the_bits_of_its_path(self, kernels, cached, window, outputs):
-        layer = Layer(kernels, Heads(2, 1, 16), window=window, places=160)
+    @pytest.mark.parametrize(
+        ("group", "cached", "window", "outputs"), [(2, 125, 0, False), (2, 13, 3, True), (1, 29, 19, False)]
+    )
+    def test_each_node_of_a_tree_has_the_bits_of_its_path(self, kernels, group, cached, window, outputs):
+        layer = Layer(kernels, Heads(group, 1, 16), window=window, places=160)
         parents = [-1, 0, 0, 1, 2, 2, 0, 4, 3, 7, 9, 1, 5, 10]
         prefix, nodes = normal(0, cached, layer.width), normal(1, len(parents), layer.width)
         nodes[12] = np.nan  # a leaf, which nothing else may see

@@ -263,4 +263,6 @@ class GpuKernels:
 
     def sample(self, logits: Buffer) -> None:
         if rows := self._bucket[Rows.OUTPUTS]:
-            sampler.sample(self.gpu, self._transfer.words, rows, logits, self._transfer.sampler_output, exact=self.exact)
+            sampler.sample(
+                self.gpu, self._transfer.words, rows, logits, self._transfer.sampler_output, exact=self.exact
+            )

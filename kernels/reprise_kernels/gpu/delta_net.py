@@ -223,7 +223,9 @@ def recur_kernel(
             value = tl.load(token + 2 * KEY * KEY_SIZE + value_at, mask=column < VALUE_SIZE, other=0.0)
             beta, decay = tl.load(token + CHANNELS + head), tl.load(token + CHANNELS + VALUE + head)
             if EXACT:  # given a branch, the compiler carries the state in the dot's layout too, and spills
-                stored = tl.load(matrices + read.to(tl.int64) * SLOT + cells, mask=in_key & (read != _CONTINUE), other=0.0)
+                stored = tl.load(
+                    matrices + read.to(tl.int64) * SLOT + cells, mask=in_key & (read != _CONTINUE), other=0.0
+                )
                 state = tl.where(read != _CONTINUE, stored, state)
             elif read != _CONTINUE:
                 state = tl.load(matrices + read.to(tl.int64) * SLOT + cells, mask=in_key, other=0.0)

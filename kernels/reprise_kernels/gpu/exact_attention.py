@@ -92,11 +92,41 @@ def _add_values(
         cells = values + (find_slots(tables, task, at, path) * SLOT_STRIDE)[:, None] + element
         value = tl.load(cells) if SIZE == SPAN else tl.load(cells, mask=element < SIZE, other=0.0)
         score = tl.load(scores + (at - start)[None, :] * LANES + lane)
-        weights = exact_exp(score * scale - (highest * scale)[:, None])
+        weights = exact_exp(score * scale - highest[:, None])
         weights = tl.where(((tile < forked_tile) | (route == path))[:, None], weights, 0.0)
         totals += weights
         weighted = chain_matmul(weights, value.to(tl.float32), weighted)
     return totals, weighted
+
+
+@triton.jit
+def _attend(
+    memory: tl.tuple,
+    task: tl.tuple,
+    lanes: tl.tuple,
+    scale: tl.tensor,
+    window: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    LANES: tl.constexpr,
+    STRETCH: tl.constexpr,
+) -> tuple:
+    """Each lane's highest scaled score, the sum of its weights, and its weighted values."""
+    highest = tl.full((LANES,), float("-inf"), tl.float32)
+    totals, weighted = tl.zeros((LANES, 16), tl.float32), tl.zeros((LANES, SPAN), tl.float32)
+    origin, end = task[0] // _KEYS * _KEYS, task[1]
+    last = (end - 1 - origin) // STRETCH
+    for turn in range(-last, last + 1):
+        start = origin + tl.abs(turn) * STRETCH
+        stretch = (start, tl.minimum(start + STRETCH, end))
+        tl.debug_barrier()  # each cell of the scratch is written by one thread and read by others
+        highest = _score(memory, task, lanes, stretch, window, highest, SLOT_STRIDE, SIZE, LANES)
+        tl.debug_barrier()
+        if turn >= 0:
+            softmax = (scale, highest * scale, totals, weighted)  # the scale is positive, so keeps the order
+            totals, weighted = _add_values(memory, task, lanes, stretch, softmax, SLOT_STRIDE, SIZE, SPAN, LANES)
+    return highest * scale, add_lanes(totals), weighted
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -120,48 +150,44 @@ def exact_attend_kernel(
     SPAN: tl.constexpr,
     LANES: tl.constexpr,
     STRETCH: tl.constexpr,
+    FEWEST: tl.constexpr,
+    MOST: tl.constexpr,
 ) -> None:
-    """A program takes a task and a KV head at a time. Its lanes are the task's rows times the head's queries."""
+    """A program takes a task and a KV head at a time, if the task has from FEWEST to MOST rows.
+
+    Its lanes are some of the task's rows times the head's queries.
+    """
+    ROWS: tl.constexpr = LANES // GROUP
     tasks, tables = step + r.header(step, r.TASKS_AT), step + r.header(step, r.TABLES_AT)
     queries = scratch + tl.program_id(0).to(tl.int64) * ((SPAN + STRETCH) * LANES)
+    lane, element = tl.arange(0, LANES), tl.arange(0, SPAN)[None, :]
     for job in range(tl.program_id(0), r.header(step, r.TASKS) * KV, tl.num_programs(0)):
         record = tasks + job // KV * r.TASK_WORDS
-        first, count, end = tl.load(record + r.FIRST), tl.load(record + r.COUNT), tl.load(record + r.END)
-        begin = tl.maximum(tl.load(record + r.LOWEST) - window + 1, 0)
-        table, fork = tl.load(record + r.TABLE), tl.load(record + r.FORK)
-        task = (begin, end, table, fork, tl.load(record + r.PATHS), tl.load(record + r.PATH_SIZE))
+        first, count = tl.load(record + r.FIRST), tl.load(record + r.COUNT)
+        stop = first + tl.where((count >= FEWEST) & (count <= MOST), count, 0)
+        for top in range(first, stop, ROWS):
+            begin, end = tl.maximum(tl.load(record + r.LOWEST) - window + 1, 0), tl.load(record + r.END)
+            table, fork = tl.load(record + r.TABLE), tl.load(record + r.FORK)
+            task = (begin, end, table, fork, tl.load(record + r.PATHS), tl.load(record + r.PATH_SIZE))
+            plane = (job % KV + tl.zeros((), tl.int64)) * plane_stride * SIZE
+            memory = (tables, keys + plane, values + plane, queries, queries + SPAN * LANES)
 
-        lane, element = tl.arange(0, LANES), tl.arange(0, SPAN)[None, :]
-        row, head = first + lane // GROUP, job % KV * GROUP + lane % GROUP
-        live, token = lane // GROUP < count, step + r.HEADER + row * r.TOKEN_WORDS
-        position = tl.load(token + r.POSITION, mask=live, other=-1)
-        lanes = (position, tl.load(token + r.ROUTE, mask=live, other=0), tl.load(record + r.ROUTES))
-        cells = live[:, None] & (element < SIZE)
-        query = tl.load(qkv + (row.to(tl.int64) * qkv_stride + head * SIZE)[:, None] + element, mask=cells, other=0.0)
-        # Transposed, so that a warp reads neighbouring banks of shared memory.
-        tl.store(queries + element * LANES + lane[:, None], query)
-        plane = (job % KV + tl.zeros((), tl.int64)) * plane_stride * SIZE
-        memory = (tables, keys + plane, values + plane, queries, queries + SPAN * LANES)
+            row, head = top + lane // GROUP, job % KV * GROUP + lane % GROUP
+            live, token = row < tl.minimum(top + ROWS, stop), step + r.HEADER + row * r.TOKEN_WORDS
+            position = tl.load(token + r.POSITION, mask=live, other=-1)
+            lanes = (position, tl.load(token + r.ROUTE, mask=live, other=0), tl.load(record + r.ROUTES))
+            cells, column = live[:, None] & (element < SIZE), head[:, None] * SIZE + element
+            query = tl.load(qkv + row.to(tl.int64)[:, None] * qkv_stride + column, mask=cells, other=0.0)
+            # Transposed, so that a warp reads neighbouring banks of shared memory.
+            tl.store(queries + element * LANES + lane[:, None], query)
 
-        highest = tl.full((LANES,), float("-inf"), tl.float32)
-        totals, weighted = tl.zeros((LANES, 16), tl.float32), tl.zeros((LANES, SPAN), tl.float32)
-        origin = begin // _KEYS * _KEYS
-        last = (end - 1 - origin) // STRETCH
-        for turn in range(-last, last + 1):
-            start = origin + tl.abs(turn) * STRETCH
-            stretch = (start, tl.minimum(start + STRETCH, end))
-            tl.debug_barrier()  # each cell of the scratch is written by one thread and read by others
-            highest = _score(memory, task, lanes, stretch, window, highest, SLOT_STRIDE, SIZE, LANES)
-            tl.debug_barrier()
-            if turn >= 0:
-                softmax = (scale, highest, totals, weighted)
-                totals, weighted = _add_values(memory, task, lanes, stretch, softmax, SLOT_STRIDE, SIZE, SPAN, LANES)
-
-        total = add_lanes(totals)
-        if sinks is not None:
-            total += exact_exp(tl.load(sinks + head) - highest * scale)[:, None]
-        offsets = (row.to(tl.int64) * OUT_STRIDE + head * SIZE)[:, None] + element
-        tl.store(out + offsets, tl.div_rn(weighted, tl.broadcast_to(total, (LANES, SPAN))), mask=cells)
+            highest, total, weighted = _attend(
+                memory, task, lanes, scale, window, SLOT_STRIDE, SIZE, SPAN, LANES, STRETCH
+            )
+            if sinks is not None:
+                total += exact_exp(tl.load(sinks + head) - highest)[:, None]
+            result = tl.div_rn(weighted, tl.broadcast_to(total, (LANES, SPAN)))
+            tl.store(out + row.to(tl.int64)[:, None] * OUT_STRIDE + column, result, mask=cells)
 
 
 class ExactAttention:
@@ -175,7 +201,6 @@ class ExactAttention:
             lanes, resident = max(lanes, power_of_two(self._group)), per_processor * gpu.chip.processors
             return Tiling(lanes, warps, resident, Division(lanes // self._group, resident, partials=0))
 
-        # Either is right for any step.
         self.tall, self.short = tiling(min(8192 // self._span, 64), 8, 1), tiling(4, 4, 4)
         floats = max(one.resident * (self._span + self._stretch(one)) * one.lanes for one in (self.tall, self.short))
         with gpu.allocating("attention's scores", 4 * floats, "Lower engine.kv_cache_gb."):
@@ -197,21 +222,30 @@ class ExactAttention:
         sinks: Tensor | None,
         tiling: Tiling,
     ) -> None:
-        """The step must be planned for the tiling's division."""
+        """The step must be planned for the tiling's division.
+
+        An empty lane costs as much as a live one, so in a prefill's step the short tile takes the decoding rows.
+        """
         heads, (plane_stride, slot_stride) = self.heads, plane_strides(pages.values)
-        self._gpu.launch(
-            exact_attend_kernel,
-            (min(rows * heads.kv, tiling.resident),),
-            *(step, qkv.values, *pages.values, sinks, out.values, self._scratch),
-            *(float(scale), min(window or NEVER, NEVER), plane_stride, qkv.stride),
-            SLOT_STRIDE=slot_stride,
-            OUT_STRIDE=out.stride,
-            KV=heads.kv,
-            GROUP=self._group,
-            SIZE=heads.size,
-            SPAN=self._span,
-            LANES=tiling.lanes,
-            STRETCH=self._stretch(tiling),
-            num_warps=tiling.warps,
-            num_stages=1,
-        )
+        few = max(self.tall.division.task_rows // 4, self.short.division.task_rows)
+        for own, fewest, most in ((self.tall, few + 1, tiling.division.task_rows), (self.short, 1, few)):
+            if fewest > most:
+                continue
+            self._gpu.launch(
+                exact_attend_kernel,
+                (min(rows * heads.kv, own.resident),),
+                *(step, qkv.values, *pages.values, sinks, out.values, self._scratch),
+                *(float(scale), min(window or NEVER, NEVER), plane_stride, qkv.stride),
+                SLOT_STRIDE=slot_stride,
+                OUT_STRIDE=out.stride,
+                KV=heads.kv,
+                GROUP=self._group,
+                SIZE=heads.size,
+                SPAN=self._span,
+                LANES=own.lanes,
+                STRETCH=self._stretch(own),
+                FEWEST=fewest,
+                MOST=most,
+                num_warps=own.warps,
+                num_stages=1,
+            )
