@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.gpu import contract, engine_speed, kernels, rivals, soak, suites, tensor_cores
+from benchmarks.gpu import contract, engine_speed, exact, kernels, quantized_speed, rivals, soak, suites, tensor_cores
 from benchmarks.gpu.shapes import Scale
 from reprise_kernels.gpu.device import Gpu, open_gpu
 from reprise_kernels.gpu.variants import Variants
@@ -38,8 +38,10 @@ STAGES = {
     "sanitizer": Stage(suites.run_sanitizer, 400),
     "tensor-cores": Stage(tensor_cores.save_sums, 60),
     "contract": Stage(contract.check_contract, 600),
+    "exact": Stage(exact.check_exact, 1500),
     "soak": Stage(soak.check_full_batches, 300),
     "kernels": Stage(kernels.measure_kernels, 300),
+    "quantized": Stage(quantized_speed.measure_quantized, 300),
     "throughput": Stage(engine_speed.measure_engine, 300),
     "transformers": Stage(engine_speed.measure_transformers, 200),
     "variants": Stage(rivals.race_variants, 600),

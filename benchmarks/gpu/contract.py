@@ -45,7 +45,7 @@ def _samples(model: RandomModel, scale: Scale) -> list[Sample]:
     return [Sample(str(row), text=text, seed=seed, sampling=own) for row, (text, seed, own) in enumerate(rows)]
 
 
-def _run(
+def run_job(
     model: RandomModel, gpu: Gpu, scale: Scale, engine: EngineConfig, drafter: DrafterConfig
 ) -> tuple[list[bytes], EngineStats]:
     samples = _samples(model, scale)
@@ -112,7 +112,7 @@ def _check_model(model: RandomModel, gpu: Gpu, scale: Scale) -> list[str]:
     first: list[bytes] = []
     accepted = 0
     for name, (device, engine, drafter) in schedules.items():
-        parts, counters = _run(model, device, scale, engine, drafter)
+        parts, counters = run_job(model, device, scale, engine, drafter)
         first, accepted = first or parts, accepted + counters.accepted_tokens
         print(
             f"{name}: {'equal' if parts == first else 'DIFFERENT'}; {counters.steps} steps, "

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from benchmarks.gpu.random_quantized import STORAGES
 from reprise_kernels.gpu.variants import Variants
 
 LLAMA_8B: dict[str, Any] = {
@@ -66,21 +67,33 @@ OTHER_MODELS = {
     "Gated DeltaNet": QWEN3_5_08B | {"num_hidden_layers": 4},
 }
 
+# The `exact` stage runs these on the CPU too, each with weights in these storages. None is 16 bits.
+ExactJob = tuple[str, dict[str, Any], tuple[str | None, ...]]
+_FOR_A_CPU = {"num_hidden_layers": 2, "vocab_size": 32_000}
+EXACT_JOBS: tuple[ExactJob, ...] = (
+    ("Dense", LLAMA_8B | _FOR_A_CPU | {"intermediate_size": 6144}, (None, *STORAGES)),
+    ("Routed experts", QWEN3_30B_A3B | _FOR_A_CPU | {"num_experts": 32}, (None, "GPTQ in act-order", "MXFP4")),
+    ("Gated DeltaNet", QWEN3_5_08B | _FOR_A_CPU | {"num_hidden_layers": 4}, (None,)),
+)
+
 
 class Scale(NamedTuple):
     """The defaults are the real check. The tests run it on far less."""
 
     config: dict[str, Any] = LLAMA_8B
     other_models: Mapping[str, dict[str, Any]] = OTHER_MODELS
+    exact_jobs: tuple[ExactJob, ...] = EXACT_JOBS
     tests: tuple[str, ...] = (
         "test_attention.py",
         "test_backend.py",
         "test_delta_net.py",
         "test_kv.py",
         "test_engine.py",
+        "test_exact.py",
         "test_experts.py",
         "test_invariance.py",
         "test_matmul.py",
+        "test_quantized.py",
         "test_gumbel.py",
         "test_sampler.py",
         "test_transfer.py",
@@ -91,11 +104,14 @@ class Scale(NamedTuple):
         "test_experts.py",
         "test_invariance.py",
         "test_kv.py",
+        "test_quantized.py::test_experts_have_the_specified_bits",
         "test_sampler.py::test_filters_edits_masks_and_alternatives_together_match_the_reference",
     )
     samples: int = 24  # of the shard routine's job
     long_prompt: int = 3000
     matmul_rows: tuple[int, ...] = (1, 16, 32, 64, 128, 256, 512, 2048, 8192)
+    quantized_rows: tuple[int, ...] = (1, 32, 256, 2048)
+    timed_storages: tuple[str, ...] = tuple(STORAGES)
     # Sequences, their cached tokens and their new ones.
     attention: tuple[tuple[int, int, int], ...] = (
         (1, 400, 1),

@@ -50,6 +50,17 @@ class Compiled(NamedTuple):
     def tensor_instructions(self):
         return set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\.aligned\.\S+", self.ptx))
 
+    @property
+    def sass(self):
+        return _read_cubin([triton.knobs.nvidia.nvdisasm.path], self.cubin)
+
+
+def _read_cubin(command, cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.run([*command, file.name], capture_output=True, text=True, check=True).stdout
+
 
 class NotingGpu(Gpu):
     """Its tensors have shapes and no memory, so that a model of any size fits."""
@@ -80,10 +91,6 @@ class NotingGpu(Gpu):
         )
         with mock.patch.object(triton.runtime.driver, "_active", driver):
             binary = launch.kernel.run(*launch.args, grid=(1,), warmup=True, **launch.options)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(binary.asm["cubin"])
-            file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        usage = _read_cubin([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage"], binary.asm["cubin"])
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
         return Compiled(binary.asm["ptx"], binary.metadata.shared, registers, stack, binary.asm["cubin"])

@@ -13,14 +13,18 @@ from tests.support import faulty_stages
 from tests.support.interpreter import InterpretedGpu
 
 SIZES = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+TINY = LLAMA_8B | SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1}
 SMALL = Scale(
-    config=LLAMA_8B | SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1},
+    config=TINY,
     other_models={},  # tests/long runs them
+    exact_jobs=(("Dense", TINY | {"num_hidden_layers": 1}, ("GPTQ in act-order",)),),
     tests=("test_kv.py",),
     sanitized_tests=("test_kv.py",),
     samples=4,
     long_prompt=20,
     matmul_rows=(1, 20),
+    quantized_rows=(3,),
+    timed_storages=("NVFP4", "FP8"),
     attention=((2, 20, 1), (2, 0, 9)),
     batches=(1, 2),
     profiled_batches=(),
@@ -44,6 +48,8 @@ def stages(*names):
         ("tests", "2 passed"),
         ("tensor-cores", "the same bits in 1024 of 1024 sums"),
         ("contract", "no graphs: equal"),
+        ("exact", r"\| experts \| float16 \| (\w+) \| \1 \|(.|\n)*\| Dense \| GPTQ in act-order \| equal \|"),
+        ("quantized", r"\| NVFP4 \| 3 x 64 x 192 \|(.|\n)*\| FP8 \| 3 x 96 x 64 \|"),
         ("soak", r"\| 2 \| 3 \| \d+ \| 0 \|"),
         ("kernels", r"\| gate and up \| 20 x 64(.|\n)*\| attention \|(.|\n)*target of 90%"),
         ("throughput", r"\| 2 \|(.|\n)*target of 75%"),
