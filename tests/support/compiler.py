@@ -18,6 +18,8 @@ from reprise_kernels.gpu.device import Chip, Gpu
 A100 = Chip("A100", 80, 108, 166_912)
 H100 = Chip("H100", 90, 132, 232_448)
 L4 = Chip("L4", 89, 58, 101_376)
+B200 = Chip("B200", 100, 148, 232_448)
+RTX_5090 = Chip("RTX 5090", 120, 170, 101_376)
 
 
 class Launch(NamedTuple):

@@ -37,3 +37,11 @@ def inexact(ptx):
         if re.match(r"(fma|mad)\..*f\d\d", opcode) and not re.search(r"\btl\.(fma|dot)\(", source):
             found.add(("fused unasked", opcode, source))
     return found
+
+
+def loops(ptx):
+    """The text of each loop: from a label to a later branch back to it."""
+    for branch in re.finditer(r"\bbra(?:\.uni)?\s+(\$\w+);", ptx):
+        start = ptx.find(f"\n{branch[1]}:", 0, branch.start())
+        if start >= 0:
+            yield ptx[start : branch.end()]

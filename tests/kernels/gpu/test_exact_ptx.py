@@ -69,10 +69,9 @@ def check_packed_product(compiled, what):
     assert compiled.spilled_bytes <= 32, what
     assert re.search(r"cp\.async\.wait_group\s+[1-9]", compiled.ptx), "loads are in flight during the sums"
     if compiled.tensor_instructions:
-        detours = [
-            line for opcode, line in ptx.instructions(compiled.ptx) if opcode.startswith(("st.shared", "stmatrix"))
-        ]
-        assert not any("weight" in line or "values" in line for line in detours), "weights are widened in registers"
+        loop = next(loop for loop in ptx.loops(compiled.ptx) if "mma" in loop)
+        assert not re.search(r"\b(st\.shared|stmatrix)", loop), ("weights are widened in registers", what)
+        assert "ld.global" not in loop, ("scales are loaded ahead too", what)
 
 
 @pytest.mark.parametrize("chip", [A100, H100], ids=["sm_80", "sm_90"])
