@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from pipeline.engine import build
+from pipeline.engine.numerics import prove_numerics
 from tests.support.exact_jobs import WORDS, digest, on
 from tests.support.families import FAMILIES, save_family
 from tests.support.jobs import Jobs
@@ -29,8 +31,12 @@ def digests(models, tmp_path_factory):
 
 @pytest.mark.parametrize("device", ["ampere", "hopper"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_the_triton_kernels(models, digests, tmp_path, family, device):
+def test_on_the_triton_kernels(models, digests, tmp_path, monkeypatch, family, device):
     pytest.importorskip("triton")
+    # The start-up probes are the same for every family, and the next test has the interpreter run them.
+    monkeypatch.setattr(
+        build, "prove_numerics", lambda checkpoint, _, threads: prove_numerics(checkpoint, "cpu", threads)
+    )
     assert digest(models / family, tmp_path, device) == digests[family]
 
 
