@@ -67,5 +67,5 @@ def attend(
         total = total + exp(sinks[:, None, None] - highest)
     # A weight of zero leaves a chain as it is, unless it meets a NaN.
     spoilt = visible @ np.isnan(values)
-    weighted = np.where(spoilt, np.nan, chain_matmul(weights, np.nan_to_num(values)))
+    weighted: Floats = np.where(spoilt, np.nan, chain_matmul(weights, np.nan_to_num(values)))
     return (weighted / total).transpose(1, 0, 2)

@@ -24,6 +24,12 @@ def convolve(channels: Floats, taps: Floats) -> Floats:
     return total
 
 
+def _unit(x: Floats, divisor: int) -> Floats:
+    """Scaled to length 1 / sqrt(divisor)."""
+    scale: Floats = np.reciprocal(np.sqrt((lane_dot(x, x) + L2_EPS) * divisor))
+    return x * scale
+
+
 def delta_net(x: Floats, heads: DeltaHeads, weights: DeltaWeights, eps: float) -> Floats:
     """Rows [T, inputs + gates], from the empty state."""
     taps, log_rates, step_biases, norm = (one.numpy() for one in weights)
@@ -33,8 +39,7 @@ def delta_net(x: Floats, heads: DeltaHeads, weights: DeltaWeights, eps: float) -
     # Each is [T, value heads, 1, size], so that a head is a row vector.
     q, k = (one.reshape(len(x), heads.key, 1, -1).repeat(heads.value // heads.key, axis=1) for one in (q, k))
     v, z = (one.reshape(len(x), heads.value, 1, -1) for one in (v, z))
-    q = q * (1 / np.sqrt((lane_dot(q, q) + L2_EPS) * heads.key_size))
-    k = k * (1 / np.sqrt(lane_dot(k, k) + L2_EPS))
+    q, k = _unit(q, heads.key_size), _unit(k, 1)
     beta = sigmoid(b)[..., None, None]
     decay = exp(-exp(log_rates) * softplus(a + step_biases))[..., None, None]
 

@@ -34,7 +34,7 @@ def _divisor(gate: Floats, function: GateFunction) -> Floats:
 
 
 def sigmoid(x: Floats) -> Floats:
-    return 1 / _divisor(x, "sigmoid")
+    return np.float32(1) / _divisor(x, "sigmoid")
 
 
 def silu(x: Floats) -> Floats:
