@@ -41,6 +41,6 @@ def test_an_activation_that_is_not_finite_fails_its_row_alone(tmp_path, device):
         weights["model.embed_tokens.weight"][token, 5] = value
     save_file(weights, model / "model.safetensors")
     with on(device) as words:
-        found = jobs.run(rows, *WORDS, *words).rows
+        found = jobs.run(rows, *WORDS, *words, expect=3).rows
     assert [(row["error"] or "").partition(":")[0] for row in found] == ["logits_not_finite", "", "logits_not_finite"]
     assert found[1] == sound

@@ -17,6 +17,7 @@ from tests.support.compiler import A100, H100, NotingGpu
 from tests.support.exact_suite import ExactSuite, Layer, assert_same, normal, path_to
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # the interpreter's maximum
 class TestGpu(ExactSuite):
     draw_rows = 60 if torch.cuda.is_available() else 10
 
