@@ -44,9 +44,9 @@ class Layer:
     def forward(self):
         self.kernels.delta_net(self.x, self.recurrence, self.states, 1e-5, self.out)
 
-    def run(self, rows, *pieces, outputs=(), **slots):
-        step = plain_step(pieces, outputs)
-        step = step._replace(states=step.states._replace(**{name: ints(value) for name, value in slots.items()}))
+    def run(self, rows, *pieces, outputs=(), keep_from=0, **slots):
+        step, slots = plain_step(pieces, outputs), {name: ints(value) for name, value in slots.items()}
+        step = step._replace(states=step.states._replace(keep_from=keep_from, **slots))
         self.kernels.write(self.x, rows)
         self.kernels.run(step, self.forward)
         return self.kernels.read(self.out).cpu()
@@ -124,6 +124,15 @@ class DeltaSuite:
             replay_writes=[2, 1, *(0 if row == accepted[-1] else -1 for row in accepted)],
         )
         assert same_bits(found, torch.cat([expected, expected_of_snapshot]))
+
+    def test_a_replay_may_visit_kept_rows_beyond_a_steps_own(self):
+        """As the second of two steps in flight keeps them."""
+        layer = Layer(self.open(LIMITS._replace(tokens=4, outputs=4)), SMALL)
+        rows = noise(4, 4, layer.width)
+        expected = layer.alone(rows)[3:]
+        layer.run(rows[:3], piece(3, drafted=2), outputs=range(3), keep_from=4)
+        replay = {"replay_reads": [0], "replay_starts": [0, 2], "replay_outputs": [5, 6], "replay_writes": [-1, 0]}
+        assert same_bits(layer.run(rows[3:], piece(1, 3), **replay), expected)
 
     def test_a_step_with_wrong_state_slots_is_refused(self, layer):
         rows = noise(4, 2, layer.width)

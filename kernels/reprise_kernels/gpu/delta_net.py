@@ -234,7 +234,9 @@ def gated_norm_kernel(
 
 
 def new_scratch(gpu: Gpu, heads: DeltaHeads, limits: Limits) -> Scratch:
+    """It has a row for each of a step's tokens, and for each kept row that a replay may visit."""
     widths = heads.inputs, heads.value * heads.value_size
+    limits = limits._replace(tokens=max(limits.tokens, limits.kept_rows))
     return Scratch(*(new_buffer(gpu, torch.float32, limits, Rows.TOKENS, width) for width in widths))
 
 
