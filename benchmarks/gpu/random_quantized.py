@@ -57,5 +57,5 @@ def random_quantized(storage: Storage, seed: int, shape: tuple[int, ...], device
         (near_one(groups) * inputs**-0.5 / _TYPICAL_CODE[kind]).to(storage.scales),
         zeros=codes(groups) if storage.zeros else None,
         row_scales=near_one((outputs,)) if storage.row_scales else None,
-        order=order.to(device) if storage.order else None,
+        order=order if storage.order else None,
     )

@@ -35,6 +35,7 @@ def test_exact_1_is_ieee_on_other_gpus(nothing_runs, chip):
 )
 def test_exact_1_is_ieee_at_real_shapes(nothing_runs, chip, name, storage):
     gpu, config = NotingGpu(chip), shortened(name) if name else LLAMA_8B | {"num_hidden_layers": 2}
+    config |= {key: 8 for key in ("num_experts", "num_local_experts") if key in config}
     check_exact_code(gpu, exact_launches(gpu, config, storage, [(16, 16)]))
 
 

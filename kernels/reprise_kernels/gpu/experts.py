@@ -127,6 +127,7 @@ def expert_matmul_kernel(
     SCALE: tl.constexpr,
     OPERAND: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -157,7 +158,7 @@ def expert_matmul_kernel(
     else:
         total = quantized_product(
             x, x_scales, row, live, panels, scales, zeros, row_scales, tile, depth,
-            x_height, KIND, BITS, GROUP, SCALE, OPERAND, DEPTH, PANEL, HEIGHT, WIDTH, STAGES,
+            x_height, KIND, BITS, GROUP, SCALE, OPERAND, DEPTH, PANEL, HEIGHT, WIDTH, STAGES, UNROLL,
         )  # fmt: skip
     result = finish_tile(total, bias, tile, ACTIVATION, ALPHA, LIMIT, x_scales is not None, HEIGHT, WIDTH)
     store_tile(out, pair.to(tl.int64), live, left, result, out_width, out_stride, out_stride, COLUMNS)

@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from reprise_kernels.gpu.arithmetic import exact_exp
 from reprise_kernels.gpu.device import Chip, Gpu
-from reprise_kernels.gpu.quantized_product import UNROLLED_HEIGHT, quantized_product, weight_arguments
+from reprise_kernels.gpu.quantized_product import quantized_product, weight_arguments
 from reprise_kernels.gpu.quantized_storage import BITS
 from reprise_kernels.gpu.rounding import Rounded, Rounder
 from reprise_kernels.gpu.storage import DEPTH, PANEL, WIDEST_TILE, Buffer, Matrix, Quantization, round_up
@@ -193,6 +193,7 @@ def matmul_kernel(
     SCALE: tl.constexpr,
     OPERAND: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     DEPTH: tl.constexpr,
     PANEL: tl.constexpr,
@@ -226,7 +227,7 @@ def matmul_kernel(
             own_scales = None if x_scales is None else x_scales + top
             sums = quantized_product(
                 x + top.to(tl.int64) * depth, own_scales, row, live, panels, scales, zeros, row_scales, left, depth,
-                x_height, KIND, BITS, GROUP, SCALE, OPERAND, DEPTH, PANEL, HEIGHT, WIDTH, STAGES,
+                x_height, KIND, BITS, GROUP, SCALE, OPERAND, DEPTH, PANEL, HEIGHT, WIDTH, STAGES, UNROLL,
             )  # fmt: skip
         elif TMA:
             sums = _tma_product(x, top, panels, left, first, stretches, DEPTH, PANEL, HEIGHT, WIDTH)
@@ -276,12 +277,18 @@ def takes_integers(matrix: Matrix) -> bool:
     return matrix.quantization is not None and matrix.quantization.kind != "fp8"
 
 
+def _stretches_in_a_stage(stored: Quantization, tile: Tile) -> int:
+    """The shortest tile is bound by latency, so it takes two. With smaller groups that compiles too slowly."""
+    return 2 if (tile.height, stored.group) == (_QUANTIZED_TILES[0].height, DEPTH) else 1
+
+
 def quantized_arguments(matrix: Matrix, rounded: Rounded | None, tile: Tile) -> dict[str, Any]:
     """What a kernel passes on to `quantized_product`."""
     return weight_arguments(matrix) | {
         "x_scales": rounded and rounded.scales,
         "x_height": rounded and len(rounded.integers),
         "STAGES": matrix.quantization and tile.stages,
+        "UNROLL": matrix.quantization and _stretches_in_a_stage(matrix.quantization, tile),
     }
 
 
@@ -318,7 +325,7 @@ def stages_for(chip: Chip, tile: Tile, programs: int, input_bytes: int, matrix: 
     if stored := matrix.quantization:
         stage += DEPTH * tile.width * BITS[stored.kind] // 8
         stage += DEPTH // stored.group * 4 * (tile.height + 2 * tile.width)  # a word for each scale and zero
-        stage *= 2 if tile.height == UNROLLED_HEIGHT.value else 1
+        stage *= _stretches_in_a_stage(stored, tile)
     else:
         stage += DEPTH * tile.width * 2
     room = chip.shared_bytes - (input_bytes - 2) * DEPTH * tile.height  # float32 rows are converted in there too

@@ -12,7 +12,6 @@ from reprise_kernels.gpu import quantized_storage
 from reprise_kernels.gpu.storage import Matrix
 
 CHUNK = tl.constexpr(quantized_storage.CHUNK)
-UNROLLED_HEIGHT = tl.constexpr(16)  # such a tile is bound by latency, so a stage of its loop is two stretches
 SHIFT_WORDS = tl.constexpr(len(quantized_storage.ZERO_SHIFTS))
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -111,6 +110,7 @@ def quantized_product(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> tl.tensor:
     """These rows of x times the transpose of the matrix's `tile`-th WIDTH outputs, as [HEIGHT, WIDTH].
 
@@ -131,7 +131,6 @@ def quantized_product(
     if zeros is not None:
         shift = zero_shifts(zeros, place[:, None])
     total = tl.zeros((WIDTH, HEIGHT), tl.float32)
-    UNROLL: tl.constexpr = 2 if HEIGHT == UNROLLED_HEIGHT else 1
     # Only a loop that names its stages has its scales loaded ahead too.
     for stretch in tl.range(depth // DEPTH, num_stages=STAGES, loop_unroll_factor=UNROLL):
         own = panels + stretch * (PANEL * DEPTH * BITS // 32) + words
