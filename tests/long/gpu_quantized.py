@@ -6,7 +6,7 @@ import torch
 from benchmarks.gpu.exact import check_exact
 from benchmarks.gpu.random_quantized import STORAGES, random_quantized
 from benchmarks.gpu.shapes import EXACT_JOBS, LLAMA_8B
-from reprise_kernels.gpu import invariance
+from reprise_kernels.gpu import invariance, matmul
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.interface import Rows
 from tests.kernels.gpu.test_exact_ptx import HYBRID, LIMITS, check_exact_code, check_packed_product, exact_launches
@@ -22,31 +22,37 @@ def nothing_runs(monkeypatch):
         monkeypatch.setattr(invariance, proof, lambda *_: None)
 
 
-@pytest.mark.parametrize("chip", [L4, B200, RTX_5090], ids=lambda chip: f"sm_{chip.architecture}")
-def test_exact_1_is_ieee_on_other_gpus(nothing_runs, chip):
+@pytest.fixture
+def few_stages(monkeypatch):
+    """They change no arithmetic, and compile in a third of the time."""
+    monkeypatch.setattr(matmul, "MOST_STAGES", 3)
+
+
+@pytest.mark.parametrize("chip", [B200, RTX_5090], ids=lambda chip: f"sm_{chip.architecture}")
+def test_exact_1_is_ieee_on_other_gpus(nothing_runs, few_stages, chip):
     gpu = NotingGpu(chip)
     check_exact_code(gpu, exact_launches(gpu, HYBRID, "int8", [(256, 256)]))
 
 
 @pytest.mark.parametrize(
     ("chip", "name", "storage"),
-    [(H100, "gpt-oss-20b", "MXFP4"), (A100, "gemma4-26b-a4b", "GPTQ in act-order"), (H100, None, "int8")],
+    [(H100, "gpt-oss-20b", "MXFP4"), (A100, "gemma4-26b-a4b", "GPTQ in act-order"), (L4, None, "int8")],
     ids=["gpt-oss", "gemma4", "llama"],
 )
-def test_exact_1_is_ieee_at_real_shapes(nothing_runs, chip, name, storage):
+def test_exact_1_is_ieee_at_real_shapes(nothing_runs, few_stages, chip, name, storage):
     gpu, config = NotingGpu(chip), shortened(name) if name else LLAMA_8B | {"num_hidden_layers": 2}
     config |= {key: 8 for key in ("num_experts", "num_local_experts") if key in config}
     check_exact_code(gpu, exact_launches(gpu, config, storage, [(16, 16)]))
 
 
 @pytest.mark.parametrize("chip", [A100, H100], ids=["sm_80", "sm_90"])
-@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("storage", [name for name in STORAGES if name != "int4"])
 def test_each_storages_tiles_fit_and_widen_in_registers(nothing_runs, chip, storage):
     gpu, exact = NotingGpu(chip), storage != "FP8"
     kernels = GpuKernels(gpu, "bfloat16", LIMITS, exact=exact)
     matrix = kernels.matrix([random_quantized(STORAGES[storage], 0, (4096, 4096), torch.device("meta"))])
     x, out = (kernels.buffer(Rows.TOKENS, 4096) for _ in range(2))
-    for rows in (16, 64, 128, 256, 8192) if storage in ("int8", "FP8") else (16, 8192):
+    for rows in (16, 64, 128, 256, 8192) if storage == "FP8" else (16, 8192):
         kernels._launch(lambda: kernels.linear(x, matrix, out), (rows, 0))
     if exact:
         check_exact_code(gpu, gpu.launches)

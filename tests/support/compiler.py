@@ -52,16 +52,16 @@ class Compiled(NamedTuple):
     def tensor_instructions(self):
         return set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\.aligned\.\S+", self.ptx))
 
-    @property
-    def sass(self):
-        return _read_cubin([triton.knobs.nvidia.nvdisasm.path], self.cubin)
-
 
 def _read_cubin(command, cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
         return subprocess.run([*command, file.name], capture_output=True, text=True, check=True).stdout
+
+
+def disassemble(cubin):
+    return _read_cubin([triton.knobs.nvidia.nvdisasm.path], cubin)
 
 
 class NotingGpu(Gpu):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from triton.backends.nvidia.compiler import get_ptxas
 
 from reprise_kernels.gpu import experts, matmul
 from reprise_kernels.gpu.attention import Attention, Tiling
@@ -31,6 +32,15 @@ def _require_equal(gpu: Gpu, first: Tensor, second: Tensor, variants: str) -> No
         raise DeviceError(
             f"On {gpu.chip.name} with {gpu.compiler}, {variants} give different sums, so outputs would depend on "
             "the batch. Use another Triton or GPU, or engine.device=cpu."
+        )
+
+
+def require_unfused_pairs(gpu: Gpu) -> None:
+    """From sm_100 on, float32 operations come in pairs, which ptxas 12 fuses though it is told not to."""
+    if gpu.chip.architecture >= 100 and (version := get_ptxas(gpu.chip.architecture).version).startswith("12."):
+        raise DeviceError(
+            f"For {gpu.chip.name}, Triton assembles with ptxas {version}, which fuses products with sums and so "
+            "cannot give the bits of exact-1. Install Triton 3.9, or use engine.device=cpu."
         )
 
 

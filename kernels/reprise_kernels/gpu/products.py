@@ -34,6 +34,8 @@ class Products:
     def __init__(
         self, gpu: Gpu, dtype: torch.dtype, limits: Limits, bucket_sizes: dict[Rows, set[int]], *, exact: bool
     ) -> None:
+        if exact:
+            invariance.require_unfused_pairs(gpu)
         self._gpu, self._limits, self._bucket_sizes, self._exact = gpu, limits, bucket_sizes, exact
         self._activations = torch.float32 if exact else dtype
         self._packer = Packer(gpu, dtype, exact)

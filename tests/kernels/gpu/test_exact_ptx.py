@@ -3,6 +3,8 @@
 import importlib
 import pkgutil
 import re
+import subprocess
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -15,10 +17,10 @@ from benchmarks.gpu.shapes import LLAMA_8B, QWEN3_5_08B
 from pipeline.model.decoder import Decoder
 from reprise_kernels.gpu import invariance, matmul
 from reprise_kernels.gpu.backend import GpuKernels
-from reprise_kernels.interface import Limits, Rows
+from reprise_kernels.interface import DeviceError, Limits, Rows
 from tests.kernels.gpu.test_compiled import launches_by_bucket
 from tests.support import ptx
-from tests.support.compiler import A100, H100, NotingGpu
+from tests.support.compiler import A100, B200, H100, NotingGpu, disassemble
 
 LIMITS = Limits(tokens=8192, outputs=1024, sequences=256, context=4096)
 ONLY_16_BITS = {"attend_kernel", "merge_kernel", "add_parts_kernel"}
@@ -109,8 +111,37 @@ def test_only_the_launchs_option_keeps_a_product_and_a_sum_apart_down_to_the_mac
     [launch] = gpu.launches
     ours = gpu.compile(launch)
     assert not ptx.inexact(ours.ptx)
-    assert "FMUL" in ours.sass
-    assert not re.search(r"\bFFMA", ours.sass)
+    assert "FMUL" in disassemble(ours.cubin)
+    assert not re.search(r"\bFFMA", disassemble(ours.cubin))
     default = gpu.compile(launch._replace(options=launch.options | {"enable_fp_fusion": True}))
     assert {fault for fault, _, _ in ptx.inexact(default.ptx)} == {"fused unasked", "free to be fused"}
-    assert re.search(r"\bFFMA", default.sass)
+    assert re.search(r"\bFFMA", disassemble(default.cubin))
+
+
+PAIRS = """
+.version 8.8
+.target sm_100a
+.address_size 64
+.visible .entry pairs(.param .u64 cells) {
+    .reg .b64 %r<6>;
+    ld.param.u64 %r0, [cells];
+    ld.global.b64 %r1, [%r0];
+    ld.global.b64 %r2, [%r0 + 8];
+    ld.global.b64 %r3, [%r0 + 16];
+    mul.rn.f32x2 %r4, %r1, %r2;
+    add.rn.f32x2 %r5, %r4, %r3;
+    st.global.b64 [%r0], %r5;
+    ret;
+}
+"""
+
+
+@pytest.mark.parametrize("tool", ["ptxas", "ptxas_blackwell"])
+def test_an_assembler_is_refused_for_sm_100_exactly_if_it_fuses_pairs(tmp_path, monkeypatch, tool):
+    assembler, source, binary = getattr(triton.knobs.nvidia, tool), tmp_path / "pairs.ptx", tmp_path / "pairs.cubin"
+    source.write_text(PAIRS)
+    subprocess.run([assembler.path, "--fmad=false", "--gpu-name=sm_100a", source, "-o", binary], check=True)
+    monkeypatch.setattr(invariance, "get_ptxas", lambda architecture: assembler)
+    fuses = "FFMA" in disassemble(binary.read_bytes())
+    with pytest.raises(DeviceError, match="fuses products with sums") if fuses else nullcontext():
+        GpuKernels(NotingGpu(B200), "bfloat16", LIMITS, exact=True)
