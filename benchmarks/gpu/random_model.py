@@ -66,7 +66,8 @@ class RandomModel:
 def _on_host(weight: Weight) -> Any:
     if isinstance(weight, Tensor):
         return weight.cpu()
-    return replace(weight, **{name: field.cpu() for name, field in vars(weight).items() if isinstance(field, Tensor)})
+    moved: dict[str, Any] = {name: field.cpu() for name, field in vars(weight).items() if isinstance(field, Tensor)}
+    return replace(weight, **moved)
 
 
 class ExactModel(RandomModel):

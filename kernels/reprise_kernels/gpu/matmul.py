@@ -353,7 +353,7 @@ def choose_tile(gpu: Gpu, rows: int, x: Buffer, matrix: Matrix) -> Tile:
 
 
 def new_scratch(gpu: Gpu, rows: int) -> Scratch:
-    """It has room for the parts of any product that is spread, as such a one has fewer folding tiles than processors."""
+    """With room for the parts of any product that is spread: such a one has fewer folding tiles than processors."""
     cells = MOST_PARTS * gpu.chip.processors * _FOLDING.height * _FOLDING.width if gpu.variants.split_k else 0
     with gpu.allocating("a matmul's partial sums", 4 * cells, "Use a GPU with more free memory."):
         return Scratch(gpu.empty((cells,), torch.float32), Rounder(gpu, rows))
