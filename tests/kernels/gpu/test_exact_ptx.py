@@ -119,7 +119,7 @@ def test_only_the_launchs_option_keeps_a_product_and_a_sum_apart_down_to_the_mac
 
 
 PAIRS = """
-.version 8.8
+.version 8.7
 .target sm_100a
 .address_size 64
 .visible .entry pairs(.param .u64 cells) {
