@@ -36,11 +36,17 @@ def _require_equal(gpu: Gpu, first: Tensor, second: Tensor, variants: str) -> No
 
 
 def require_unfused_pairs(gpu: Gpu) -> None:
-    """From sm_100 on, float32 operations come in pairs, which ptxas 12 fuses though it is told not to."""
-    if gpu.chip.architecture >= 100 and (version := get_ptxas(gpu.chip.architecture).version).startswith("12."):
+    """From sm_100 on, float32 operations come in pairs, which ptxas 12.9 fuses though it is told not to.
+
+    12.8 and 13.4 do not. Those between 12.9 and 13.4 are untested.
+    """
+    if gpu.chip.architecture < 100:
+        return
+    version = get_ptxas(gpu.chip.architecture).version
+    if (12, 9) <= tuple(map(int, version.split("."))) < (13, 4):
         raise DeviceError(
-            f"For {gpu.chip.name}, Triton assembles with ptxas {version}, which fuses products with sums and so "
-            "cannot give the bits of exact-1. Install Triton 3.9, or use engine.device=cpu."
+            f"For {gpu.chip.name}, Triton assembles with ptxas {version}, which may fuse products with sums and so "
+            "miss the bits of exact-1. Install Triton 3.9, or use engine.device=cpu."
         )
 
 

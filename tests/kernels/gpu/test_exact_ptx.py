@@ -143,5 +143,5 @@ def test_an_assembler_is_refused_for_sm_100_exactly_if_it_fuses_pairs(tmp_path, 
     subprocess.run([assembler.path, "--fmad=false", "--gpu-name=sm_100a", source, "-o", binary], check=True)
     monkeypatch.setattr(invariance, "get_ptxas", lambda architecture: assembler)
     fuses = "FFMA" in disassemble(binary.read_bytes())
-    with pytest.raises(DeviceError, match="fuses products with sums") if fuses else nullcontext():
+    with pytest.raises(DeviceError, match="fuse products with sums") if fuses else nullcontext():
         GpuKernels(NotingGpu(B200), "bfloat16", LIMITS, exact=True)
