@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from triton.backends.nvidia.compiler import get_ptxas
 
 from reprise_kernels.gpu import experts, matmul
 from reprise_kernels.gpu.attention import Attention, Tiling
@@ -31,6 +32,21 @@ def _require_equal(gpu: Gpu, first: Tensor, second: Tensor, variants: str) -> No
         raise DeviceError(
             f"On {gpu.chip.name} with {gpu.compiler}, {variants} give different sums, so outputs would depend on "
             "the batch. Use another Triton or GPU, or engine.device=cpu."
+        )
+
+
+def require_unfused_pairs(gpu: Gpu) -> None:
+    """From sm_100 on, float32 operations come in pairs, which ptxas 12.9 fuses though it is told not to.
+
+    12.8 and 13.4 do not. Those between 12.9 and 13.4 are untested.
+    """
+    if gpu.chip.architecture < 100:
+        return
+    version = get_ptxas(gpu.chip.architecture).version
+    if (12, 9) <= tuple(map(int, version.split("."))) < (13, 4):
+        raise DeviceError(
+            f"For {gpu.chip.name}, Triton assembles with ptxas {version}, which may fuse products with sums and so "
+            "miss the bits of exact-1. Install Triton 3.9, or use engine.device=cpu."
         )
 
 
