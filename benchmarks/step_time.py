@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import resource
 import sys
 import time
@@ -13,9 +14,7 @@ from benchmarks.machine import Gauge
 from benchmarks.stopwatch import PRODUCTS, Stopwatch
 from pipeline.model.checkpoint import resolve
 from pipeline.model.decoder import Decoder
-from pipeline.model.files import weight_files
 from pipeline.model.model_config import ModelConfig
-from pipeline.model.weights import reader
 from reprise_kernels.devices import open_kernels
 from reprise_kernels.interface import Limits
 from reprise_kernels.steps import Piece, plain_step
@@ -26,17 +25,26 @@ ROUNDS = 15
 
 
 def main() -> None:
-    checkpoint = resolve(ModelConfig(sys.argv[1]) if sys.argv[1:] else ModelConfig())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=ModelConfig().name)
+    parser.add_argument("--quantize", choices=("none", "int8"), default="none")
+    args = parser.parse_args()
+
+    checkpoint = resolve(ModelConfig(args.model, quantize=args.quantize))
     model, most = checkpoint.architecture, max(ROWS)
-    kernels = open_kernels("cpu", checkpoint.dtype, Limits(most, most, most, 16), usable_cores())
+    kernels = open_kernels(
+        "cpu", checkpoint.dtype, Limits(most, most, most, 16), usable_cores(), exact=checkpoint.exact
+    )
     before = psutil.Process().memory_info().rss
-    decoder = Decoder(model, reader(weight_files(checkpoint.folder)), checkpoint.dtype, kernels)
+    decoder = Decoder(model, checkpoint.reader(), checkpoint.dtype, kernels)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    size = model.weight_bytes
+    size = checkpoint.weight_bytes
     print(f"{checkpoint.name}: {size / 1e6:.0f} MB of weights. {kernels.name}.")
     print(
         f"Loading added {(peak - before) / size:.2f} times that at its peak, to {before / 1e6:.0f} MB of libraries.\n"
     )
+    row_flops = model.weight_bytes  # two operations for each weight of two bytes
+    products_in_a_lane = 2 if checkpoint.exact else 1
     groups, pieces = len(model.cache_layout.groups), [Piece([100 + i], [i], state=i) for i in range(most)]
     decoder.allocate_cache(most * groups, most)
     steps = [plain_step(pieces[:n], groups=groups, temperature=0.7, seeds=range(n)) for n in ROWS]
@@ -58,11 +66,11 @@ def main() -> None:
     for rows, measured in zip(ROWS, found, strict=True):
         whole, products, *limits = np.transpose(measured)
         best, paired = (
-            np.median(np.maximum(rows * size / flops, size / bandwidth) / products)
+            np.median(np.maximum(rows * row_flops / (products_in_a_lane * flops), size / bandwidth) / products)
             for flops, bandwidth in (peaks, limits)
         )
         seconds = np.median(products)
-        rates = f"{rows * size / seconds / 1e9:.0f} | {size / seconds / 1e9:.1f}"
+        rates = f"{rows * row_flops / seconds / 1e9:.0f} | {size / seconds / 1e9:.1f}"
         print(
             f"| {rows} | {1000 * np.median(whole):.1f} | {1000 * seconds:.1f} | {rates} | {best:.0%} | {paired:.0%} |"
         )

@@ -16,7 +16,7 @@ from reprise_kernels.cpu.halves import load_float16
 from reprise_kernels.cpu.program import Count, Program, kernel
 from reprise_kernels.cpu.simd import F32, I8, LANES, address_of, at, retyped, store
 from reprise_kernels.cpu.storage import Activations, Arena, round_up, table
-from reprise_kernels.cpu.tile import PLANES
+from reprise_kernels.cpu.tile import PANELS, PLANES
 from reprise_kernels.cpu.units import UNIT_PANELS, Product, block_rows
 from reprise_kernels.quantized import Quantized, nibbles, stacked
 
@@ -45,9 +45,17 @@ class Lookup(NamedTuple):
 
 
 @inlined
+def _place(token: int, index: int, count: int) -> int:
+    """Where one of the `count` pieces or groups of the token's panel lies, among those of all panels."""
+    panel = token // LANES
+    return (panel // PANELS * count + index) * PANELS + panel % PANELS
+
+
+@inlined
 def _code(op: Any, token: int, k: int) -> int:
     size, lane, within = PIECE_BYTES[op.form], token % LANES, k % PIECE
-    piece = at(op.codes, k // PIECE % PLANES * op.plane + (token // LANES * op.depth + k) // _STRETCH * size)
+    place = _place(token, k // _STRETCH, op.depth // _STRETCH)
+    piece = at(op.codes, k // PIECE % PLANES * op.plane + place * size)
     if op.form == _FP8:
         return piece[within * LANES + lane] & 255
     if size == PIECE * LANES:
@@ -71,7 +79,7 @@ def embed(arguments: Any, view: Any, row: int, scratch: F32) -> None:
     op, token = arguments[0], view[0].tokens[row]
     out, groups = at(op.out, row * op.out_stride), op.depth // op.group
     for group in range(groups):
-        index = (token // LANES * groups + group) * LANES + token % LANES
+        index = _place(token, group, groups) * LANES + token % LANES
         scale, zero = _scale(op, index, scratch), np.float32(op.zeros[index] if address_of(op.zeros) else 0)
         if address_of(op.row_scales):
             scale *= op.row_scales[token]
@@ -101,8 +109,10 @@ class PackedCodes:
         self._kind, self._group, self._inputs = like.kind, like.group, like.shape[1]
         self._form = Format[like.kind.upper() + ("" if like.zeros is None else "_ZEROS")]
         self._depth, self._scale_type = round_up(self._inputs, _STRETCH), _SCALE_TYPES[like.scales.dtype]
-        by_group = (panels, self._depth // like.group, LANES)
-        self._codes = arena.take((PLANES, panels, self._depth // _STRETCH, PIECE_BYTES[self._form]), np.uint8)
+        # The panels of one tile lie side by side, so that it reads one stream from each plane.
+        self._panels, by_group = panels, (panels // PANELS, self._depth // like.group, PANELS, LANES)
+        by_piece = (panels // PANELS, self._depth // _STRETCH, PANELS, PIECE_BYTES[self._form])
+        self._codes = arena.take((PLANES, *by_piece), np.uint8)
         self._scales = arena.take(by_group, np.int32 if self._scale_type == FLOAT32 else np.int16)
         self._zeros = None if like.zeros is None else arena.take(by_group, np.int8)
         self._row_scales = None if like.row_scales is None else arena.take((panels, LANES), np.float32)
@@ -113,23 +123,23 @@ class PackedCodes:
 
     def fill(self, parts: Sequence[Quantized], panels: slice) -> None:
         """A few panels at a time, so as not to hold another copy."""
-        weight, targets = stacked(parts), np.arange(len(self._scales))[panels]
+        weight, targets = stacked(parts), np.arange(self._panels)[panels]
         for first in range(0, -(-len(weight) // LANES), _PACKED_AT_ONCE):
             rows = weight[first * LANES : (first + _PACKED_AT_ONCE) * LANES]
             self._fill(rows, targets[first : first + -(-len(rows) // LANES)])
 
     def _fill(self, rows: Quantized, panels: np.ndarray) -> None:
-        groups = self._scales.shape[1]
-        self._codes[:, panels] = self._pieces(rows.codes)
+        groups, (tiles, sides) = self._scales.shape[1], divmod(panels, PANELS)
+        self._codes[:, tiles, :, sides] = self._pieces(rows.codes)
         scale_bits = _without_nan_codes(rows).view(torch.int32 if self._scale_type == FLOAT32 else torch.int16)
-        self._scales[panels] = _padded(scale_bits.numpy(), groups).swapaxes(1, 2)
+        self._scales[tiles, :, sides] = _padded(scale_bits.numpy(), groups).swapaxes(1, 2)
         if self._zeros is not None and rows.zeros is not None:
-            self._zeros[panels] = _padded(rows.zeros.numpy(), groups).swapaxes(1, 2)
+            self._zeros[tiles, :, sides] = _padded(rows.zeros.numpy(), groups).swapaxes(1, 2)
         if self._row_scales is not None and rows.row_scales is not None:
             self._row_scales[panels] = _padded(rows.row_scales.numpy()[:, None], 1)[:, :, 0]
 
     def _pieces(self, codes: Tensor) -> np.ndarray:
-        """[planes, panels, stretches, bytes]."""
+        """[panels, planes, stretches, bytes]."""
         if self._kind in ("int4", "fp4"):
             pairs = _padded(nibbles(self._kind, codes).numpy(), self._depth).view(np.uint16)
             lanes = pairs[:, :, 0::2] | (pairs[:, :, 1::2] << 4)
@@ -137,7 +147,7 @@ class PackedCodes:
             lanes = _padded(codes.view(torch.uint8).numpy(), self._depth)
             lanes = lanes if self._kind == "fp8" else lanes.view(np.uint16)
         # Each element is now what one column has in one line.
-        lines = lanes.reshape(len(lanes), LANES, self._depth // _STRETCH, PLANES, -1).transpose(3, 0, 2, 4, 1)
+        lines = lanes.reshape(len(lanes), LANES, self._depth // _STRETCH, PLANES, -1).transpose(0, 3, 2, 4, 1)
         return np.ascontiguousarray(lines).view(np.uint8).reshape(*lines.shape[:3], -1)
 
     def fields(self) -> dict[str, Any]:

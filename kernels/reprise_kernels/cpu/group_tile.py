@@ -45,8 +45,7 @@ FLOAT32, FLOAT16, BFLOAT16 = range(3)  # the types of scales
 _BYTE, _SHORT, _WORD, _LONG = map(ir.IntType, (8, 16, 32, 64))
 _FLOATS, _WORDS, _PAIRS = wide(ir.FloatType()), wide(_WORD), wide(_SHORT, 2 * LANES)
 _CACHE_LINE = 64
-_NEAR = 8 * _CACHE_LINE  # how far ahead in each plane a lone tile prefetches
-_SCALES_AHEAD = 6 * _CACHE_LINE
+_SCALES_AHEAD = 12 * _CACHE_LINE
 _CHAINS = 8  # independent sums that keep the multipliers busy
 
 
@@ -72,9 +71,9 @@ class TileArguments(NamedTuple):
     x_scales: Any  # [groups, rows]
     groups: Any
     pieces: Any  # in a group
-    codes: Any  # of the first panel, in the first plane
+    codes: Any  # [pieces / PLANES, panels, bytes] in the first plane
     plane: Any
-    scales: Any  # of the first panel: [groups, 16]
+    scales: Any  # [groups, panels, 16]
     scale_type: Any
     zeros: Any  # likewise
     row_scales: Any  # may be null
@@ -103,6 +102,7 @@ class _Tile:
 
     def __init__(self, builder: Any, features: str, form: Format, height: int, arguments: TileArguments) -> None:
         self.builder, self.form, self.height, self.given = builder, form, height, arguments
+        self.near = (32 if has_avx512(features) else 8) * _CACHE_LINE  # how far a lone tile prefetches in each plane
         self.multiply_add = multiply_add_for(features)
         self.panels = range(shape_for(features).panels)
         self.cells = [(row, panel) for row in range(height) for panel in self.panels]
@@ -123,8 +123,8 @@ class _Tile:
         for cell in self.cells:
             write(builder, self.output(*cell), _FLOATS(None))
         with cgutils.for_range(builder, given.groups) as group:
-            # Each panel's group, counted through the panels.
-            indices = [builder.add(group.index, builder.mul(given.groups, _LONG(panel))) for panel in self.panels]
+            first = builder.mul(group.index, _LONG(len(self.panels)))
+            indices = [builder.add(first, _LONG(panel)) for panel in self.panels]  # of lines of scales and zeros
             zeros = [self.read_zeros(index) for index in indices]
             for ways in self.sums.values():
                 for held in ways:
@@ -177,9 +177,8 @@ class _Tile:
     def add_piece(self, index: Any, zeros: list[Any]) -> None:
         builder, given, size = self.builder, self.given, PIECE_BYTES[self.form]
         plane, place = builder.urem(index, _LONG(PLANES)), builder.udiv(index, _LONG(PLANES))
-        first = self.moved(self.moved(given.codes, plane, given.plane), place, size)
-        panel_bytes = builder.mul(builder.mul(given.groups, given.pieces), _LONG(size // PLANES))
-        pieces = [self.moved(first, panel, panel_bytes) for panel in self.panels]
+        first = self.moved(self.moved(given.codes, plane, given.plane), place, len(self.panels) * size)
+        pieces = [self.moved(first, panel, size) for panel in self.panels]
         self.prefetch(pieces, self.moved(self.moved(given.ahead, plane, given.plane), place, given.pace))
 
         floats = self.form == Format.FP8
@@ -205,7 +204,7 @@ class _Tile:
             with alone:
                 for piece in pieces:
                     for offset in range(0, size, _CACHE_LINE):
-                        prefetch_line(builder, self.moved(piece, _NEAR + offset), level=1)
+                        prefetch_line(builder, self.moved(piece, self.near + offset), level=1)
             with together:  # there are at least two tiles, so half is enough
                 for offset in range(0, len(pieces) * size // 2, _CACHE_LINE):
                     prefetch_line(builder, self.moved(ahead, offset), level=2)
