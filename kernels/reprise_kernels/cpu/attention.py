@@ -39,7 +39,7 @@ from reprise_kernels.cpu.simd import (
     total,
     where,
 )
-from reprise_kernels.cpu.tile import HEIGHT, STREAMS, add_paged, multiply_keys
+from reprise_kernels.cpu.tile import HEIGHT, PAIRED_HEIGHT, STREAMS, add_paged, multiply_keys
 
 CHUNK = 16  # the most tokens in a task
 _NO_PREFETCH = -(1 << 20)
@@ -117,14 +117,20 @@ def _plan_prefetch(op: Any, step: Any, number: int, task: Any, first: int, stop:
 
 
 @inlined
-def _score(task: Any, queries: F32, index: int) -> None:
+def _score(task: Any, queries: F32, index: int, stop: int) -> int:
+    """Score the block `index`, and perhaps the next one before `stop` with it. Returns how many."""
     keys, strips = at(task.pages, task.blocks[index] * task.block_stride), task.padded // LANES
+    step, group = task.rows * LANES, at(task.next_pages, index - index % STREAMS)
+    out, quarter = at(task.scores, index * step), index % STREAMS * strips
+    if task.rows <= PAIRED_HEIGHT and index % 2 == 0 and index + 1 < stop:
+        next_keys = at(task.pages, task.blocks[index + 1] * task.block_stride)
+        multiply_keys(2, task.rows, out, queries, step, strips, keys, next_keys, group, quarter)
+        return 2
     for top in range(0, task.rows, HEIGHT):
-        out, x = at(task.scores, (index * task.rows + top) * BLOCK), at(queries, top * LANES)
-        height, quarter = min(HEIGHT, task.rows - top), _NO_PREFETCH if top else index % STREAMS * strips
-        multiply_keys(
-            height, out, x, task.rows * LANES, strips, keys, at(task.next_pages, index - index % STREAMS), quarter
-        )
+        height, x = min(HEIGHT, task.rows - top), at(queries, top * LANES)
+        multiply_keys(1, height, at(out, top * BLOCK), x, step, strips, keys, keys, group, quarter)
+        quarter = _NO_PREFETCH
+    return 1
 
 
 @inlined
@@ -156,17 +162,19 @@ def _exponentiate(task: Any, first: int, stop: int, scale: float, sums: F32) -> 
 def _add_values(task: Any, row: int, rows: int, first: int, stop: int, moved: int) -> None:
     """Add the weighted values at the KV indices [first, stop). Their weights lie `moved` floats further on."""
     padded, blocks, stride, step, begin = task.padded, task.blocks, task.block_stride, task.rows * BLOCK, first
+    paired, ahead = rows <= PAIRED_HEIGHT and padded % (2 * LANES) == 0, task.next_pages
     while begin < stop:
         end = min(begin // BLOCK * BLOCK + _SPAN, stop)
-        for i in range(0, padded, LANES):
+        for i in range(0, padded, 2 * LANES if paired else LANES):
             values = at(task.pages, (padded + i) * BLOCK)
             for top in range(row, row + rows, HEIGHT):
                 out, x = at(task.weighted, top * padded + i), at(task.scores, top * BLOCK + moved)
-                height, quarter = (
-                    min(HEIGHT, row + rows - top),
-                    _NO_PREFETCH if top else (padded + i) // LANES * STREAMS,
-                )
-                add_paged(height, out, padded, x, step, values, blocks, stride, begin, end, task.next_pages, quarter)
+                height = min(HEIGHT, row + rows - top)
+                quarter = _NO_PREFETCH if top else (padded + i) // LANES * STREAMS
+                if paired:
+                    add_paged(2, height, out, padded, x, step, values, blocks, stride, begin, end, ahead, quarter)
+                else:
+                    add_paged(1, height, out, padded, x, step, values, blocks, stride, begin, end, ahead, quarter)
         begin = end
 
 
@@ -217,8 +225,10 @@ def attend(arguments: Any, view: Any, number: int, scratch: F32) -> None:
     first_whole = max((shared_first + BLOCK - 1) // BLOCK, first_block)
     stop_whole = max(shared_stop // BLOCK, first_whole)
     _plan_prefetch(op, step, number + 1, task, first_block, stop_block)
+    scored = first_block
     for index in range(first_block, stop_block):
-        _score(task, queries, index)
+        if index == scored:
+            scored += _score(task, queries, index, stop_block)
         if first_whole <= index < stop_whole:
             _update_maxima(task, index)
     for token in range(tokens):

@@ -12,6 +12,7 @@ from reprise_kernels.cpu.group_tile import FLOAT32, PIECE, PIECE_BYTES, Format, 
 from reprise_kernels.cpu.program import kernel
 from reprise_kernels.cpu.simd import (
     F32,
+    I8,
     LANES,
     address_of,
     at,
@@ -20,6 +21,7 @@ from reprise_kernels.cpu.simd import (
     larger_size,
     largest_size,
     load,
+    prefetch,
     retyped,
     store_low_halves,
 )
@@ -38,6 +40,7 @@ from reprise_kernels.cpu.units import (
 from reprise_kernels.quantized import LARGEST_ACTIVATION, SMALLEST_SCALE
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number, in the low bits
+_START_BYTES, _CACHE_LINE = 2048, 64
 _FP8 = Format.FP8.value
 
 
@@ -103,10 +106,15 @@ def _round_block(op: Any, unit: Unit) -> None:
 
 
 @inlined
+def _codes(form: int, op: Any, panel: int) -> I8:
+    return at(op.codes, panel * (op.depth // (PIECE * PLANES)) * PIECE_BYTES[form])
+
+
+@inlined
 def _multiply_panels(form: int, op: Any, unit: Unit, index: int) -> None:
     """The unit's rows times PANELS of its panels, from `index`. Together, the tiles prefetch those that come next."""
     panel, groups, pieces_in_plane = unit.panel + index, op.depth // op.group, op.depth // (PIECE * PLANES)
-    codes = at(op.codes, panel * pieces_in_plane * PIECE_BYTES[form])
+    codes = _codes(form, op, panel)
     scales = at(op.scales, panel * groups * LANES * (4 if op.scale_type == FLOAT32 else 2))
     row_scales = at(op.row_scales, panel * LANES if address_of(op.row_scales) else 0)
     row_floats = op.depth if form == _FP8 else op.depth // 2
@@ -136,6 +144,14 @@ def _multiply_panels(form: int, op: Any, unit: Unit, index: int) -> None:
         first, ahead = stop, at(ahead, pieces_in_plane * pace)
 
 
+@inlined
+def _prefetch_start(op: Any, codes: I8) -> None:
+    """No earlier tile has asked for a thread's first weights. They arrive while it prepares its rows."""
+    for offset in range(0, _START_BYTES, _CACHE_LINE):
+        for plane in range(PLANES):
+            prefetch(codes, plane * op.plane + offset)
+
+
 @cache
 def product_kernel(weights: Format) -> Any:
     """It is compiled when a model first needs it."""
@@ -145,10 +161,12 @@ def product_kernel(weights: Format) -> Any:
         op = arguments[0]
         for number in units_of(op, task):
             unit = begin_unit(op, number, view[0].counts[op.rows], scratch)
-            if unit.is_new_block and form == _FP8:
-                interleave(op, unit, _strips(op, unit))
-            elif unit.is_new_block:
-                _round_block(op, unit)
+            if unit.is_new_block:
+                _prefetch_start(op, _codes(form, op, unit.panel))
+                if form == _FP8:
+                    interleave(op, unit, _strips(op, unit))
+                else:
+                    _round_block(op, unit)
             for index in range(0, UNIT_PANELS, PANELS):
                 _multiply_panels(form, op, unit, index)
             finish_unit(op, unit)

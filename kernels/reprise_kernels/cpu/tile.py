@@ -44,6 +44,9 @@ def shape_for(features: str) -> Shape:
 
 SHAPE = shape_for(host_features())
 HEIGHT, PANELS = SHAPE.height, SHAPE.panels
+# Attention has few rows when it decodes. With AVX-512 a row is one register, and so few chains would wait for each
+# other. So up to this many rows take two panels at once.
+PAIRED_HEIGHT = 6 if PANELS == 2 else 0
 
 
 def keep_loads_here(builder: Any) -> None:
@@ -54,10 +57,10 @@ def keep_loads_here(builder: Any) -> None:
 class _Tile:
     """Emits the code for a tile of one shape."""
 
-    def __init__(self, builder: Any, shape: Shape, out: Any, out_stride: Any) -> None:
+    def __init__(self, builder: Any, shape: Shape, out: Any, out_stride: Any, to_next_panel: Any = LANES) -> None:
         self.builder, self.shape = builder, shape
         rows = [self.moved(out, out_stride, row) for row in range(shape.height)]
-        self.outputs = [self.moved(row, _LONG(LANES), panel) for row in rows for panel in range(shape.panels)]
+        self.outputs = [self.moved(row, to_next_panel, panel) for row in rows for panel in range(shape.panels)]
         self.sums = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in self.outputs]
 
     def moved(self, pointer: Any, count: Any, unit: Any = 1) -> Any:
@@ -82,30 +85,38 @@ class _Tile:
         for which, line in itertools.product(range(PLANES), range(lines)):
             prefetch_line(self.builder, self.moved(self.moved(first, line, _CACHE_LINE), plane, which), level)
 
-    def add_square(self, strip: Any, square: Any, group: Any, quarter: Any) -> None:
-        """A strip times 16 lines of float16.
+    def add_squares(self, strip: Any, squares: list[Any], group: Any, quarter: Any, quarter_step: Any) -> None:
+        """A strip times 16 lines of float16 for each panel.
 
         Unless `quarter` is negative, as much is prefetched from the four pages whose addresses are at `group`:
-        the quarter of a square with that number from each.
+        the quarter of a square with that number from each. The next panel's is `quarter_step` further on.
         """
         builder = self.builder
         with builder.if_else(builder.icmp_signed(">=", quarter, _LONG(0))) as branches:
             for branch, streams in zip(branches, (STREAMS, 0), strict=True):
                 with branch:
-                    pages = [builder.inttoptr(builder.load(self.moved(group, i)), square.type) for i in range(streams)]
+                    kind = squares[0].type
+                    pages = [builder.inttoptr(builder.load(self.moved(group, i)), kind) for i in range(streams)]
                     addresses = [self.moved(page, quarter, _SQUARE // STREAMS) for page in pages]
+                    to_next_panel = builder.mul(quarter_step, _LONG(_SQUARE // STREAMS))
                     for k in range(LANES):
-                        if addresses and k % 2 == 0:  # spread out, so that the sums go on while they wait
+                        if addresses and k % 2 < len(squares):  # spread out, so that the sums go on while they wait
                             line, page = divmod(k // 2, STREAMS)
-                            prefetch_line(builder, self.moved(addresses[page], line, _CACHE_LINE))
-                        self.add(self.moved(strip, k), [read_float16(builder, self.moved(square, k, LANES))])
+                            own = self.moved(addresses[page], to_next_panel, k % 2)
+                            prefetch_line(builder, self.moved(own, line, _CACHE_LINE))
+                        self.add_line(strip, squares, _LONG(k))
+
+    def add_line(self, strip: Any, squares: list[Any], k: Any) -> None:
+        self.add(self.moved(strip, k), [read_float16(self.builder, self.moved(one, k, LANES)) for one in squares])
 
     def finish(self) -> None:
         for output, held in zip(self.outputs, self.sums, strict=True):
             write(self.builder, output, self.builder.load(held))
 
 
-def _for_each_height(builder: Any, largest: Shape, values: Any, emit: Callable[[_Tile], None]) -> None:
+def _for_each_height(
+    builder: Any, largest: Shape, values: Any, emit: Callable[[_Tile], None], to_next_panel: Any = LANES
+) -> None:
     rows, out, out_stride = values[:3]
     done = builder.append_basic_block()
     switch = builder.switch(rows, done)
@@ -113,7 +124,7 @@ def _for_each_height(builder: Any, largest: Shape, values: Any, emit: Callable[[
         case = builder.append_basic_block()
         switch.add_case(height, case)
         builder.position_at_end(case)
-        tile = _Tile(builder, largest._replace(height=height), out, out_stride)
+        tile = _Tile(builder, largest._replace(height=height), out, out_stride, to_next_panel)
         emit(tile)
         tile.finish()
         builder.branch(done)
@@ -180,35 +191,55 @@ def panel_product(read_line: Callable[[Any, Any], Any], shape: Shape = SHAPE) ->
     return multiply
 
 
-@intrinsic
+def _attention_shape(panels: Any) -> Shape:
+    return Shape(HEIGHT, 1) if panels.literal_value == 1 else Shape(PAIRED_HEIGHT, 2)
+
+
+@intrinsic(prefer_literal=True)
 def multiply_keys(
-    typing: Any, rows: Any, out: Any, x: Any, x_step: Any, strips: Any, keys: Any, group: Any, quarter: Any
+    typing: Any,
+    panels: Any,
+    rows: Any,
+    out: Any,
+    x: Any,
+    x_step: Any,
+    strips: Any,
+    keys: Any,
+    next_keys: Any,
+    group: Any,
+    quarter: Any,
 ) -> Any:
-    """A strip of scores = x @ a page's keys. It prefetches as `add_square` does, from `quarter` on."""
+    """A strip of scores = x @ a page's keys. It prefetches as `add_squares` does, from `quarter` on.
+
+    `panels` is a constant. With 2, the scores of `next_keys` are the next strip, `x_step` further on.
+    """
+    shape = _attention_shape(panels)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        x, x_step, strips, keys, group, quarter = values[2:]
+        _, rows, out, x, x_step, strips, *pages, group, quarter = values
 
         def emit(tile: _Tile) -> None:
             with cgutils.for_range(builder, strips) as loop:
-                strip, square = tile.moved(x, loop.index, x_step), tile.moved(keys, loop.index, _SQUARE)
-                tile.add_square(strip, square, group, builder.add(quarter, loop.index))
+                squares = [tile.moved(keys, loop.index, _SQUARE) for keys in pages[: shape.panels]]
+                strip = tile.moved(x, loop.index, x_step)
+                tile.add_squares(strip, squares, group, builder.add(quarter, loop.index), strips)
 
-        _for_each_height(builder, Shape(HEIGHT, 1), [*values[:2], _LONG(LANES)], emit)
+        _for_each_height(builder, shape, [rows, out, _LONG(LANES)], emit, x_step)
 
     long = types.int64
-    return types.void(long, out, x, long, long, keys, group, long), lower
+    return types.void(panels, long, out, x, long, long, keys, keys, group, long), lower
 
 
-@intrinsic
+@intrinsic(prefer_literal=True)
 def add_paged(
     typing: Any,
+    panels: Any,
     rows: Any,
     out: Any,
     out_stride: Any,
     x: Any,
     x_step: Any,
-    panels: Any,
+    pages: Any,
     blocks: Any,
     block_stride: Any,
     first: Any,
@@ -216,13 +247,15 @@ def add_paged(
     next_pages: Any,
     quarter: Any,
 ) -> Any:
-    """Continue the chains in out[rows, 16] for k in [first, stop), with line k in the panel of `blocks[k // 16]`.
+    """Continue the chains in out[rows, 16 * panels] for k in [first, stop), with line k in `blocks[k // 16]`.
 
-    Each four blocks prefetch from their four entries of `next_pages`, as `add_square` does, from `quarter` on.
+    `panels` is a constant, 1 or 2. Each four blocks prefetch from their four entries of `next_pages`, as `add_squares`
+    does, from `quarter` on.
     """
+    shape = _attention_shape(panels)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        x, x_step, panels, blocks, block_stride, first, stop, next_pages, quarter = values[3:]
+        x, x_step, pages, blocks, block_stride, first, stop, next_pages, quarter = values[4:]
         size = _LONG(LANES)
 
         def emit(tile: _Tile) -> None:
@@ -230,20 +263,21 @@ def add_paged(
             after = builder.udiv(builder.add(stop, _LONG(LANES - 1)), size)
             with cgutils.for_range_slice(builder, builder.udiv(first, size), after, _LONG(1)) as (index, _):
                 block = builder.sext(builder.load(tile.moved(blocks, index)), _LONG)
-                strip, square = tile.moved(x, index, x_step), tile.moved(panels, block, block_stride)
+                strip, page = tile.moved(x, index, x_step), tile.moved(pages, block, block_stride)
+                squares = [tile.moved(page, panel, _SQUARE) for panel in range(shape.panels)]
                 begin, end = (builder.sub(bound, builder.mul(index, size)) for bound in (first, stop))
                 from_top, to_foot = builder.icmp_signed("<=", begin, _LONG(0)), builder.icmp_signed(">=", end, size)
                 with builder.if_else(builder.and_(from_top, to_foot)) as (whole, part):
                     with whole:
                         member = builder.urem(index, _LONG(STREAMS))
                         group = tile.moved(next_pages, builder.sub(index, member))
-                        tile.add_square(strip, square, group, builder.add(quarter, member))
+                        tile.add_squares(strip, squares, group, builder.add(quarter, member), _LONG(STREAMS))
                     with part:
                         lines = builder.select(from_top, _LONG(0), begin), builder.select(to_foot, size, end)
                         with cgutils.for_range_slice(builder, *lines, _LONG(1)) as (k, _):
-                            tile.add(tile.moved(strip, k), [read_float16(builder, tile.moved(square, k, size))])
+                            tile.add_line(strip, squares, k)
 
-        _for_each_height(builder, Shape(HEIGHT, 1), values, emit)
+        _for_each_height(builder, shape, values[1:], emit)
 
     long = types.int64
-    return types.void(long, out, long, x, long, panels, blocks, long, long, long, next_pages, long), lower
+    return types.void(panels, long, out, long, x, long, pages, blocks, long, long, long, next_pages, long), lower
