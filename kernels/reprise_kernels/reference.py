@@ -22,9 +22,12 @@ from reprise_kernels.interface import (
     Mixture,
     SamplingMetadata,
 )
+from reprise_kernels.quantized import Quantized, Weight
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, Quantized):
+        weight = weight.dequantized()
     return functional.linear(x.double(), weight.double(), None if bias is None else bias.double())
 
 

@@ -44,7 +44,7 @@ def test_each_row_goes_through_its_own_experts(storage):
     weights = [[random_weight(storage, 3 * e + i, *shape) for i, shape in enumerate(shapes)] for e in range(5)]
     experts, x = kernels.experts(mixture, (ExpertWeights(*one) for one in weights)), activations(0, 30, 70) / 8
     found = apply(kernels, x, 70, lambda source, out: kernels.mix_experts(source, source, experts, None, out))
-    plain = [ExpertWeights(*(weight.dequantized() for weight in one)) for one in weights]
+    plain = [ExpertWeights(*one) for one in weights]
     expected = reference.mix_experts(torch.from_numpy(x), torch.from_numpy(x), mixture, plain).numpy()
     assert np.abs(found - expected).max() < 2e-3 * np.abs(expected).max()
 
