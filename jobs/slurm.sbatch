@@ -20,12 +20,18 @@ job=${1:?usage: sbatch slurm.sbatch JOB.yaml DATE [key=value ...]}
 date=${2:?give the scheduled date, such as 2026-12-25}
 shift 2
 
+# USR1 says that the time limit is near. TERM is scancel or a preemption, after which Slurm itself decides.
+# The traps come first, so that no signal finds the job started and this script unprepared.
+cancelled='' stopping='' child=''
+stop() {
+    stopping=yes
+    [[ -z $child ]] || kill -TERM "$child"
+}
+trap stop USR1
+trap 'cancelled=yes; stop' TERM
 "${REPRISE_PYTHON:-python3}" -m pipeline.run "job=$job" "date=$date" engine.device=cuda "$@" &
 child=$!
-# USR1 says that the time limit is near. TERM is scancel or a preemption, after which Slurm itself decides.
-cancelled=''
-trap 'kill -TERM "$child"' USR1
-trap 'cancelled=yes; kill -TERM "$child"' TERM
+[[ -z $stopping ]] || stop
 wait "$child"
 code=$?
 if ((code > 128)); then # a trap cuts the first wait short
