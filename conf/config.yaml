@@ -28,5 +28,6 @@ model:
   revision: null
   dtype: auto
   quantize: none
+  adapter: null
   max_context: null
   template_args: {}

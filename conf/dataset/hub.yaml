@@ -9,3 +9,5 @@ template: null
 chat: true
 regenerate: last
 chat_columns: true
+continuations: null
+continue_final: false

@@ -5,3 +5,5 @@ template: null
 chat: true
 regenerate: last
 chat_columns: true
+continuations: null
+continue_final: false

@@ -3,3 +3,4 @@ dir: null
 shard_rows: null
 export: []
 reuse: []
+parse: false

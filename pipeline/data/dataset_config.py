@@ -33,6 +33,8 @@ class ColumnsConfig(DatasetConfig):
     chat: bool = True  # false: continue each prompt as it is, with no chat template
     regenerate: str = "last"  # which of a chat's old answers to generate anew: last or all
     chat_columns: bool = True  # false: a row's system, history, tools and chat_template_kwargs are only data
+    continuations: str | None = None  # a column with a text, or a list of them, to score in place of sampling
+    continue_final: bool = False  # continue a chat's last assistant message, in place of answering anew
 
     def __post_init__(self) -> None:
         super().__post_init__()

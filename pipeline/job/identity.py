@@ -10,7 +10,7 @@ from pipeline.data.store.location import StorageError
 from pipeline.data.store.manifest import FROM_PROTOCOL, Manifest, decisive_differences
 from pipeline.engine.sampling.params import CONSTRAINTS
 from pipeline.errors import UsageError
-from pipeline.job.job_config import SamplingConfig
+from pipeline.job.sampling_config import SamplingConfig
 from pipeline.job.scan import Scan
 
 

@@ -16,6 +16,7 @@ class ModelConfig:
     max_context: int | None = None  # prompt and output together; unset: the model's own limit
     template_args: dict[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
     quantize: str = "none"  # none, or int8: round the weights as they load, and give the same bits on every device
+    adapter: str | None = None  # a PEFT LoRA adapter, as a hub id or a folder
 
     def __post_init__(self) -> None:
         require(self.dtype in ("auto", "bfloat16", "float16"), "model.dtype", self.dtype, "auto, bfloat16 or float16")

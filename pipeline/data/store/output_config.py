@@ -16,6 +16,7 @@ class OutputConfig:
     shard_rows: int | None = None  # input rows for each part; unset: from the size of the job
     export: list[str] = field(default_factory=list)  # fastchat, openai-batch, messages: to exports/FORMAT.jsonl
     reuse: list[str] = field(default_factory=list)  # earlier run folders to copy equal completions from
+    parse: bool = False  # add the columns reasoning, answer and tool_calls
 
     def __post_init__(self) -> None:
         if self.dir == "":
