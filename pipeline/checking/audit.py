@@ -19,7 +19,7 @@ from pipeline.data.sample import Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.digest import digest, record_sum
 from pipeline.data.store.manifest import FROM_PROTOCOL
-from pipeline.data.store.parts import Record, part_schema
+from pipeline.data.store.parts import RECORD_COLUMNS, Record, part_schema
 from pipeline.data.store.reader import Run
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import UsageError
@@ -132,7 +132,7 @@ class Audit:
         except (UsageError, KeyError, ValueError, pa.ArrowException):
             self._report(f"{name}: cannot be read as a part")
             return None
-        for column in Record._fields:
+        for column in RECORD_COLUMNS:
             if _has_null(table[column].drop_null() if column in _MAY_BE_NULL else table[column]):
                 self._report(f"{name}: cannot be read as a part, as it has a null in `{column}`")
                 return None
@@ -225,7 +225,7 @@ def _read_part(run: Run, shard: int) -> _Part:
         schema = part_schema(input_type)
         group = group.select(schema.names).cast(schema)
         group.validate(full=True)
-        groups.append(group.select(Record._fields))
+        groups.append(group.select(RECORD_COLUMNS))
         for row, stored in zip(group["row"].to_pylist(), group["input"], strict=True):
             value = stored.as_py()
             inputs.append(inputs[-1] if inputs and row == last_row and _same(value, inputs[-1]) else value)

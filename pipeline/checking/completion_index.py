@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.command import command_line
-from pipeline.data.store.parts import Record, part_schema
+from pipeline.data.store.parts import RECORD_COLUMNS, part_schema
 from pipeline.data.store.reader import Run
 from pipeline.errors import JobError, UsageError
 
 _KEY = ("id", "child", "turn")
 _SCHEMA = pa.schema(field for field in part_schema(pa.string()) if field.name != "input")
 _LISTS = [field.name for field in _SCHEMA if pa.types.is_list(field.type)]
-_SCALARS = [column for column in Record._fields if column not in (*_KEY, "row", *_LISTS)]
+_SCALARS = [column for column in RECORD_COLUMNS if column not in (*_KEY, "row", *_LISTS)]
 _BOTH = "FROM run0 a JOIN run1 b USING (id, child, turn)"
 
 
@@ -86,7 +86,7 @@ def _entries(run: Run) -> Iterator[tuple[Any, ...]]:
     """A row of the index for each completion."""
     for shard in run.shards:
         try:
-            table = run.table(shard, Record._fields).select(Record._fields).cast(_SCHEMA)
+            table = run.table(shard, RECORD_COLUMNS).select(RECORD_COLUMNS).cast(_SCHEMA)
             table.validate(full=True)
         except (KeyError, ValueError, pa.ArrowException):
             raise UsageError(f"{run.folder.part(shard)} does not have the columns of a part.") from None

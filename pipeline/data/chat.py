@@ -35,6 +35,7 @@ _TRIAL_TEXT = "A trial message"
 _PIECE_CHARS = 1 << 15  # a long prompt's tokens are first counted in pieces of this size
 _TOKENS_PER_CUT = 64  # far more than a cut between two pieces adds to that count
 _USUAL_CHARS_PER_TOKEN = 4
+_LARGEST_ID = 2**31 - 1
 
 
 class Prompt(NamedTuple):
@@ -117,12 +118,22 @@ class Renderer:
 
     def first_prompt(self, sample: Sample) -> Prompt:
         text = self.first_text(sample)
-        return Prompt(text, self.encode(text, sample))
+        return Prompt(text, self.encode(text, sample) if sample.token_ids is None else sample.token_ids)
 
     def first_text(self, sample: Sample) -> str:
+        if sample.token_ids is not None:
+            return self.decode(sample.token_ids)
         if sample.text is None:
             return self.chat_text(sample.turns[0], sample)
-        return str(self.splitter.marked(sample.text)) if sample.split_special_tokens else sample.text
+        return self.marked(sample.text, sample)
+
+    def marked(self, text: str, sample: Sample) -> str:
+        """A row's raw text, as it is encoded."""
+        return str(self.splitter.marked(text)) if sample.split_special_tokens else text
+
+    def decode(self, token_ids: list[int]) -> str:
+        """With its special tokens. The engine checks the ids, as a model may have more than its tokenizer."""
+        return self._tokenizer.decode([token for token in token_ids if 0 <= token <= _LARGEST_ID])
 
     def chat(self, messages: Sequence[Message], sample: Sample = _PLAIN) -> Prompt:
         """`sample` is the row that the messages belong to."""
@@ -144,7 +155,15 @@ class Renderer:
             raise RowError("bad_chat", f"the model's chat template refused the messages: {error}") from None
 
     def encode(self, text: str, sample: Sample) -> list[int]:
-        """The tokens of a stored prompt. A template writes its own start token, and so may a raw prompt."""
+        """The tokens of a stored prompt."""
+        return self.encode_text(text, sample, add_special_tokens=self.adds_special_tokens(text, sample))
+
+    def adds_special_tokens(self, text: str, sample: Sample) -> bool:
+        """A template writes its own start token, and so may a raw prompt."""
+        start = self._tokenizer.bos_token
+        return sample.text is not None and not (start and text.startswith(start))
+
+    def encode_text(self, text: str, sample: Sample, *, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -158,9 +177,7 @@ class Renderer:
                 f"the prompt has {len(text):,} characters, and more tokens than fit a context of {self._context}. "
                 "Shorten it, or raise model.max_context if the model allows.",
             )
-        start = self._tokenizer.bos_token
-        bare = sample.text is None or bool(start and text.startswith(start))
-        return list(encode(text, add_special_tokens=not bare))
+        return list(encode(text, add_special_tokens=add_special_tokens))
 
     def _template(self, arguments: Collection[str]) -> _Template:
         """Some models have a template of its own for chats with tools."""

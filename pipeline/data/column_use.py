@@ -10,9 +10,10 @@ from typing import Any
 from pipeline.data.chat_columns import CHAT_COLUMNS, is_empty
 from pipeline.data.openai_request import body_of, forbids_calls
 from pipeline.data.reading import Reading
-from pipeline.data.row import nan_as_null, normalize_name, siblings
+from pipeline.data.row import cell, nan_as_null, normalize_name, siblings
 from pipeline.data.sample import Sample
 from pipeline.data.template import compile_template
+from pipeline.data.token_ids import TOKEN_PROMPT_COLUMN
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +28,19 @@ _PROMPT_PARTS = (
 
 class ColumnUse:
     def __init__(self, reading: Reading) -> None:
-        named = [*reading.prompt_columns, reading.input_column, reading.id_column]
+        named = [*reading.prompt_columns, reading.input_column, reading.id_column, reading.continuations]
         if reading.template is not None:
             named += compile_template(reading.template).columns
         self._watched_fields = set(_PROMPT_PARTS) - set(() if reading.chat_columns else CHAT_COLUMNS)
         self._watched = self._watched_fields - {normalize_name(name.partition(".")[0]) for name in named if name}
+        if reading.rows == "run":
+            self._watched.discard("input")  # the source row, which every completion has
         self._nested_prompt = next((name for name in reading.prompt_columns if "." in name), None)
         self._used: Counter[str] = Counter()  # rows, by column
         self._unused: Counter[str] = Counter()
         self._are_requests = reading.rows == "openai"
         self._forbidding = 0  # requests that list tools, and ask that none is called
+        self._encoded_anew = 0  # rows whose prompt is a text, though they have token ids too
 
     def add(self, row: Mapping[str, Any], sample: Sample) -> None:
         if sample.error is not None:
@@ -44,6 +48,7 @@ class ColumnUse:
         if self._are_requests:
             self._forbidding += "tools" in sample.template_args and forbids_calls(body_of(row))
             return
+        self._encoded_anew += sample.token_ids is None and not is_empty(nan_as_null(cell(row, TOKEN_PROMPT_COLUMN)))
         used = set(sample.chat_columns)
         if self._nested_prompt:
             parent = self._nested_prompt.rpartition(".")[0]
@@ -61,6 +66,13 @@ class ColumnUse:
                 "The prompts leave out %s. If the model should see that, put it into the row's messages, or make the "
                 "prompt with dataset.template.",
                 _listed(self._unused),
+            )
+        if self._encoded_anew:
+            log.warning(
+                "`%s` is not used where a row has another prompt (rows: %s). To use it, set dataset.prompt=%s.",
+                TOKEN_PROMPT_COLUMN,
+                f"{self._encoded_anew:,}",
+                TOKEN_PROMPT_COLUMN,
             )
         if self._forbidding:
             log.warning(

@@ -33,6 +33,10 @@ class InputHash:
             meaning.append(sample.template_args)
         if sample.split_special_tokens:
             meaning.append("split_special_tokens")
+        if sample.token_ids is not None:
+            meaning.append(["token_ids", sample.token_ids])
+        if sample.continuations is not None:
+            meaning.append(["continuations", sample.continuations])
         self._hasher.update(_line([meaning, stored]))
 
     def hexdigest(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,11 +11,13 @@ from typing import Any
 
 from pipeline.data import messages_v1, openai_request
 from pipeline.data.chat_columns import given_chat_columns, history_of, system_of, template_args_of
+from pipeline.data.continuations import read_continuations
 from pipeline.data.messages import for_template, read_messages
 from pipeline.data.row import JSON, as_json, cell, nan_as_null, normalize_name, parse_if_json, siblings
 from pipeline.data.sample import Message, Sample
 from pipeline.data.seeds import own_seed
 from pipeline.data.template import compile_template
+from pipeline.data.token_ids import TOKEN_PROMPT_COLUMN, prompt_token_ids
 from pipeline.data.turns import turns_of
 from pipeline.errors import RowError, UsageError
 from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION, Rules
@@ -24,7 +25,6 @@ from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION, Rules
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "turns")  # rows of one file may each use another
 OTHER_PROMPT_COLUMNS = ("instruction", "question", "text")  # in this order, if there is none of those
 _LIST_COLUMNS = PROMPT_COLUMNS[1:]
-_TOKEN_COLUMNS = ("input_ids", "prompt_token_ids", "token_ids")
 _TEXT_SETTINGS = ("stop", "bad_words", "regex", "choices", "json_schema", "seed")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,20})(\.[0-9]+)?([eE][+-]?[0-9]+)?")  # for a setting that was saved as text
 _Turns = list[list[Message]]
@@ -43,10 +43,13 @@ class Reading:
     input_column: str | None = None  # Alpaca's: it follows the instruction
     template: str | None = None  # instead of those columns
     regenerate: str = "last"
-    rows: str = "json"  # or `typed`, from Arrow; `cells`, from CSV or plain text; `openai`, which are requests
+    # Or `typed`, from Arrow; `cells`, from CSV or plain text; `openai`, which are requests; `run`, the completions of
+    # an earlier one, as JSON.
+    rows: str = "json"
     chat_columns: bool = True
     split_special_tokens: bool = False
     rules_version: int = 1  # manifests of version 1 lack the key
+    continuations: str | None = None  # the column to score
 
     @property
     def rules(self) -> Rules:
@@ -59,6 +62,7 @@ class Reading:
         passes its limits, raises UsageError.
         """
         values: Mapping[str, Any] = JSON.decode(row) if isinstance(row, str) else row
+        untrimmed = values
         if self.rows == "cells":  # a null is a cell that only other rows or files have
             values = {column: self._trimmed(text) for column, text in values.items() if text is not None}
         elif self.rules.nan_is_null and self.rows != "openai":
@@ -71,6 +75,9 @@ class Reading:
         sample_id = self._id(number, values)
         read = self._read_request if self.rows == "openai" else self._read_columns
         try:
+            if self.continuations is not None:
+                fields |= {"continuations": [], "protocol": {}}
+                fields["continuations"] = read_continuations(untrimmed, self.continuations, cells=self.rows == "cells")
             read(values, fields)
         except RowError as error:
             fields["error"] = str(error)
@@ -115,6 +122,18 @@ class Reading:
         if settings not in (None, "", []):
             self._read_settings(settings, fields)
         turns = self._conversation(row, fields)[: self.turns]
+        if "token_ids" in fields:
+            if self.system is not None:
+                raise RowError(
+                    "bad_prompt", "the prompt is token ids, which cannot take dataset.system. Drop that key."
+                )
+            return
+        if len(turns) > 1 and self.continuations is not None:
+            raise RowError(
+                "bad_prompt",
+                f"the row has {len(turns)} turns to answer, but continuations follow one prompt. Set dataset.turns=1, "
+                "or give the chat as messages with dataset.regenerate=last.",
+            )
         if self.chat:
             fields["turns"] = _with_system(turns, self.system)
         elif len(turns) > 1:
@@ -135,9 +154,13 @@ class Reading:
         fields["seed"] = own_seed(settings.pop("seed", None))
 
     def _conversation(self, row: Mapping[str, Any], fields: dict[str, Any]) -> _Turns:
+        """A prompt of token ids has no turns, and goes into `fields`."""
         if self.template is not None:
             return [self._user_turn(compile_template(self.template).render(row))]
         given = {column: value for column in self.prompt_columns if (value := cell(row, column)) not in (None, "")}
+        if not given and self.rules.whole_chats and tuple(self.prompt_columns) == PROMPT_COLUMNS:
+            token_ids = cell(row, TOKEN_PROMPT_COLUMN)
+            given = {} if token_ids in (None, "") else {TOKEN_PROMPT_COLUMN: token_ids}
         if not given:
             raise RowError("empty_prompt", f"the row has no {' or '.join(self.prompt_columns)}.")
         if len(given) > 1 and self._repeats_the_chat(given):
@@ -146,8 +169,9 @@ class Reading:
         if others:
             raise RowError("bad_prompt", f"the row has both {column} and {others[0][0]}. Keep one.")
         name = normalize_name(column)
-        if self.rules.whole_chats and _are_token_ids(name, value):
-            raise RowError("unsupported", f"{column} holds token ids, but a prompt must be text. Decode them first.")
+        if self.rules.whole_chats and (token_ids := prompt_token_ids(row, column, value)) is not None:
+            fields["token_ids"] = token_ids
+            return []
         typed = self.rows == "typed" and not (self.rules.whole_chats and isinstance(value, str))
         value = parse_if_json(value) if name in _LIST_COLUMNS else value
         if isinstance(value, list) or name in _LIST_COLUMNS:
@@ -234,15 +258,3 @@ def _without_nan(row: Mapping[str, Any]) -> dict[str, Any]:
         column: value if isinstance(value, dict) and normalize_name(column) == "sampling" else nan_as_null(value)
         for column, value in row.items()
     }
-
-
-def _are_token_ids(column: str, value: Any) -> bool:
-    """Under `turns`, numbers are what the user says. pandas pads ids with NaN, and so makes floats of them."""
-    items = parse_if_json(value) if column.rpartition(".")[2] in _TOKEN_COLUMNS else value
-    if column == "turns" or not isinstance(items, list):
-        return False
-    return bool(items) and all(map(_may_be_token_id, items))
-
-
-def _may_be_token_id(item: Any) -> bool:
-    return (item.is_integer() or math.isnan(item)) if isinstance(item, float) else type(item) is int

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
+Continuation = str | list[int]  # a text, or token ids
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Sample:
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's `tools` and `chat_template_kwargs`
     chat_columns: list[str] = field(default_factory=list)  # those beside the messages that the chat includes
     split_special_tokens: bool = False  # the name of a special token in the row is only text
+    token_ids: list[int] | None = None  # instead of turns or text: a prompt that is encoded already
+    continuations: list[Continuation] | None = None  # to score, one for each child, in place of sampling
 
     @property
     def answers(self) -> int:

@@ -11,6 +11,7 @@ from drafters.protocol import Drafts
 from pipeline.engine.kv.block_manager import BlockManager
 from pipeline.engine.sampling.logit_edits import NO_EDITS, write_edits
 from pipeline.engine.scheduler import SchedulerOutput
+from pipeline.engine.scoring import forcing_edits
 from pipeline.errors import RowError
 from reprise_kernels.compiling import compiled
 from reprise_kernels.interface import SamplerOutput, SamplingMetadata, Step
@@ -24,7 +25,9 @@ _FORBIDDEN = -1  # replaces a drafted token that must not be accepted
 class ModelRunnerOutput(NamedTuple):
     step: Step
     sampler_output: SamplerOutput
-    output_starts: np.ndarray  # [S + 1] each sequence's output rows: its last token's, and then its draft's
+    output_starts: (
+        np.ndarray
+    )  # [S + 1] each sequence's output rows: its last token's, and then its draft's; or scored ones
     drafts: Drafts  # to verify: those that were run, without the tokens that a grammar forbids
     grammar_errors: dict[int, RowError]  # by seq_id: why no token could be allowed
 
@@ -65,10 +68,9 @@ def _flatten(
             parents[row] = root + 1 + drafts.parents[i, node]
             positions[row] = positions[parents[row]] + 1
             row += 1
-        if scheduled.sampled[i]:
-            for sampled_row in range(root, row):
-                outputs[output], output_seq_ids[output] = sampled_row, seq_id
-                output += 1
+        for output_row in range(root if scheduled.sampled[i] else row - scheduled.scored[i], row):
+            outputs[output], output_seq_ids[output] = output_row, seq_id
+            output += 1
         starts[i + 1], output_starts[i + 1] = row, output
     return tokens, positions, parents, starts, outputs[:output], output_seq_ids[:output], output_starts
 
@@ -115,13 +117,16 @@ class ModelRunner:
         """SamplingMetadata's `edit_starts`, `edit_tokens` and `edit_values`."""
         sequences = self.sequences
         counts = np.zeros(output_starts[-1] + 1, np.int32)  # a zero, and then each output row's
-        if not sequences.edits:
+        if not (sequences.edits or sequences.scoring):
             return counts, NO_EDITS.tokens, NO_EDITS.values
         parts = [NO_EDITS]
-        for i, seq_id in scheduled.sampled_among(sequences.edits):
-            known, prompt_length = sequences.all_tokens(seq_id), sequences.prompt_length[seq_id]
-            draft, parents = drafts.tokens[i, : drafts.counts[i]], drafts.parents[i]
-            edits = write_edits(sequences.edits[seq_id], known, prompt_length, draft, parents, self._edit_scratch)
+        for i, seq_id in sorted(scheduled.sampled_among(sequences.edits) + scheduled.scoring()):
+            if scheduled.scored[i]:
+                edits = forcing_edits(sequences.next_to_score(seq_id, scheduled.scored[i]))
+            else:
+                known, prompt_length = sequences.all_tokens(seq_id), sequences.prompt_length[seq_id]
+                draft, parents = drafts.tokens[i, : drafts.counts[i]], drafts.parents[i]
+                edits = write_edits(sequences.edits[seq_id], known, prompt_length, draft, parents, self._edit_scratch)
             counts[output_starts[i] + 1 : output_starts[i + 1] + 1] = edits.counts
             parts.append(edits)
         tokens = np.concatenate([edits.tokens for edits in parts])

@@ -13,12 +13,17 @@ from pipeline.errors import RowError
 
 @dataclass(frozen=True)
 class Request:
-    """One completion to generate. `params.n` is the caller's business: it submits a request for each child."""
+    """One completion to generate, or one continuation to score.
+
+    `params.n` is the caller's business: it submits a request for each child. Likewise it submits one for each of a
+    prompt's continuations, one after another, and they share the prompt's prefill.
+    """
 
     key: Hashable  # the caller's name for it, handed back with the completion
     prompt: Sequence[int]
     seed: int  # the completion seed, from 0 to 2**63 - 1
     params: SamplingParams
+    continuation: Sequence[int] | None = None  # to score; nothing is sampled, and of `params` only `logprobs` counts
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Completion:
     top_logprobs: list[list[tuple[int, float]]] | None = None
     error: str | None = None
     spec_stats: SpecDecodeStats = SpecDecodeStats()
+    greedy: bool | None = None  # of a scored continuation: whether each of its tokens is the likeliest one
 
 
 @dataclass
@@ -62,15 +68,42 @@ class EngineStats:
 
 def checked_prompt(tokens: Sequence[int], context: int, vocabulary: int) -> np.ndarray:
     """Raises RowError for a prompt that the model cannot continue."""
-    prompt = np.asarray(tokens, np.int32)
-    if not len(prompt):
-        raise RowError("empty_prompt", "the prompt has no tokens.")
+    prompt = _checked_tokens(tokens, "prompt", vocabulary)
     if len(prompt) >= context:
         raise RowError(
             "prompt_too_long",
             f"the prompt has {len(prompt)} tokens, and leaves no room for an answer in a context of "
             f"{context}. Shorten it, or raise model.max_context if the model allows.",
         )
-    if prompt.min() < 0 or prompt.max() >= vocabulary:
-        raise RowError("unknown_token", f"the prompt has a token outside the model's {vocabulary}.")
     return prompt
+
+
+def checked_pair(
+    prompt: Sequence[int], continuation: Sequence[int], context: int, vocabulary: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Raises RowError for a pair that the model cannot score.
+
+    The continuation's last token does not go through the model, so it needs no place in the context.
+    """
+    pair = _checked_tokens(prompt, "prompt", vocabulary), _checked_tokens(continuation, "continuation", vocabulary)
+    if len(prompt) + len(continuation) - 1 > context:
+        raise RowError(
+            "prompt_too_long" if len(prompt) > context else "continuation_too_long",
+            f"the prompt has {len(prompt)} tokens and the continuation {len(continuation)}, which go past a context "
+            f"of {context}. Shorten them, or raise model.max_context if the model allows.",
+        )
+    return pair
+
+
+def _checked_tokens(tokens: Sequence[int], name: str, vocabulary: int) -> np.ndarray:
+    ids = np.asarray(tokens)  # not yet as int32, which an id may overflow
+    if not len(ids):
+        raise RowError(f"empty_{name}", f"the {name} has no tokens.")
+    if ids.min() < 0 or ids.max() >= vocabulary:
+        index = int(np.argmax((ids < 0) | (ids >= vocabulary)))
+        raise RowError(
+            "unknown_token",
+            f"token {index} of the {name} is {tokens[index]}, but the model's ids go from 0 to {vocabulary - 1}. "
+            "Encode the text with this model's tokenizer.",
+        )
+    return ids.astype(np.int32)

@@ -13,8 +13,10 @@ import numpy as np
 from pipeline.engine.kv.block_manager import BlockManager, CachedPrefix, PendingPrefix
 from pipeline.engine.request import EngineStats, Request
 from pipeline.engine.sampling.compiled_params import CompiledParams
+from pipeline.engine.sequences import NOT_SCORED
 from pipeline.errors import JobError
 from reprise_kernels.compiling import compiled
+from reprise_kernels.interface import Limits
 
 _NOT_STARTED = -1
 
@@ -25,6 +27,7 @@ class SchedulerOutput(NamedTuple):
     seq_ids: np.ndarray  # [S]
     counts: np.ndarray  # [S] tokens to compute
     sampled: np.ndarray  # [S] whether they reach the sequence's end, so that a token is sampled
+    scored: np.ndarray  # [S] how many of them, the last ones, each score the token that follows it
 
     def sampled_among(self, seq_ids: Container[int]) -> list[tuple[int, int]]:
         """The (index in the step, seq_id) of those of these sequences that sample a token."""
@@ -32,8 +35,12 @@ class SchedulerOutput(NamedTuple):
             return []
         return [(i, seq_id) for i, seq_id in enumerate(self.seq_ids.tolist()) if seq_id in seq_ids and self.sampled[i]]
 
+    def scoring(self) -> list[tuple[int, int]]:
+        """Likewise of the sequences that score a token."""
+        return [(i, self.seq_ids.item(i)) for i in self.scored.nonzero()[0].tolist()]
 
-NO_STEP = SchedulerOutput(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.bool_))
+
+NO_STEP = SchedulerOutput(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.bool_), np.empty(0, np.int32))
 
 
 @dataclass(eq=False)
@@ -41,8 +48,15 @@ class RequestState:
     request: Request
     compiled: CompiledParams
     prompt: np.ndarray
+    continuation: np.ndarray | None = None  # to score
+    is_sibling: bool = False  # it scores after the same prompt as the request before it
     seq_id: int = _NOT_STARTED  # it keeps this while it is preempted
     waits_for: RequestState | None = None  # the request whose prefill it has been deferred to share
+
+    @property
+    def first_length(self) -> int:
+        """The tokens to compute when it starts. A continuation's last is only scored."""
+        return len(self.prompt) + (0 if self.continuation is None else len(self.continuation) - 1)
 
 
 @compiled
@@ -56,8 +70,39 @@ def grant_in_order(wanted: np.ndarray, budget: int) -> np.ndarray:
 
 
 @compiled
-def _reach_end(seq_ids: np.ndarray, counts: np.ndarray, computed: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return computed[seq_ids] + counts == lengths[seq_ids]
+def _fill_step(
+    seq_ids: np.ndarray,
+    chunks: np.ndarray,
+    computed: np.ndarray,
+    lengths: np.ndarray,
+    prompt_lengths: np.ndarray,
+    scored_lengths: np.ndarray,
+    rows_left: int,
+    outputs_left: int,
+) -> tuple[np.ndarray, ...]:
+    """The fields of a `SchedulerOutput`: each sequence's chunk in turn, until the rows or the output rows run out.
+
+    A scoring sequence pauses for a step before its prompt's last token. That is where its siblings branch off, and
+    it might else finish, and free its last block, before they have started.
+    """
+    counts, scored, sampled = np.zeros_like(chunks), np.zeros_like(chunks), np.zeros(len(chunks), np.bool_)
+    taken = 0
+    for i in range(len(chunks)):
+        if rows_left == 0 or outputs_left == 0:
+            break
+        seq_id = seq_ids[i]
+        start, stop = computed[seq_id], computed[seq_id] + min(chunks[i], rows_left)
+        if scored_lengths[seq_id] == NOT_SCORED:
+            sampled[i] = stop == lengths[seq_id]
+        else:
+            branch, first_output = prompt_lengths[seq_id] - 1, scored_lengths[seq_id] - 1
+            stop = min(stop, branch if start < branch else first_output + outputs_left)
+            scored[i] = max(stop - first_output, 0)
+        counts[i] = stop - start
+        rows_left -= counts[i]
+        outputs_left -= sampled[i] + scored[i]
+        taken += 1
+    return seq_ids[:taken], counts[:taken], sampled[:taken], scored[:taken]
 
 
 @compiled
@@ -74,7 +119,7 @@ class Scheduler:
     def __init__(
         self,
         block_manager: BlockManager,
-        step_tokens: int,
+        limits: Limits,
         on_start: Callable[[RequestState], None],
         counters: EngineStats,
         split_from: int | None,
@@ -82,12 +127,22 @@ class Scheduler:
         self.waiting: deque[RequestState] = deque()
         self.started: dict[int, RequestState] = {}  # running or preempted, by seq_id
         self._block_manager, self._sequences = block_manager, block_manager.sequences
-        self._step_tokens, self._on_start, self._counters = step_tokens, on_start, counters
+        self._limits, self._on_start, self._counters = limits, on_start, counters
         self._running = np.empty(0, np.int32)  # seq_ids, oldest first
         self._preempted: deque[RequestState] = deque()
         self._free_ids = list(reversed(range(self._sequences.capacity)))
         self._split_from = split_from
         self._in_flight: deque[np.ndarray] = deque()  # each step's seq_ids, oldest first
+        self._last_scored_prompt = np.empty(0, np.int32)
+
+    def add(self, state: RequestState, *, urgent: bool) -> None:
+        if state.continuation is not None:
+            state.is_sibling = np.array_equal(state.prompt, self._last_scored_prompt)
+            self._last_scored_prompt = state.prompt
+        if urgent:
+            self.waiting.appendleft(state)
+        else:
+            self.waiting.append(state)
 
     def schedule(self) -> SchedulerOutput:
         """A step of sequences that are not in flight. NO_STEP if there are none, or a step must end first."""
@@ -102,18 +157,18 @@ class Scheduler:
             ready = self._running
             chunks = manager.reserve(ready)
         if self._preempted or (self.waiting and self._free_ids):
-            self._admit(self._step_tokens - int(chunks.sum()))
+            self._admit(self._limits.tokens - int(chunks.sum()))
             ready = self._ready()
             chunks = manager.reserve(ready)
         if self._splits:
             chunks = chunks[: (len(self._running) + 1) // 2]
-        counts = grant_in_order(chunks, self._step_tokens)
-        taken = np.count_nonzero(counts)
-        if not taken:
+        sequences, limits = self._sequences, self._limits
+        lengths = manager.computed, sequences.length, sequences.prompt_length, sequences.scored_length
+        scheduled = SchedulerOutput._make(_fill_step(ready, chunks, *lengths, limits.tokens, limits.outputs))
+        if not len(scheduled.seq_ids):
             return NO_STEP
-        seq_ids, counts = ready[:taken], counts[:taken]
-        self._in_flight.append(seq_ids)
-        return SchedulerOutput(seq_ids, counts, _reach_end(seq_ids, counts, manager.computed, self._sequences.length))
+        self._in_flight.append(scheduled.seq_ids)
+        return scheduled
 
     def end_oldest_step(self) -> None:
         self._in_flight.popleft()
@@ -148,31 +203,39 @@ class Scheduler:
         self._counters.preemptions += 1
 
     def _admit(self, token_budget: int) -> None:
-        """Resume preempted sequences, and then start waiting ones."""
+        """Resume preempted sequences, and then start waiting ones.
+
+        A sibling starts even if the step is full, while the sequence that it branches off is still there.
+        """
         deferred: list[RequestState] = []
-        while token_budget > 0 and (self._preempted or (self.waiting and len(deferred) < len(self._free_ids))):
+        while self._preempted or (self.waiting and len(deferred) < len(self._free_ids)):
             queue = self._preempted or self.waiting
             state = queue[0]
             is_new = state.seq_id == _NOT_STARTED
-            tokens = state.prompt if is_new else self._sequences.all_tokens(state.seq_id)
+            if token_budget <= 0 and not (is_new and state.is_sibling):
+                break
+            tokens = state.prompt if is_new else self._sequences.settled_tokens(state.seq_id)
+            length = state.first_length if is_new else self._sequences.length.item(state.seq_id)
             prefix, pending = self._block_manager.find_prefix(tokens)
             if is_new and self._should_defer(state, prefix, pending):
                 self._block_manager.expect_branch(pending)
                 state.waits_for = self.started[pending.seq_id]
                 deferred.append(queue.popleft())
                 continue
-            if not self._fits(prefix, len(tokens)):
+            if not self._fits(prefix, length):
                 break
             queue.popleft()
             if is_new:
                 state.seq_id = self._free_ids.pop()
                 self.started[state.seq_id] = state
                 self._sequences.open(state.seq_id, tokens, state.request.seed, state.compiled)
+                if state.continuation is not None:
+                    self._sequences.score(state.seq_id, state.continuation)
                 self._on_start(state)
             self._block_manager.allocate(state.seq_id, prefix)
             self._running = np.concatenate([self._running, [state.seq_id]], dtype=np.int32)
-            self._counters.prefill_tokens += len(tokens) - prefix.length
-            token_budget -= len(tokens) - prefix.length
+            self._counters.prefill_tokens += length - prefix.length
+            token_budget -= length - prefix.length
         self.waiting.extendleft(reversed(deferred))
 
     def _should_defer(self, state: RequestState, prefix: CachedPrefix, pending: PendingPrefix) -> bool:
@@ -180,7 +243,7 @@ class Scheduler:
 
         It pays for a block or more, and for the whole prompt. That other sequence may finish in its first step, and
         its partial block is then lost. So a request waits for less than a block behind one sequence only: otherwise
-        children of one token each would run one at a time.
+        children of one token each would run one at a time. A scoring sequence pauses for those that wait.
         """
         gain = pending.length - prefix.length
         if gain <= 0:
@@ -188,7 +251,8 @@ class Scheduler:
         if gain >= self._block_manager.block_size and self._block_manager.prefix_cache:
             return True
         whole_prompt = pending.length == len(state.prompt) - 1
-        return whole_prompt and state.waits_for in (None, self.started[pending.seq_id])
+        pauses = pending.seq_id in self._sequences.scoring
+        return whole_prompt and (pauses or state.waits_for in (None, self.started[pending.seq_id]))
 
     def _fits(self, prefix: CachedPrefix, length: int) -> bool:
         """A spare block for each running sequence keeps a new one from being preempted at once."""

@@ -14,6 +14,7 @@ from pipeline.engine.sampling.grammar import GrammarCursor
 
 _ROW_PADDING = 80  # rows a power of two apart would all compete for the same few cache sets
 _MIN_TEMPERATURE = 1e-30  # keeps a positive temperature, and its inverse, normal in float32
+NOT_SCORED = np.iinfo(np.int32).max  # the `scored_length` of a sequence that generates
 
 
 class Sequences:
@@ -23,6 +24,7 @@ class Sequences:
         self.length = np.zeros(capacity, np.int32)
         self.prompt_length = np.zeros(capacity, np.int32)
         self.max_length = np.zeros(capacity, np.int32)
+        self.scored_length = np.full(capacity, NOT_SCORED, np.int32)  # the prompt, and the tokens scored so far
         self.end_tokens = np.full((capacity, 1), -1, np.int32)  # padded with -1, and widened as needed
         self.seeds = np.zeros(capacity, np.int64)
         self.temperature = np.zeros(capacity, np.float32)
@@ -33,6 +35,7 @@ class Sequences:
         # Only the sequences that use these are here, and only they cost any Python in a step.
         self.edits: dict[int, EditParams] = {}
         self.grammars: dict[int, GrammarCursor] = {}
+        self.scoring: set[int] = set()
 
     def open(self, seq_id: int, prompt: Sequence[int] | np.ndarray, seed: int, compiled: CompiledParams) -> None:
         params = compiled.params
@@ -53,12 +56,33 @@ class Sequences:
         if compiled.grammar is not None:
             self.grammars[seq_id] = GrammarCursor(compiled.grammar, compiled.grammar_min_tokens, compiled.end_tokens)
 
+    def score(self, seq_id: int, continuation: np.ndarray) -> None:
+        """Have a sequence that was just opened score these tokens, and sample none.
+
+        The last of them lies just past `length`, as it does not go through the model.
+        """
+        start = self.scored_length[seq_id] = self.prompt_length[seq_id]
+        stop = self.max_length[seq_id] = start + len(continuation)
+        self.tokens[seq_id, start:stop] = continuation
+        self.length[seq_id] = stop - 1
+        self.scoring.add(seq_id)
+
     def close(self, seq_id: int) -> None:
+        self.scored_length[seq_id] = NOT_SCORED
+        self.scoring.discard(seq_id)
         self.edits.pop(seq_id, None)
         self.grammars.pop(seq_id, None)
 
     def all_tokens(self, seq_id: int) -> np.ndarray:
         return self.tokens[seq_id, : self.length[seq_id]]
+
+    def settled_tokens(self, seq_id: int) -> np.ndarray:
+        """Its tokens without those still to be scored. Only the last of them must go through the model again."""
+        return self.all_tokens(seq_id)[: self.scored_length[seq_id]]
+
+    def next_to_score(self, seq_id: int, count: int) -> np.ndarray:
+        start = self.scored_length[seq_id]
+        return self.tokens[seq_id, start : start + count]
 
     def output_tokens(self, seq_id: int) -> list[int]:
         return self.tokens[seq_id, self.prompt_length[seq_id] : self.length[seq_id]].tolist()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, cast
 
 from pipeline.data.chat import Prompt, Renderer
+from pipeline.data.pairs import Pair, encode_pairs
 from pipeline.data.sample import Message, Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.parts import Record
@@ -36,11 +38,17 @@ def key_of(item: Request | Completion) -> RequestKey:
 
 def sampling_params_of(sample: Sample, job_sampling: Mapping[str, Any]) -> SamplingParams:
     """The row's settings over the job's, over the dataset's protocol, over the defaults. Raises SamplingParamsError."""
-    return SamplingParams().updated(sample.protocol, job_sampling, sample.sampling)
+    params = SamplingParams().updated(sample.protocol, job_sampling, sample.sampling)
+    return params if sample.continuations is None else SamplingParams(logprobs=params.logprobs or 0)
 
 
 def children_of(sample: Sample, job_sampling: Mapping[str, Any]) -> int:
-    """The first valid `n` in that order, so that a row with a bad setting still has a known number of records."""
+    """The first valid `n` in that order, so that a row with a bad setting still has a known number of records.
+
+    A row to score has a child for each continuation, or else one for its error.
+    """
+    if sample.continuations is not None:
+        return max(len(sample.continuations), 1)
     for settings in (sample.sampling, job_sampling, sample.protocol):
         if settings.get("n") is not None:
             try:
@@ -68,10 +76,11 @@ class _OpenTurn(NamedTuple):
     key: RequestKey
     prompt: Prompt
     messages: list[Message]
+    scored_text: str | None = None  # of the continuation
 
 
 class Conversation:
-    """Every child gets a record for every turn, whatever goes wrong."""
+    """Every child gets a record for every turn, whatever goes wrong. A scored continuation is a child of one turn."""
 
     def __init__(
         self,
@@ -90,6 +99,7 @@ class Conversation:
         self._children = children_of(sample, job_sampling)
         self._error = CRASHED if crashed else sample.error  # that all its records get
         self._first_prompt: Prompt | None = None
+        self._pairs: list[Pair | RowError] = []  # by child, in a row to score
         self._open_turns: dict[int, _OpenTurn] = {}  # by child
         self._reusable: dict[tuple[int, int], dict[str, Any]] = {}  # by child and turn
 
@@ -104,11 +114,14 @@ class Conversation:
 
     def prepare(self) -> None:
         """Render and tokenise the first prompt. Another thread may do this ahead of `begin`."""
-        if self._first_prompt or self._error is not None:
+        if self._first_prompt or self._pairs or self._error is not None:
             return
         try:
             self._params = sampling_params_of(self.sample, self._job_sampling)
-            self._first_prompt = self._renderer.first_prompt(self.sample)
+            if self.sample.continuations is None:
+                self._first_prompt = self._renderer.first_prompt(self.sample)
+            else:
+                self._pairs = encode_pairs(self._renderer, self.sample)
         except SamplingParamsError as error:
             self._error = f"bad_setting: {error}"
         except RowError as error:
@@ -123,10 +136,7 @@ class Conversation:
         self.prepare()
         if self._error is not None:
             return self._fail_all(self._error)
-        prompt, self._first_prompt = self._first_prompt, None  # it is kept only while a child needs it
-        assert prompt is not None
-        messages = sample.turns[0] if sample.turns else []
-        requests = [self._skip_reusable(self._open_turn(child, 0, prompt, messages)) for child in range(self._children)]
+        requests = map(self._skip_reusable, self._open_first_turns() if self._first_prompt else self._open_pairs())
         return [request for request in requests if request is not None]
 
     def proceed(self, completion: Completion) -> Request | None:
@@ -142,6 +152,22 @@ class Conversation:
             request = self._close_turn(_as_completion(key, self._reusable[key.child, key.turn]))
         return request
 
+    def _open_first_turns(self) -> Iterator[Request]:
+        prompt, self._first_prompt = self._first_prompt, None  # it is kept only while a child needs it
+        assert prompt is not None
+        messages = self.sample.turns[0] if self.sample.turns else []
+        return (self._open_turn(child, 0, prompt, messages) for child in range(self._children))
+
+    def _open_pairs(self) -> Iterator[Request]:
+        pairs, self._pairs = self._pairs, []
+        for child, pair in enumerate(pairs):
+            if isinstance(pair, RowError):
+                self._fail(child, [0], str(pair))
+                continue
+            key = RequestKey(self._task, self.row, child, 0)
+            self._open_turns[child] = _OpenTurn(key, pair.prompt, [], pair.text)
+            yield Request(key, pair.prompt.tokens, self._seed(child, 0), self._params, pair.tokens)
+
     def _open_turn(self, child: int, turn: int, prompt: Prompt, messages: list[Message]) -> Request:
         key = RequestKey(self._task, self.row, child, turn)
         self._open_turns[child] = _OpenTurn(key, prompt, messages)
@@ -149,7 +175,9 @@ class Conversation:
 
     def _close_turn(self, completion: Completion) -> Request | None:
         """Record it, and open the child's next turn."""
-        key, prompt, messages = self._open_turns.pop(key_of(completion).child)
+        key, prompt, messages, scored_text = self._open_turns.pop(key_of(completion).child)
+        if scored_text is not None and completion.error is None:
+            completion = replace(completion, text=scored_text)
         self._record(key.child, key.turn, prompt, completion)
         next_turn = key.turn + 1
         if next_turn == self.sample.answers:
@@ -196,6 +224,7 @@ class Conversation:
             finish_reason=completion.finish_reason,
             # A message may quote a lone surrogate of the input, which Parquet cannot hold.
             error=completion.error and completion.error.encode(errors="backslashreplace").decode(),
+            prompt_token_ids=None if prompt is _NO_PROMPT else list(prompt.tokens),
         )
         self.records.append(record)
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from pipeline.data.store.digest import record_hash
-from pipeline.data.store.parts import RECORD_SCHEMA, Record, record_bytes, row_groups
+from pipeline.data.store.parts import RECORD_COLUMNS, RECORD_SCHEMA, Record, record_bytes, row_groups
 from pipeline.data.store.scratch import scratch_file, scratch_space
 from pipeline.data.store.spool import encode_table
 from pipeline.engine.request import SpecDecodeStats
@@ -171,7 +171,7 @@ class RecordBuffer:
             return
         records = [record for record, _ in self._unpacked]
         columns = [
-            *zip(*records, strict=True),
+            *([getattr(record, name) for record in records] for name in RECORD_COLUMNS),
             [spec_stats and vars(spec_stats) for _, spec_stats in self._unpacked],
             list(map(record_hash, records)),
             list(map(record_bytes, records)),

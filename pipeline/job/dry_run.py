@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.command import printable
+from pipeline.data.chat import Prompt
+from pipeline.data.pairs import encode_pairs
 from pipeline.data.sample import Sample
 from pipeline.data.store.folder import RunFolder
-from pipeline.engine.request import checked_prompt
+from pipeline.engine.request import checked_pair, checked_prompt
 from pipeline.engine.sampling.params import SamplingParamsError
 from pipeline.errors import RowError
 from pipeline.generation.conversation import children_of, sampling_params_of
@@ -29,12 +31,13 @@ def dry_run(config: JobConfig, folder: RunFolder) -> tuple[str, int]:
     stats = _PromptStats(config.sampling.given())
     with prepare(config, folder, stats.add) as job:
         manifest = job.manifest
+    scores = manifest.reading["continuations"] is not None
     lines = [
         *stats.prompts,
         f"Rows: {manifest.rows:,}",
         f"Completions: {manifest.completions:,}",
         f"Prompt tokens: {stats.prompt_tokens:,} in the rows' first turns; the longest has {stats.longest:,}",
-        f"Output tokens: at most {stats.output_tokens:,}",
+        f"Scored tokens: {stats.scored_tokens:,}" if scores else f"Output tokens: at most {stats.output_tokens:,}",
         f"Shards: {manifest.shards:,} of up to {manifest.shard_rows:,} rows",
     ]
     if (checkpoint := stats.checkpoint) and (checkpoint.exact or checkpoint.quantization):
@@ -53,7 +56,7 @@ class _PromptStats:
         self.checkpoint: Checkpoint | None = None
         self.prompts: list[str] = []
         self.errors: list[str] = []
-        self.failed = self.prompt_tokens = self.longest = self.output_tokens = 0
+        self.failed = self.prompt_tokens = self.longest = self.output_tokens = self.scored_tokens = 0
 
     def add(self, sample: Sample, model: JobModel) -> None:
         self.checkpoint = model.checkpoint
@@ -73,14 +76,42 @@ class _PromptStats:
         checkpoint, renderer = model.checkpoint, model.renderer
         params = sampling_params_of(sample, self._sampling)
         model.params_compiler.check(params)
-        text, tokens = renderer.first_prompt(sample)
-        checked_prompt(tokens, checkpoint.max_context, checkpoint.architecture.vocabulary)
-        room = checkpoint.max_context - len(tokens)
+        if sample.continuations is not None:
+            self._count_pairs(sample, model)
+            return
+        prompt = renderer.first_prompt(sample)
+        checked_prompt(prompt.tokens, checkpoint.max_context, checkpoint.architecture.vocabulary)
+        room = checkpoint.max_context - len(prompt.tokens)
+        self.output_tokens += children_of(sample, self._sampling) * sample.answers * min(params.max_tokens, room)
+        self._count_prompt(sample, prompt)
+
+    def _count_pairs(self, sample: Sample, model: JobModel) -> None:
+        """Counts the continuations that can be scored, and then raises the error of the first that cannot."""
+        checkpoint, sound, errors = model.checkpoint, [], []
+        for pair in encode_pairs(model.renderer, sample):
+            try:
+                if isinstance(pair, RowError):
+                    raise pair
+                checked_pair(
+                    pair.prompt.tokens, pair.tokens, checkpoint.max_context, checkpoint.architecture.vocabulary
+                )
+                sound.append(pair)
+            except RowError as error:
+                errors.append(error)
+        self.scored_tokens += sum(len(pair.tokens) for pair in sound)
+        if sound:
+            self._count_prompt(sample, sound[0].prompt, sound[0].text)
+        if errors:
+            raise errors[0]
+
+    def _count_prompt(self, sample: Sample, prompt: Prompt, continuation: str | None = None) -> None:
+        text, tokens = prompt
         self.prompt_tokens += len(tokens)
         self.longest = max(self.longest, len(tokens))
-        self.output_tokens += children_of(sample, self._sampling) * sample.answers * min(params.max_tokens, room)
         if len(self.prompts) < _PROMPTS_SHOWN:
             if len(text) > _CHARS_SHOWN:
                 text = f"{text[: _CHARS_SHOWN // 2]} [...] {text[-_CHARS_SHOWN // 2 :]}"
             shown = textwrap.indent(printable(text), "  ")
+            if continuation is not None:
+                shown += f"\nIts first continuation: {continuation!r:.200}"
             self.prompts.append(f"Prompt of id {sample.id!r} ({len(tokens):,} tokens):\n{shown}")

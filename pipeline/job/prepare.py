@@ -5,6 +5,7 @@ Only `prepare` sees the whole configuration. It gives each part its own keys.
 
 from __future__ import annotations
 
+import logging
 import os
 import platform
 import secrets
@@ -42,6 +43,8 @@ from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
 from reprise_kernels.devices import resolve_device
 from reprise_kernels.interface import DeviceError
 
+log = logging.getLogger(__name__)
+
 _VERSIONED = ("reprise-gen", "torch", "numba", "triton", "pyarrow", "transformers", "tokenizers", "llguidance", "ray")
 
 
@@ -75,7 +78,7 @@ def prepare(
                 return attach_reusable(sample)
 
             scanned = scan(source, sampling, spool, visit)
-        _check_model(model, scanned, config.sampling.params())
+        check_model(model, scanned, config.sampling.params())
         if scanned.chats and not config.dataset.split_special_tokens:  # the scan ran before the tokenizer was fetched
             model.warn_of_special_tokens(spool.samples())
         _check_device(config.engine.device, config.executor, model.checkpoint.exact)
@@ -112,11 +115,18 @@ def _open_runs(key: str, addresses: list[str]) -> list[Run]:
         raise UsageError(f"{key}: {error}") from None
 
 
-def _check_model(model: JobModel, scanned: Scan, params: SamplingParams) -> None:
+def check_model(model: JobModel, scanned: Scan, params: SamplingParams) -> None:
+    """Every check of the rows and the keys against the model."""
     renderer = model.renderer  # making it checks model.template_args, which a job without chats may have too
     model.checkpoint.warn_of_old_rules()
     model.note_unused_scales()
     model.warn_of_other_models(scanned.models)
+    if scanned.unused_sampling:
+        log.warning(
+            "A scoring job samples nothing, so %s will have no effect. Scores are those of the model's own "
+            "distribution, at temperature 1.",
+            ", ".join(f"sampling.{key}" for key in sorted(scanned.unused_sampling)),
+        )
     if scanned.chats:
         renderer.check_template(scanned.template_args, scanned.message_fields)
         renderer.warn_of_dropped_roles(scanned.roles, scanned.template_args)

@@ -4,6 +4,7 @@ By the contract they are those with the same model, prompt, settings, seed and n
 worker, so a sample carries its matches for each numerics, and `Conversation` takes those of its own engine.
 
 `max_tokens` only decides where an output is cut, so a completion is indexed with the values of it that give it.
+A score depends on its continuation, and on no seed.
 """
 
 from __future__ import annotations
@@ -86,7 +87,8 @@ class ReuseIndex:
 
     def attach(self, sample: Sample) -> Sample:
         """The sample, with the earlier completions that it can use."""
-        self.wanted += children_of(sample, self._sampling) * sample.answers
+        children = children_of(sample, self._sampling)
+        self.wanted += children * sample.answers
         try:
             params = sampling_params_of(sample, self._sampling)
             if sample.error is not None:
@@ -98,7 +100,7 @@ class ReuseIndex:
         for numerics in self._numerics:
             context = _context(numerics, sample, params, self._grammar)
             matches = [
-                turn for child in range(params.n) for turn in self._matches(context, params, sample, child, first)
+                turn for child in range(children) for turn in self._matches(context, params, sample, child, first)
             ]
             if matches:
                 reusable[numerics] = matches
@@ -114,7 +116,7 @@ class ReuseIndex:
         """A child's turns, up to the first that is new: the prompts after that are not known yet."""
         messages = sample.turns[0] if sample.turns else []
         for turn in range(sample.answers):
-            key = _key(context, completion_seed(self._seed, sample.id, sample.seed, child, turn), prompt)
+            key = _key(context, sample, child, completion_seed(self._seed, sample.id, sample.seed, child, turn), prompt)
             stored = self._index.execute(_FIND, (key, params.max_tokens)).fetchone()
             if stored is None:
                 return
@@ -153,9 +155,9 @@ def _entries(run: Run, numerics: str, outdated: _Outdated) -> Iterator[tuple[byt
             context = _context(numerics, sample, params, grammar)
             for stored in chain([first], answers):
                 if not outdated(params, stored):
-                    length = len(stored["token_ids"])
+                    length = 0 if stored["finish_reason"] == "scored" else len(stored["token_ids"])
                     was_cut = stored["finish_reason"] == "length" and length == params.max_tokens
-                    key = _key(context, stored["seed"], stored["prompt"])
+                    key = _key(context, sample, stored["child"], stored["seed"], stored["prompt"])
                     content = json.dumps({name: stored[name] for name in _COPIED})
                     yield key, length, length if was_cut else math.inf, content
 
@@ -172,11 +174,13 @@ def _context(numerics: str, sample: Sample, params: SamplingParams, grammar: str
     """The part of the key that all completions of a row share."""
     raw = sample.text is not None  # a raw prompt may get a start token that the same text from a chat lacks
     constrained = params.constraint is not None
-    return json.dumps([numerics, raw, replace(params, n=1, max_tokens=1).as_json(), constrained and grammar])
+    settings = replace(params, n=1, max_tokens=1).as_json()
+    return json.dumps([numerics, raw, sample.token_ids, settings, constrained and grammar])  # ids may share a text
 
 
-def _key(context: str, seed: int, prompt: str) -> bytes:
-    return hashlib.sha256(f"{context}\n{seed}\n{prompt}".encode(errors="surrogatepass")).digest()
+def _key(context: str, sample: Sample, child: int, seed: int, prompt: str) -> bytes:
+    own = json.dumps([sample.continuations[child], sample.split_special_tokens]) if sample.continuations else seed
+    return hashlib.sha256(f"{context}\n{own}\n{prompt}".encode(errors="surrogatepass")).digest()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +14,13 @@ from pipeline.data.sources.batch import Row
 from pipeline.data.sources.source import Source
 from pipeline.data.store.fixed_faults import warn_of_outdated_prompts
 from pipeline.data.store.spool import Spool
-from pipeline.engine.sampling.params import CONSTRAINTS
+from pipeline.engine.sampling.params import CONSTRAINTS, SamplingParams
 from pipeline.errors import UsageError
 from pipeline.generation.conversation import children_of
 
 _MODELS_NAMED = 5
 _ROLES_TRIED = 20
+_SAMPLING_KEYS = SamplingParams().as_json().keys()
 
 
 @dataclass
@@ -36,18 +37,26 @@ class Scan:
     template_args: set[str] = field(default_factory=set)  # that some row gives the chat template
     message_fields: set[str] = field(default_factory=set)  # that some message fills
     roles: set[str] = field(default_factory=set)  # the first few that the messages have
+    unused_sampling: set[str] = field(default_factory=set)  # keys that are set for rows which are only scored
 
     def count(self, sample: Sample, sampling: Mapping[str, Any]) -> None:
         self.rows += 1
         self.completions += children_of(sample, sampling) * sample.answers
         self.protocol_keys.update(sample.protocol)
         self.constrained |= any(sample.sampling.get(key) is not None for key in CONSTRAINTS)
+        if sample.continuations is not None and sample.error is None:
+            self.unused_sampling.update(_without_effect_on_scores({**sampling, **sample.sampling}))
         self.chats |= bool(sample.turns)
         self.template_args.update(sample.template_args)
         for turn in sample.turns:
             if len(self.roles) < _ROLES_TRIED:
                 self.roles.update(message["role"] for message in turn)
             self.message_fields.update(name for message in turn for name, value in message.items() if value)
+
+
+def _without_effect_on_scores(settings: Mapping[str, Any]) -> Iterator[str]:
+    """A row may hold any name, and one that is no setting is its error."""
+    return (key for key, value in settings.items() if value is not None and key != "logprobs" and key in _SAMPLING_KEYS)
 
 
 def scan(source: Source, sampling: Mapping[str, Any], spool: Spool, visit: Callable[[Sample], Sample]) -> Scan:

@@ -11,12 +11,14 @@ from pipeline.data.dataset_config import ColumnsConfig, DatasetConfig
 from pipeline.data.reading import OTHER_PROMPT_COLUMNS, PROMPT_COLUMNS, Reading
 from pipeline.data.row import cell, find_column
 from pipeline.data.template import compile_template
+from pipeline.data.token_ids import TOKEN_PROMPT_COLUMN
 from pipeline.errors import UsageError
 from pipeline.rules import Rules
 
 log = logging.getLogger(__name__)
 
 _ID_COLUMNS = ("id", "question_id", "custom_id")
+_USUAL_PROMPTS = (*PROMPT_COLUMNS, *OTHER_PROMPT_COLUMNS, TOKEN_PROMPT_COLUMN)
 _MAX_NAMED = 40
 
 
@@ -25,7 +27,7 @@ def has_prompt(config: ColumnsConfig, columns: Sequence[str]) -> bool:
     if config.template is not None:
         return any(find_column(name, columns) for name in compile_template(config.template).columns)
     names = (config.prompt, config.prompt.partition(".")[0]) if config.prompt else None
-    return any(find_column(name, columns) for name in names or (*PROMPT_COLUMNS, *OTHER_PROMPT_COLUMNS))
+    return any(find_column(name, columns) for name in names or _USUAL_PROMPTS)
 
 
 def choose_columns(
@@ -47,7 +49,10 @@ def choose_columns(
         regenerate=config.regenerate,
         rows=kind,
         chat_columns=config.chat_columns,
+        continuations=config.continuations,
     )
+    if config.continuations is not None:
+        found.require(config.continuations, "dataset.continuations")
     if config.template is not None:
         for column in compile_template(config.template).columns:
             found.require(column, "dataset.template")
@@ -59,6 +64,8 @@ def choose_columns(
         reading, origin = found.default_prompt(reading)
     ids = "the rows' numbers" if reading.id_column is None else f"`{reading.id_column}`"
     log.info("Prompts come from %s, and ids from %s.", origin, ids)
+    if config.continuations is not None:
+        log.info("The job scores the continuations in `%s`, and samples nothing.", config.continuations)
     return reading
 
 
@@ -91,12 +98,16 @@ class _Columns:
             if len(taken) > 1 and all("has both" in (numbered.sample(0, row).error or "") for row in self._rows):
                 raise self.error(f"has its prompt in {' or in '.join(taken)}, and the names do not tell", remedy)
             return reading, " or ".join(f"`{column}`" for column in taken)
+        scored = reading.continuations and find_column(reading.continuations, self.names)
         for name in OTHER_PROMPT_COLUMNS:
-            if column := find_column(name, self.names):
+            if (column := find_column(name, self.names)) and column != scored:
                 # Rows without an input may leave the key out, so the first rows need not show it.
                 more = "input" if name == "instruction" else None
                 origin = f"`{column}` with `input`" if more and find_column(more, self.names) else f"`{column}`"
                 return replace(reading, prompt_columns=(name,), input_column=more), origin
+        if reading.rules.whole_chats and (column := find_column(TOKEN_PROMPT_COLUMN, self.names)):
+            return reading, f"`{column}`"
         if {"custom_id", "body"} <= set(self.names):
             remedy = "For a file of requests, use dataset=openai-batch"
-        raise self.error(f"has no column named {', '.join(PROMPT_COLUMNS + OTHER_PROMPT_COLUMNS)}", remedy)
+        unused = [name for name in _USUAL_PROMPTS if not (scored and find_column(name, [scored]))]
+        raise self.error(f"has no column named {', '.join(unused)}", remedy)

@@ -7,7 +7,7 @@ import json
 import struct
 from collections.abc import Iterable
 
-from pipeline.data.store.parts import Record
+from pipeline.data.store.parts import RECORD_COLUMNS, Record
 
 _BYTES = 256  # a sum of short hashes is easy to forge
 _MODULUS = 1 << 8 * _BYTES
@@ -28,7 +28,7 @@ def digest(total: int) -> str:
 
 def record_hash(record: Record) -> bytes:
     tops = record.top_logprobs
-    plain = record._replace(logprobs=None, top_logprobs=None)
+    plain = record._replace(logprobs=None, top_logprobs=None)[: len(RECORD_COLUMNS)]
     scores = [*(record.logprobs or ()), *(top["logprob"] for position in tops or () for top in position)]
     shape = [
         None if record.logprobs is None else len(record.logprobs),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -27,6 +27,10 @@ class Record(NamedTuple):
     top_logprobs: list[list[dict[str, float]]] | None  # each has `token_id` and `logprob`
     finish_reason: str
     error: str | None
+    # Each of these is None unless it is known.
+    prompt_token_ids: list[int] | None = None  # no part stores them
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 _FIELDS = (
@@ -45,6 +49,7 @@ _FIELDS = (
     pa.field("error", pa.string()),
 )
 RECORD_SCHEMA = pa.schema(_FIELDS)
+RECORD_COLUMNS = tuple(RECORD_SCHEMA.names)  # the first fields of a `Record`, which every part has
 
 
 def part_schema(input_type: pa.DataType) -> pa.Schema:
@@ -88,5 +93,5 @@ def write_part(file: IO[bytes], groups: Iterable[pa.Table], inputs: pa.ChunkedAr
     ) as writer:
         for group in groups:
             sources = inputs.take([row - first_row for row in group["row"].to_pylist()])
-            columns = [*group.select(Record._fields).columns, sources]
+            columns = [*group.select(RECORD_COLUMNS).columns, sources]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema).combine_chunks())

@@ -246,6 +246,12 @@ class BlockManager:
         block_tables.release_all(self.pool.arrays, self.tables, seq_id, ids)
         self.marks[seq_id] = _NO_MARK
 
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached block and recurrent state. No sequence may be running."""
+        self.pool, self._copies = BlockPool(self.pool.size), []
+        if self.states:
+            self.states.drop_snapshots()
+
     def _max_chunk(self, length: int) -> int:
         """Window layers hold a chunk beside their window, so a long sequence in a small cache takes short ones."""
         chunk = self.shape.step_tokens

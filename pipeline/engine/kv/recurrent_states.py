@@ -53,6 +53,10 @@ class RecurrentStates:
         """The slot of a prefix's snapshot, or NO_BLOCK."""
         return find(self.pool.arrays, prefix_id)
 
+    def drop_snapshots(self) -> None:
+        """No sequence may be running."""
+        self.pool, self._replays = BlockPool(self.pool.size), NO_STATE_SLOTS
+
     def has_room(self, snapshot: int) -> bool:
         """For one more sequence, which starts from this slot or from NO_BLOCK."""
         needed = 1 + (snapshot != NO_BLOCK and not self.pool.ref_counts[snapshot])

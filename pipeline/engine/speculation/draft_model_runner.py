@@ -51,7 +51,7 @@ class DraftModelRunner:
             uncomputed = lengths[left] - manager.computed[seq_ids[left]]
             counts = grant_in_order(chunks, self._runner.decoder.kernels.limits.tokens)
             taken, done = int(np.count_nonzero(counts)), counts == uncomputed
-            scheduled = SchedulerOutput(seq_ids[left[:taken]], counts[:taken], done[:taken])
+            scheduled = SchedulerOutput(seq_ids[left[:taken]], counts[:taken], done[:taken], np.zeros(taken, np.int32))
             sampled = self._runner.submit(scheduled, Drafts.empty(taken, 0)).wait()
             manager.end_step(scheduled.seq_ids, scheduled.counts)
             tokens[left[done]], logprobs[left[done]] = sampled.tokens, sampled.logprobs

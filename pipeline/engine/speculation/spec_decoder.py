@@ -37,7 +37,8 @@ def _copy_valid(given: Drafts, limits: np.ndarray, vocabulary: int, drafts: Draf
 @compiled
 def _size(scheduled: SchedulerOutput, computed: np.ndarray) -> tuple[int, int, int]:
     """The fields of a `StepSize`."""
-    return scheduled.counts.sum(), scheduled.sampled.sum(), computed[scheduled.seq_ids].sum()
+    outputs = scheduled.sampled.sum() + scheduled.scored.sum()
+    return scheduled.counts.sum(), outputs, computed[scheduled.seq_ids].sum()
 
 
 @compiled
