@@ -276,6 +276,30 @@ class Kernels(Protocol):
     def recurrence(self, heads: DeltaHeads, weights: DeltaWeights) -> Recurrence:
         """Keep a Gated DeltaNet layer's host weights."""
 
+    def overwrite_matrix(self, matrix: Matrix, parts: Sequence[Weight], bias: Tensor | None = None) -> None:
+        """Make a matrix what `matrix` would pack, at the same addresses, so that recorded passes read the new values.
+
+        The parts have the shapes that it was packed from. Each is 16-bit, or else is on torch's meta device and keeps
+        its values. No step may be queued. The same holds for the next four.
+        """
+
+    def overwrite_gated_matrix(self, matrix: Matrix, gate: Weight, up: Weight) -> None:
+        """With the arguments of `gated_matrix`."""
+
+    def overwrite_experts(
+        self, experts: Experts, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None
+    ) -> None:
+        """With the arguments of `experts`."""
+
+    def overwrite_table(self, table: Table, values: Tensor) -> None:
+        """With the arguments of `table`."""
+
+    def overwrite_recurrence(self, recurrence: Recurrence, heads: DeltaHeads, weights: DeltaWeights) -> None:
+        """With the arguments of `recurrence`."""
+
+    def drop_recordings(self) -> None:
+        """Record each `forward` anew when it next runs, as a number in its calls has changed."""
+
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
         """Allocate activations. Without `float32` a device may keep them in 16 bits."""
 

@@ -51,8 +51,9 @@ class JobModel:
     def pinned(self) -> ModelConfig:
         """The keys that load this same checkpoint at any later time, and from any working folder."""
         checkpoint = self.checkpoint
-        name = checkpoint.name if checkpoint.revision else os.path.abspath(checkpoint.folder)
-        return replace(self._config, name=name, revision=checkpoint.revision)
+        name = checkpoint.name if checkpoint.revision else os.path.abspath(checkpoint.model_folder)
+        adapter = checkpoint.adapter.address if checkpoint.adapter else None
+        return replace(self._config, name=name, revision=checkpoint.revision, adapter=adapter)
 
     def note_unused_scales(self) -> None:
         if (quantization := self.checkpoint.quantization) and quantization.quantizes_activations:
@@ -80,6 +81,7 @@ class JobModel:
     def warn_of_other_models(self, requested: Iterable[str]) -> None:
         """The requests of an OpenAI batch file each name a model, which does not choose the job's."""
         name = self._config.name
-        own = {name.casefold(), os.path.basename(name.rstrip("/")).casefold()}
+        names = [one.casefold() for one in (name, self._config.adapter) if one]
+        own = {*names, *(os.path.basename(one.rstrip("/")) for one in names)}
         if others := [other for other in requested if other.casefold() not in own]:
             log.warning("The requests name %s, but the job's model answers them: %s.", ", ".join(others), name)

@@ -47,6 +47,7 @@ class Architecture:
     logits_cap: float | None = None  # logits = cap * tanh(logits / cap)
     shared: Shapes = field(default_factory=dict)  # tensors outside the layers, of which each layer reads its part
     unused: tuple[str, ...] = ()  # how the names begin of stored tensors that generating text does not need
+    renamed: dict[str, str] = field(default_factory=dict)  # parts of stored names, and what transformers makes of them
 
     @property
     def vocabulary(self) -> int:
@@ -67,7 +68,7 @@ class Architecture:
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(layer.feed_forward, RoutedExperts | ExpertsBesideMLP) for layer in self.layers)
+        return any(map(self.experts_of, self.layers))
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
@@ -85,6 +86,17 @@ class Architecture:
 
     def layer_prefix(self, index: int) -> str:
         return f"model.layers.{index}."
+
+    @staticmethod
+    def experts_of(layer: Layer) -> RoutedExperts | None:
+        feed_forward = layer.feed_forward
+        if isinstance(feed_forward, ExpertsBesideMLP):
+            return feed_forward.experts
+        return feed_forward if isinstance(feed_forward, RoutedExperts) else None
+
+    def passes_over(self, name: str) -> bool:
+        """Whether a tensor that is not among `shapes` may go unused. transformers ignores rotary frequencies."""
+        return name.startswith(self.unused) or name.endswith("rotary_emb.inv_freq")
 
     def shapes(self) -> Shapes:
         """Every tensor that the checkpoint must have."""

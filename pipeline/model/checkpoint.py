@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture, read_architecture
-from pipeline.model.files import TOOL_TEMPLATE, fetch_weights, locate, read_json, sha256, weight_files
+from pipeline.model.files import TOOL_TEMPLATE, fetch_weights, hash_of, read_json, weight_files
 from pipeline.model.layers.parameters import Shape
+from pipeline.model.lora.adapter import Adapter, adapter_file_in, locate_base_and_adapter
+from pipeline.model.lora.changes import PieceChange, plan_changes, with_vocabulary_of
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.quantization.format import Format, StoredMatrix
 from pipeline.model.quantization.methods import REMEDY, read_quantization
@@ -36,15 +36,14 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
 _MODELOPT_FILE = "hf_quant_config.json"  # where ModelOpt says what config.json may not
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
+    name: str  # under an adapter, this and the revision are its base's
     revision: str | None  # the hub's commit; None for a folder
-    folder: Path
+    folder: Path  # of its tokenizer and chat template: an adapter's, if that has them
     architecture: Architecture
     dtype: Dtype
     end_tokens: tuple[int, ...]
@@ -54,6 +53,14 @@ class Checkpoint:
     exact: bool = False  # it runs the numerics exact-1
     quantization: Format | None = None
     quantized: Mapping[str, StoredMatrix] = field(default_factory=dict, repr=False)  # by the weight's name
+    adapter: Adapter | None = None
+    adapter_changes: Mapping[str, PieceChange] = field(default_factory=dict, repr=False)  # by the weight's name
+    base_folder: Path | None = None  # under an adapter
+
+    @property
+    def model_folder(self) -> Path:
+        """Of its config.json and its weights."""
+        return self.base_folder or self.folder
 
     @property
     def max_context(self) -> int:
@@ -77,6 +84,9 @@ class Checkpoint:
         return ROUNDED.device_bytes(math.prod(shape[:-1]), shape[-1], 4) if self.exact else 2 * math.prod(shape)
 
     def describe_weights(self) -> str:
+        return self._describe_storage() + (f", merged with {self.adapter}" if self.adapter else "")
+
+    def _describe_storage(self) -> str:
         if self.has_integers:
             return f"{self.quantization} weights, and any that are not integers rounded to int8"
         stored = self.quantization if self.quantization and self.quantization.schemes else None
@@ -85,7 +95,12 @@ class Checkpoint:
         return f"{stored or self.dtype} weights"
 
     def reader(self) -> Weights:
-        return reader(weight_files(self.folder), self.quantization)
+        base = reader(weight_files(self.model_folder), self.quantization)
+        if not self.adapter:
+            return base
+        from pipeline.model.lora.merging import merged  # it imports torch, which the driver does not
+
+        return merged(base, self.adapter_changes)
 
     def fingerprint(self) -> dict[str, Any]:
         """All of the model that can change a completion. Where it is kept, and under what name, cannot."""
@@ -93,15 +108,16 @@ class Checkpoint:
         if self.rules.whole_chats:
             templates.append(self.folder / TOOL_TEMPLATE)
         return {
-            "weights": _hash_of(weight_files(self.folder)),
-            "config": _hash_of([self.folder / "config.json"]),
-            "tokenizer": _hash_of([self.folder / name for name in _TOKENIZER_FILES]),
-            "chat_template": _hash_of(templates),
+            "weights": hash_of(weight_files(self.model_folder)),
+            "config": hash_of([self.model_folder / "config.json"]),
+            "tokenizer": hash_of([self.folder / name for name in _TOKENIZER_FILES]),
+            "chat_template": hash_of(templates),
             "dtype": self.dtype,
             "end_tokens": list(self.end_tokens),
             "max_context": self.max_context,
             **({"untied": True} if self.untied else {}),
             **({"quantize": "int8"} if self.exact and not self.has_integers else {}),
+            **({"adapter": self.adapter.sha256()} if self.adapter else {}),
         }
 
     def warn_of_old_rules(self) -> None:
@@ -113,11 +129,6 @@ class Checkpoint:
             )
 
 
-def _hash_of(files: list[Path]) -> str:
-    with ThreadPoolExecutor(8) as pool:
-        return hashlib.sha256(" ".join(pool.map(sha256, filter(Path.is_file, files))).encode()).hexdigest()
-
-
 def resolve(
     config: ModelConfig, key: str = "model.name", *, weights: bool = True, rules: Rules = CURRENT_RULES
 ) -> Checkpoint:
@@ -125,28 +136,22 @@ def resolve(
 
     Without `weights` they are not fetched or checked at all, and the result is good for the tokenizer and limits only.
     """
-    folder, commit = locate(config.name, config.revision, key)
-    ignored = []
-    if adapter := next((name for name in _ADAPTER_FILES if (folder / name).is_file()), None):
-        if rules.refuse_adapters:
-            raise UsageError(
-                f"{key}={config.name} has {adapter}, and adapters are not applied. Merge it into the weights with "
-                "PEFT's merge_and_unload(), or name a folder that has the base model alone."
-            )
-        ignored.append("the adapter")
+    base, adapter = locate_base_and_adapter(config, key, rules)
+    name, folder, commit = base
+    ignored = ["the adapter"] if adapter_file_in(folder) and not rules.refuse_adapters else []
     config_json = read_json(folder / "config.json")
     try:
         architecture = read_architecture(config_json, config.max_context)
         quantization = read_quantization(config_json, architecture)
     except UsageError as error:
-        raise UsageError(f"Cannot run {key}={config.name}: by its config.json, {error}") from None
+        raise UsageError(f"Cannot run {key}={name}: by its config.json, {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UsageError(f"{folder / 'config.json'} has a missing or malformed field: {error!r}.") from None
     if not quantization:
-        _refuse_modelopt(folder, f"{key}={config.name}")
+        _refuse_modelopt(folder, f"{key}={name}")
     stored, untied, quantized = "bfloat16", False, {}
     if weights:
-        tensors = list_tensors(fetch_weights(config.name, folder, commit, key))
+        tensors = list_tensors(fetch_weights(name, folder, commit, key))
         names = quantization.weight_names(tensors) if quantization else tensors
         architecture = read_architecture(config_json, config.max_context, names)  # the names may choose a layout
         if architecture.tied and has_own_head(tensors, architecture, quantization):
@@ -160,18 +165,26 @@ def resolve(
     if dtype == "auto":
         dtype = "float16" if stored == "float16" else "bfloat16"
     if weights and dtype != stored:
-        log.warning("%s has %s weights, which are rounded to %s.", config.name, stored, dtype)
+        log.warning("%s has %s weights, which are rounded to %s.", name, stored, dtype)
+    tokenizer_folder, changes = folder, {}
+    if adapter:
+        tokenizer_folder = adapter.source.folder if adapter.has_tokenizer else folder
+        if weights:
+            architecture, changes = _adapted(architecture, adapter, name, quantized)
+            adapter.check_base(base)
+        else:
+            architecture = with_vocabulary_of(architecture, adapter.tensors())
     ends = _end_tokens(folder, config_json, architecture.vocabulary)
-    own_end = end_token_of(folder)
+    own_end = end_token_of(tokenizer_folder)
     if own_end is not None and own_end not in ends and own_end < architecture.vocabulary:
         if rules.stop_at_tokenizer_end:
             ends = tuple(sorted([*ends, own_end]))
         else:
             ignored.append("the tokenizer's end token")
     return Checkpoint(
-        name=config.name,
+        name=name,
         revision=commit,
-        folder=folder,
+        folder=tokenizer_folder,
         architecture=architecture,
         dtype=cast(Dtype, dtype),
         end_tokens=ends,
@@ -181,7 +194,44 @@ def resolve(
         exact=config.quantize == "int8" or (quantization is not None and quantization.has_integers),
         quantization=quantization,
         quantized=quantized,
+        adapter=adapter,
+        adapter_changes=changes,
+        base_folder=folder if adapter else None,
     )
+
+
+def _adapted(
+    base: Architecture, adapter: Adapter, name: str, quantized: Mapping[str, StoredMatrix]
+) -> tuple[Architecture, dict[str, PieceChange]]:
+    """The model as the adapter leaves it, which may have more tokens or a head of its own, and each weight's change."""
+    tensors = adapter.tensors()
+    try:
+        model = with_vocabulary_of(base, tensors)
+        changes, tied = plan_changes(tensors, adapter.config, model)
+        model = replace(model, tied=tied)
+        if model.vocabulary != base.vocabulary:
+            _check_resized(model, base, adapter, changes)
+        if packed := next((piece.source for piece in changes.values() if piece.source in quantized), None):
+            raise UsageError(
+                f"it changes {packed}, which is quantised. Use the base's 16-bit form; "
+                "model.quantize=int8 rounds the weights after the merge."
+            )
+    except UsageError as error:
+        raise UsageError(f"Cannot apply {adapter} to {name}: {error}") from None
+    return model, changes
+
+
+def _check_resized(
+    model: Architecture, base: Architecture, adapter: Adapter, changes: Mapping[str, PieceChange]
+) -> None:
+    sizes = f"it has {model.vocabulary:,} tokens, and the model {base.vocabulary:,}"
+    if not adapter.has_tokenizer:
+        raise UsageError(f"{sizes}. If tokens were added in training, save that tokenizer into the adapter's folder.")
+    if model.shared:
+        raise UsageError(f"{sizes}, which is not implemented with per-layer embeddings.")
+    for name in (model.embedding.shapes() | model.head.shapes()).keys() & model.shapes():
+        if name not in changes or changes[name].change.values is None:
+            raise UsageError(f"{sizes}, but it lacks {name}. Save it with save_embedding_layers=True.")
 
 
 def _refuse_modelopt(folder: Path, model: str) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from pipeline.model.architecture import Architecture
 from pipeline.model.layers.layer import Branch, Layer, RecurrentState
+from pipeline.model.loaded_weights import LoadedWeights
 from pipeline.model.loader import Loader
 from pipeline.model.weights import Weights
 from reprise_kernels.interface import NO_STATE_SLOTS, Buffer, Cache, Dtype, Kernels, Rows, SamplerOutput, Step
@@ -52,16 +54,19 @@ class Decoder:
     def __init__(self, model: Architecture, weights: Weights, dtype: Dtype, kernels: Kernels) -> None:
         self.model, self.kernels = model, kernels
         loader = Loader(kernels, weights, getattr(torch, dtype), model.max_context)
+        self._weights = LoadedWeights()
+        load = self._weights.load
         # The largest tensors go first, while there is little else in memory.
-        self._embedding = loader.lookup_table(model.embedding)
-        self._head = self._embedding if model.tied else loader.matrix(model.head)
+        self._embedding = load(loader, partial(Loader.lookup_table, table=model.embedding))
+        self._head = self._embedding if model.tied else load(loader, partial(Loader.matrix, linear=model.head))
         self._layers = []
         for index, layer in enumerate(model.layers):
             rows = Rows.OUTPUTS if index == len(model.layers) - 1 else Rows.TOKENS
             prefixed = replace(loader, prefix=model.layer_prefix(index), embedding=self._embedding)
-            self._layers.append(_LoadedLayer(layer, prefixed, model.cache_layout.cache_layers[index], rows))
+            cache_layer = model.cache_layout.cache_layers[index]
+            self._layers.append(load(prefixed, partial(_LoadedLayer, layer, cache_layer=cache_layer, rows=rows)))
         # The head is linear, so dividing its input divides the logits, and the norm's weight is in float32.
-        self._final_norm = loader.norm(model.final_norm, model.logits_divisor)
+        self._final_norm = load(loader, partial(Loader.norm, norm=model.final_norm, divisor=model.logits_divisor))
         self._all, self._sampled = self._stream(Rows.TOKENS), self._stream(Rows.OUTPUTS)
         self._logits = kernels.buffer(Rows.OUTPUTS, model.vocabulary, float32=True)
         self._cache: Cache = None
@@ -78,6 +83,21 @@ class Decoder:
                 loaded.cache = self.kernels.recurrent_states(slots, state.heads)
             else:
                 loaded.cache = self._cache
+
+    @property
+    def vector_names(self) -> Collection[str]:
+        """Of the tensors that are kept in float32. All others are matrices."""
+        return self._weights.vectors.keys()
+
+    def overwrite(self, tensors: Mapping[str, Tensor]) -> None:
+        """As `LoadedWeights.overwrite`, with no step in flight. The caller must drop what the caches hold."""
+        self._weights.overwrite(tensors)
+        for index, (layer, loaded) in enumerate(zip(self.model.layers, self._layers, strict=True)):
+            if layer.scale:  # the one weight that a recorded pass holds by value
+                scale = self._weights.vectors[self.model.layer_prefix(index) + layer.scale.name].item()
+                if scale != loaded.scale:
+                    self.kernels.drop_recordings()
+                    loaded.scale = scale
 
     def submit(self, step: Step) -> Callable[[], SamplerOutput]:
         """As `Kernels.submit`."""

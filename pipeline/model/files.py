@@ -7,9 +7,10 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.errors import UsageError
 
@@ -30,6 +31,18 @@ _SMALL_FILES = (
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
+class Source(NamedTuple):
+    """Where a checkpoint or an adapter was found."""
+
+    name: str  # as it was given
+    folder: Path
+    commit: str | None  # the hub's; None for a folder
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name))
+
+
 def locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]:
     """The folder that has a checkpoint's small files, and its commit if it is from the hub. `key` is for messages."""
     folder = Path(name).expanduser()
@@ -37,7 +50,7 @@ def locate(name: str, revision: str | None, key: str) -> tuple[Path, str | None]
         if revision:
             raise UsageError(f"{key} is the folder {name}, which has no revision {revision!r}. Leave the revision out.")
         return folder.resolve(), None
-    if not _HUB_ID.fullmatch(name):
+    if not is_hub_id(name):
         raise UsageError(f"{key}={name} is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
     folder = _download(name, revision, _SMALL_FILES, key, progress=False)
     return folder, folder.name
@@ -50,8 +63,13 @@ def small_files(folder: Path) -> list[Path]:
 
 
 def fetch_weights(name: str, folder: Path, commit: str | None, key: str) -> list[Path]:
-    """The safetensors files of a located checkpoint, downloaded if they are not here yet."""
-    files = weight_files(folder)
+    """Those of a located checkpoint."""
+    return fetch_files(Source(name, folder, commit), weight_files(folder), key)
+
+
+def fetch_files(source: Source, files: list[Path], key: str) -> list[Path]:
+    """Safetensors files in a source's folder, downloaded if they are not here yet."""
+    name, folder, commit = source
     if commit and not all(file.is_file() for file in files):
         log.info("Downloading the weights of %s into %s.", name, folder.parents[1])
         _download(name, commit, [str(file.relative_to(folder)) for file in files], key, progress=True)
@@ -94,6 +112,12 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UsageError(f"{file} must hold a JSON object.")
     return value
+
+
+def hash_of(files: list[Path]) -> str:
+    """Of those that exist, in order."""
+    with ThreadPoolExecutor(8) as pool:
+        return hashlib.sha256(" ".join(pool.map(sha256, filter(Path.is_file, files))).encode()).hexdigest()
 
 
 def sha256(file: Path) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,35 +14,74 @@ from pipeline.model.layers.parameters import Linear, RMSNorm, Shape, Shapes, Vec
 from pipeline.model.layers.rotary import QueryScale, Rotary, query_scale_table, rotary_table
 from pipeline.model.quantization.methods import REMEDY
 from pipeline.model.weights import Weights
-from reprise_kernels.interface import Buffer, Experts, ExpertWeights, Kernels, Matrix, Mixture, Rows, Table
+from reprise_kernels.interface import (
+    Buffer,
+    DeltaHeads,
+    DeltaWeights,
+    Experts,
+    ExpertWeights,
+    Kernels,
+    Matrix,
+    Mixture,
+    Recurrence,
+    Rows,
+    Table,
+)
 from reprise_kernels.quantized import Quantized, Weight, stored_alike
+
+
+class Handles:
+    """What a device has packed for one part of a model, in order."""
+
+    def __init__(self) -> None:
+        self._all: list[Any] = []
+        self._next = 0
+
+    def rewind(self) -> None:
+        self._next = 0
+
+    def place(self, pack: Callable[..., Any], overwrite: Callable[..., None], *weights: Any) -> Any:
+        """The next handle, with these weights in it. It is made only once."""
+        if self._next == len(self._all):
+            self._all.append(pack(*weights))
+        else:
+            overwrite(self._all[self._next], *weights)
+        self._next += 1
+        return self._all[self._next - 1]
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Layers pack their weights through this and never through `kernels`, so that each can be overwritten."""
+
     kernels: Kernels
     weights: Weights
     dtype: torch.dtype  # of the matrices
     max_context: int
     prefix: str = ""  # of the tensors' names
     embedding: Matrix = None  # the model's, for a layer that looks the tokens up again
-    # A copy with another prefix shares these two, and so all layers do.
+    handles: Handles = field(default_factory=Handles)
+    # A copy with another prefix shares these three, and so all layers do.
+    vector_names: set[str] = field(default_factory=set)  # of all that `tensor` has read
     _tables: dict[Rotary | QueryScale, Table] = field(default_factory=dict)
     _buffers: dict[tuple[str, Rows, int, bool], Buffer] = field(default_factory=dict)
 
     def matrix(self, linear: Linear) -> Matrix:
         biases = self._read(linear.shapes(), ".bias")
-        return self.kernels.matrix(self._parts(linear), torch.cat(biases) if biases else None)
+        return self.matrix_of(self._parts(linear), torch.cat(biases) if biases else None)
+
+    def matrix_of(self, parts: list[Weight], bias: Tensor | None = None) -> Matrix:
+        return self.handles.place(self.kernels.matrix, self.kernels.overwrite_matrix, parts, bias)
 
     def lookup_table(self, table: Linear, columns: slice | None = None) -> Matrix:
         """A matrix for `Kernels.embed`, or some of its columns."""
         ((name, shape),) = table.shapes().items()
         weight = self._stored(name, shape)
         if isinstance(weight, Tensor):
-            return self.kernels.matrix([weight[:, columns or slice(None)].to(self.dtype)])
+            return self.matrix_of([weight[:, columns or slice(None)].to(self.dtype)])
         if weight.order is not None:
             raise _not_implemented(f"{name} is an embedding in act-order")
-        return self.kernels.matrix([_columns_of(weight, columns, name) if columns else weight])
+        return self.matrix_of([_columns_of(weight, columns, name) if columns else weight])
 
     def gated_matrix(self, gate_up: Linear) -> Matrix:
         """From two parts, or from one whose first half is the gate."""
@@ -49,14 +89,21 @@ class Loader:
         gate, up = parts if len(parts) == 2 else (parts[0][:half], parts[0][half:])
         if not stored_alike(gate, up):
             raise _not_implemented(f"{self.prefix}{' and '.join(gate_up.parts)} are not quantised alike")
-        return self.kernels.gated_matrix(gate, up)
+        return self.handles.place(self.kernels.gated_matrix, self.kernels.overwrite_gated_matrix, gate, up)
 
     def experts(self, mixture: Mixture, experts: Iterable[ExpertWeights], scales: Tensor | None) -> Experts:
-        return self.kernels.experts(mixture, self._checked(experts), scales)
+        checked = self._checked(experts)
+        return self.handles.place(self.kernels.experts, self.kernels.overwrite_experts, mixture, checked, scales)
+
+    def recurrence(self, heads: DeltaHeads, weights: DeltaWeights) -> Recurrence:
+        return self.handles.place(self.kernels.recurrence, self.kernels.overwrite_recurrence, heads, weights)
+
+    def table(self, values: Tensor) -> Table:
+        return self.handles.place(self.kernels.table, self.kernels.overwrite_table, values)
 
     def norm(self, norm: RMSNorm, divisor: float = 1.0) -> Table:
         (weight,) = self._read(norm.shapes(), ".weight")
-        return self.kernels.table((weight + norm.offset) / divisor)
+        return self.table((weight + norm.offset) / divisor)
 
     def vector(self, vector: Vector) -> Tensor:
         """In float32, on the host."""
@@ -85,6 +132,7 @@ class Loader:
         values = self.weights(self.prefix + name, shape)
         if not isinstance(values, Tensor):
             raise _not_implemented(f"{self.prefix}{name} is quantised though it is no matrix")
+        self.vector_names.add(self.prefix + name)
         return values.float()
 
     def weight(self, name: str, shape: Shape, rows: slice = slice(None)) -> Weight:

@@ -48,6 +48,11 @@ class StoredTensor(NamedTuple):
     def is_zero(self) -> bool:
         return not any(chunk.strip(b"\0") for chunk in self.chunks())
 
+    def equals(self, other: StoredTensor) -> bool:
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return False
+        return all(ours == theirs for ours, theirs in zip(self.chunks(), other.chunks(), strict=True))
+
     def read(self) -> Tensor:
         """The file is mapped anew for each tensor, so that its pages leave our memory with the tensor.
 

@@ -36,9 +36,8 @@ def check_tensors(
             _check_plain(name, shape, tensors, folder)
             used.add(tensors[name].name)
     for name, stored in tensors.items():
-        # Some checkpoints store a copy of the tied head or the rotary frequencies, and transformers needs neither.
-        redundant = name in model.head.shapes() or name.endswith("rotary_emb.inv_freq")
-        if stored.name in used or redundant or name.startswith(model.unused):
+        copy_of_tied_head = name in model.head.shapes()
+        if stored.name in used or copy_of_tied_head or model.passes_over(name):
             continue
         if not (quantization and quantization.passes_over(stored)):
             raise UsageError(f"The weights in {folder} include {stored.name}, which is not implemented for this model.")
@@ -77,10 +76,7 @@ def has_own_head(tensors: Mapping[str, StoredTensor], model: Architecture, quant
         return False
     if embedding not in tensors:
         return True
-    if (tensors[head].shape, tensors[head].dtype) != (tensors[embedding].shape, tensors[embedding].dtype):
-        return True
-    pairs = zip(tensors[head].chunks(), tensors[embedding].chunks(), strict=True)
-    return any(ours != theirs for ours, theirs in pairs)
+    return not tensors[head].equals(tensors[embedding])
 
 
 def reader(files: Iterable[Path], quantization: Format | None = None) -> Weights:

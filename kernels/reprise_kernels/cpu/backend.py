@@ -117,6 +117,32 @@ class CpuKernels:
         self._recurrent = True
         return _delta_net().pack_weights(heads, weights)
 
+    def overwrite_matrix(self, matrix: list[Run], parts: Sequence[Weight], bias: Tensor | None = None) -> None:
+        self._packer.overwrite_matrix(matrix, parts, bias)
+
+    def overwrite_gated_matrix(self, matrix: list[Run], gate: Weight, up: Weight) -> None:
+        (run,) = matrix
+        self._packer.fill_gated(run.packed, gate, up)
+
+    def overwrite_experts(
+        self, experts: Experts, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None
+    ) -> None:
+        from reprise_kernels.cpu.experts import fill_experts
+
+        fill_experts(self._packer, mixture, experts.gate_up, experts.down, weights)
+        if scales is not None:
+            self.overwrite_table(experts.scales, scales)
+
+    def overwrite_table(self, table: np.ndarray, values: Tensor) -> None:
+        table[:] = values.numpy()
+
+    def overwrite_recurrence(self, recurrence: Recurrence, heads: DeltaHeads, weights: DeltaWeights) -> None:
+        for old, new in zip(recurrence, self.recurrence(heads, weights), strict=True):
+            old[:] = new
+
+    def drop_recordings(self) -> None:
+        self._programs.clear()
+
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Activations:
         return new_activations(self.limits[rows], rows, width)
 

@@ -150,6 +150,18 @@ class PackedCodes:
         lines = lanes.reshape(len(lanes), LANES, self._depth // _STRETCH, PLANES, -1).transpose(0, 3, 2, 4, 1)
         return np.ascontiguousarray(lines).view(np.uint8).reshape(*lines.shape[:3], -1)
 
+    def unpack(self) -> Quantized:
+        """Only of the form that `as_integers` rounds to, since no other is ever overwritten."""
+        assert (self._form, self._scale_type) == (Format.INT8, FLOAT32)
+        rows, groups = self._panels * LANES, -(-self._inputs // self._group)
+        # [planes, tiles, stretches, panels, lines, lanes], where an element is the codes of two inputs.
+        pairs = self._codes.view(np.uint16).reshape(*self._codes.shape[:-1], -1, LANES)
+        codes = np.ascontiguousarray(pairs.transpose(1, 3, 5, 2, 0, 4)).view(np.int8).reshape(rows, -1)
+        scales = self._scales.transpose(0, 2, 3, 1).copy().view(np.float32).reshape(rows, -1)
+        return Quantized(
+            "int8", torch.from_numpy(codes[:, : self._inputs]), self._group, torch.from_numpy(scales[:, :groups])
+        )
+
     def fields(self) -> dict[str, Any]:
         row_bytes = self._depth * (4 if self._kind == "fp8" else 2)
         return {**self._layout(), "order": 0 if self._order is None else self._order, "grain": block_rows(row_bytes)}

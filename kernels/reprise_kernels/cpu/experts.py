@@ -10,6 +10,7 @@ number. An output is the chain `fma(weight, term, ...)` by rank from 0, and then
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -169,24 +170,32 @@ def new_workspace(mixture: Mixture, rows: int) -> Workspace:
 
 def pack_experts(packer: Packer, mixture: Mixture, weights: Iterable[ExpertWeights]) -> tuple[Run, Run]:
     """All the experts' gates and ups as one gated matrix, and their downs as another."""
-    inner, width = round_up(mixture.inner, LANES), round_up(mixture.width, UNIT_COLUMNS)
-    gate_up_panels, down_panels = 2 * inner // LANES, width // LANES  # of one expert
-    gate_up_biases, down_biases = [], []
+    count, (inner, width) = mixture.experts, _padded_outputs(mixture)
+    others = iter(weights)
+    first = next(others)
+    gate_up = Run(packer.allocate(packer.stored(first.gate), count * 2 * inner))
+    down = Run(packer.allocate(packer.stored(first.down), count * width))
+    if first.biases:
+        gate_up = gate_up._replace(bias=np.zeros((count, inner // LANES, 2, LANES), np.float32))
+        down = down._replace(bias=np.zeros((count, width // LANES, LANES), np.float32))
+    fill_experts(packer, mixture, gate_up, down, chain([first], others))
+    return gate_up, down
+
+
+def fill_experts(packer: Packer, mixture: Mixture, gate_up: Run, down: Run, weights: Iterable[ExpertWeights]) -> None:
+    inner, width = _padded_outputs(mixture)
     for index, expert in zip(range(mixture.experts), weights, strict=True):
-        gate, up, down = map(packer.stored, (expert.gate, expert.up, expert.down))
-        if index == 0:
-            gate_ups = packer.allocate(gate, mixture.experts * 2 * inner)
-            downs = packer.allocate(down, mixture.experts * width)
-        gate_ups.fill([gate], slice(index * gate_up_panels, None, 2))
-        gate_ups.fill([up], slice(index * gate_up_panels + 1, None, 2))
-        downs.fill([down], slice(index * down_panels, None))
-        if expert.biases:
+        packer.fill_gated(gate_up.packed, expert.gate, expert.up, index * 2 * inner // LANES)
+        packer.fill(down.packed, expert.down, slice(index * width // LANES, None))
+        if expert.biases and gate_up.bias is not None and down.bias is not None:
             gate_bias, up_bias, down_bias = expert.biases
-            gate_up_biases.append(np.stack([_by_panel(gate_bias, inner), _by_panel(up_bias, inner)], 1))
-            down_biases.append(_by_panel(down_bias, width))
-    if not down_biases:
-        return Run(gate_ups), Run(downs)
-    return Run(gate_ups, np.stack(gate_up_biases)), Run(downs, np.stack(down_biases))
+            gate_up.bias[index] = np.stack([_by_panel(gate_bias, inner), _by_panel(up_bias, inner)], 1)
+            down.bias[index] = _by_panel(down_bias, width)
+
+
+def _padded_outputs(mixture: Mixture) -> tuple[int, int]:
+    """Of one expert's gate, and of its down."""
+    return round_up(mixture.inner, LANES), round_up(mixture.width, UNIT_COLUMNS)
 
 
 def _by_panel(bias: Tensor, padded: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from reprise_kernels.compiling import called
 from reprise_kernels.cpu.halves import load_halves, read_bfloat16, read_float16
 from reprise_kernels.cpu.program import Count, Program, kernel
 from reprise_kernels.cpu.simd import F32, LANES, U16, at, store
-from reprise_kernels.cpu.storage import Activations, Arena, pack
+from reprise_kernels.cpu.storage import Activations, Arena, pack, unpack
 from reprise_kernels.cpu.tile import HEIGHT, PANELS, PLANE_LINES, PLANE_STRIP, PLANES, panel_product
 from reprise_kernels.cpu.units import (
     UNIT_PANELS,
@@ -91,11 +91,14 @@ class PackedHalves:
 
     def __init__(self, arena: Arena, like: Tensor, panels: int) -> None:
         self._panels, self._bfloat = arena.panels(panels, like.shape[1]), like.dtype == torch.bfloat16
-        self._depth = self._panels.shape[2] * LANES
+        self._inputs, self._depth = like.shape[1], self._panels.shape[2] * LANES
         self.kernel, self.units, self.nbytes = product, panels // UNIT_PANELS, self._panels.nbytes
 
     def fill(self, parts: Sequence[Any], panels: slice) -> None:
         pack(parts, self._panels[:, panels])
+
+    def unpack(self) -> Tensor:
+        return unpack(self._panels, torch.bfloat16 if self._bfloat else torch.float16)[:, : self._inputs]
 
     def fields(self) -> dict[str, Any]:
         return {**self._layout(), "grain": block_rows(4 * self._depth)}

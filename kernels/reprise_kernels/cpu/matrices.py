@@ -13,6 +13,7 @@ from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.storage import Activations, Arena, round_up
 from reprise_kernels.cpu.units import UNIT_COLUMNS, Product, describe
 from reprise_kernels.interface import Activation, ClampedGate
+from reprise_kernels.overwriting import completed, is_kept, parts_by_run
 from reprise_kernels.quantized import Quantized, Weight, as_integers, runs, stored_alike
 
 
@@ -25,6 +26,9 @@ class Packed(Protocol):
 
     def fill(self, parts: Sequence[Any], panels: slice) -> None:
         """Write host weights, stacked along N, into these panels."""
+
+    def unpack(self) -> Weight:
+        """A copy of its weights on the host, with the rows that pad them."""
 
     def fields(self) -> dict[str, Any]:
         """Its own, of a `Product`."""
@@ -86,9 +90,26 @@ class Packer:
         if not stored_alike(gate, up):
             raise ValueError("A gate and its partner must be stored alike.")
         packed = self.allocate(gate, 2 * round_up(len(gate), LANES))
-        packed.fill([gate], slice(0, None, 2))
-        packed.fill([up], slice(1, None, 2))
+        self.fill_gated(packed, gate, up)
         return [Run(packed)]
+
+    def fill_gated(self, packed: Packed, gate: Weight, up: Weight, first_panel: int = 0) -> None:
+        """The panels of the two alternate."""
+        self.fill(packed, gate, slice(first_panel, None, 2))
+        self.fill(packed, up, slice(first_panel + 1, None, 2))
+
+    def fill(self, packed: Packed, weight: Weight, panels: slice) -> None:
+        """Write a weight that has these panels to itself, unless it is to be kept."""
+        if not is_kept(weight):
+            packed.fill([self.stored(weight)], panels)
+
+    def overwrite_matrix(self, matrix: list[Run], parts: Sequence[Weight], bias: Tensor | None) -> None:
+        for run, own in zip(matrix, parts_by_run(parts, [run.first_output for run in matrix]), strict=True):
+            if not all(map(is_kept, own)):
+                run.packed.fill(completed(own, self.stored, run.packed.unpack), slice(None))
+            if run.bias is not None and bias is not None:
+                outputs = sum(map(len, own))
+                run.bias[:outputs] = bias.numpy()[run.first_output : run.first_output + outputs]
 
 
 def record_product(

@@ -115,10 +115,21 @@ def pack(parts: Sequence[Tensor], panels: np.ndarray) -> None:
     """Write weights [N, K], stacked along N, into panels, a few at a time so as not to hold another copy."""
     weight = parts[0] if len(parts) == 1 else torch.cat(list(parts))
     bits = weight.contiguous().view(torch.uint16).numpy()
-    order = np.arange(LANES).reshape(2, -1).T.ravel() if weight.dtype == torch.bfloat16 else np.arange(LANES)
+    order = _lane_order(weight.dtype)
     for first in range(0, -(-len(bits) // LANES), _PACKED_AT_ONCE):
         rows = bits[first * LANES : (first + _PACKED_AT_ONCE) * LANES]
         if any(size % LANES for size in rows.shape):
             rows = np.pad(rows, [(0, -size % LANES) for size in rows.shape])
         lines = rows.reshape(len(rows) // LANES, LANES, -1, PLANES, PLANE_LINES)[:, order].transpose(3, 0, 2, 4, 1)
         panels[:, first : first + len(rows) // LANES] = lines
+
+
+def unpack(panels: np.ndarray, dtype: torch.dtype) -> Tensor:
+    """The inverse of `pack`, with the padding."""
+    rows = panels.transpose(1, 4, 2, 0, 3)[:, _lane_order(dtype).argsort()]
+    return torch.from_numpy(np.ascontiguousarray(rows)).view(dtype).view(panels.shape[1] * LANES, -1)
+
+
+def _lane_order(dtype: torch.dtype) -> np.ndarray:
+    """Which of a panel's outputs each lane has."""
+    return np.arange(LANES).reshape(2, -1).T.ravel() if dtype == torch.bfloat16 else np.arange(LANES)

@@ -108,6 +108,30 @@ class GpuKernels:
             self._delta_scratch[heads] = delta_net.new_scratch(self.gpu, heads, self.limits)
         return DeltaWeights(*map(self.table, weights))
 
+    def overwrite_matrix(self, matrix: Matrix, parts: Sequence[Weight], bias: Tensor | None = None) -> None:
+        self._products.overwrite_matrix(matrix, parts, bias)
+
+    def overwrite_gated_matrix(self, matrix: Matrix, gate: Weight, up: Weight) -> None:
+        self._products.overwrite_gated_matrix(matrix, gate, up)
+
+    def overwrite_experts(
+        self, experts: Experts, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None
+    ) -> None:
+        self._products.overwrite_experts(experts, mixture, weights)
+        if scales is not None:
+            self.overwrite_table(experts.scales, scales)
+
+    def overwrite_table(self, table: Tensor, values: Tensor) -> None:
+        table.copy_(values)
+
+    def overwrite_recurrence(self, recurrence: DeltaWeights, heads: DeltaHeads, weights: DeltaWeights) -> None:
+        for table, values in zip(recurrence, weights, strict=True):
+            self.overwrite_table(table, values)
+
+    def drop_recordings(self) -> None:
+        self.gpu.wait()  # a graph may still be running
+        self._graphs.clear()
+
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
         return storage.new_buffer(self.gpu, torch.float32 if float32 else self._dtype, self.limits, rows, width)
 

@@ -7,6 +7,7 @@ finds its expert from the counts on the device.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -85,22 +86,31 @@ def new_workspace(gpu: Gpu, dtype: torch.dtype, mixture: Mixture, limits: Limits
 def pack_experts(packer: Packer, mixture: Mixture, weights: Iterable[ExpertWeights]) -> tuple[Matrix, Matrix]:
     gpu, count, width, inner = packer.gpu, mixture.experts, mixture.width, mixture.inner
     gate_up_height, down_height = round_up(2 * inner, _WIDEST_TILE), round_up(width, _WIDEST_TILE)
-    gate_up_biases, down_biases = [], []
-    for index, expert in zip(range(count), weights, strict=True):
-        gate, up, own_down = map(packer.stored, (expert.gate, expert.up, expert.down))
-        if index == 0:
-            gate_up = packer.empty(gate, 2 * inner, count * gate_up_height)
-            down = packer.empty(own_down, width, count * down_height)
-        packer.fill(gate_up, slice(index * gate_up_height, (index + 1) * gate_up_height), [gate, up], alternate=True)
-        packer.fill(down, slice(index * down_height, (index + 1) * down_height), [own_down])
-        if expert.biases:
-            gate_bias, up_bias, down_bias = expert.biases
-            gate_up_biases.append(torch.stack([gate_bias, up_bias], 1).flatten())
-            down_biases.append(down_bias)
-    if down_biases:
-        gate_up = gate_up._replace(bias=storage.pad_bias(gpu, torch.stack(gate_up_biases), gate_up_height))
-        down = down._replace(bias=storage.pad_bias(gpu, torch.stack(down_biases), down_height))
+    others = iter(weights)
+    first = next(others)
+    gate_up = packer.empty(packer.stored(first.gate), 2 * inner, count * gate_up_height)
+    down = packer.empty(packer.stored(first.down), width, count * down_height)
+    if first.biases:
+        gate_up = gate_up._replace(bias=storage.pad_bias(gpu, torch.zeros(count, 2 * inner), gate_up_height))
+        down = down._replace(bias=storage.pad_bias(gpu, torch.zeros(count, width), down_height))
+    fill_experts(packer, mixture, gate_up, down, chain([first], others))
     return gate_up, down
+
+
+def fill_experts(
+    packer: Packer, mixture: Mixture, gate_up: Matrix, down: Matrix, weights: Iterable[ExpertWeights]
+) -> None:
+    def rows_of(index: int, matrix: Matrix) -> slice:
+        height = len(matrix.panels) // mixture.experts
+        return slice(index * height, (index + 1) * height)
+
+    for index, expert in zip(range(mixture.experts), weights, strict=True):
+        packer.overwrite(gate_up, rows_of(index, gate_up), [expert.gate, expert.up], alternate=True)
+        packer.overwrite(down, rows_of(index, down), [expert.down])
+        if expert.biases and gate_up.bias is not None and down.bias is not None:
+            gate_bias, up_bias, down_bias = expert.biases
+            gate_up.bias[index, : gate_up.outputs].copy_(torch.stack([gate_bias, up_bias], 1).flatten())
+            down.bias[index, : down.outputs].copy_(down_bias)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from reprise_kernels.gpu import quantized_storage, storage
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.storage import WIDEST_QUANTIZED_TILE, WIDEST_TILE, Matrix, round_up
+from reprise_kernels.overwriting import completed, is_kept
 from reprise_kernels.quantized import Quantized, Weight, as_integers
 
 
@@ -20,7 +22,7 @@ class Packer(NamedTuple):
     exact: bool
 
     def stored(self, weight: Weight) -> Weight:
-        """The weight as these numerics keep it. The other methods take only such weights."""
+        """The weight as these numerics keep it. The other methods, but for `overwrite`, take only such weights."""
         if self.exact:
             return as_integers(weight)
         if isinstance(weight, Quantized) and (weight.kind != "fp8" or weight.order is not None):
@@ -41,6 +43,14 @@ class Packer(NamedTuple):
         else:
             quantized_storage.fill(self.gpu, matrix, rows.start, cast(Sequence[Quantized], parts), alternate=alternate)
 
+    def overwrite(self, matrix: Matrix, rows: slice, parts: Sequence[Weight], *, alternate: bool = False) -> None:
+        """As `fill`, for rows that may be in use, and from host weights of which some may be kept."""
+        if all(map(is_kept, parts)):
+            return
+        whole = completed(parts, self.stored, partial(_unpack, matrix, rows), alternate=alternate)
+        matrix.panels[rows].zero_()  # `fill` does not write the padding, but moves it
+        self.fill(matrix, rows, whole, alternate=alternate)
+
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, *, alternate: bool = False) -> Matrix:
         """Of parts that are stored alike."""
         outputs = sum(len(part) for part in parts)
@@ -48,3 +58,9 @@ class Packer(NamedTuple):
         matrix = self.empty(parts[0], outputs, height)
         self.fill(matrix, slice(0, height), parts, alternate=alternate)
         return matrix if bias is None else matrix._replace(bias=storage.pad_bias(self.gpu, bias, height))
+
+
+def _unpack(matrix: Matrix, rows: slice) -> Weight:
+    if matrix.quantization is None:
+        return storage.unpack_panels(matrix.panels[rows], matrix.inputs)
+    return quantized_storage.unpack(matrix, rows)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from reprise_kernels.gpu import embedding, invariance, matmul
 from reprise_kernels.gpu.device import Gpu
-from reprise_kernels.gpu.experts import Experts, Workspace, mix_experts, new_workspace, pack_experts
+from reprise_kernels.gpu.experts import Experts, Workspace, fill_experts, mix_experts, new_workspace, pack_experts
 from reprise_kernels.gpu.packing import Packer
 from reprise_kernels.gpu.storage import Buffer, Matrix
 from reprise_kernels.interface import Activation, ExpertWeights, Limits, Mixture, Rows
+from reprise_kernels.overwriting import parts_by_run
 from reprise_kernels.quantized import Weight, runs
 
 Runs = list[Matrix]  # a matrix, cut where the storage of its parts changes
@@ -68,6 +70,20 @@ class Products:
             work.row_rounder.reserve(gate_up)
             work.pair_rounder.reserve(down)
         return Experts(mixture, gate_up, down, scales, work)
+
+    def overwrite_matrix(self, matrix: Runs, parts: Sequence[Weight], bias: Tensor | None) -> None:
+        firsts = list(accumulate((run.outputs for run in matrix[:-1]), initial=0))
+        for run, first, own in zip(matrix, firsts, parts_by_run(parts, firsts), strict=True):
+            self._packer.overwrite(run, slice(0, len(run.panels)), own)
+            if run.bias is not None and bias is not None:
+                run.bias[: run.outputs].copy_(bias[first : first + run.outputs])
+
+    def overwrite_gated_matrix(self, matrix: Runs, gate: Weight, up: Weight) -> None:
+        [run] = matrix
+        self._packer.overwrite(run, slice(0, len(run.panels)), [gate, up], alternate=True)
+
+    def overwrite_experts(self, experts: Experts, mixture: Mixture, weights: Iterable[ExpertWeights]) -> None:
+        fill_experts(self._packer, mixture, experts.gate_up, experts.down, weights)
 
     def embed(self, step: Tensor, rows: int, matrix: Runs, scale: float, out: Buffer) -> None:
         [run] = matrix

@@ -99,3 +99,15 @@ def fill(gpu: Gpu, matrix: Matrix, first: int, parts: Sequence[Quantized], *, al
                 put(zeros, row, _by_panel(slab.zeros.to(gpu.device), groups))
             if stored.row_scales is not None and slab.row_scales is not None:
                 put(stored.row_scales, row, slab.row_scales)
+
+
+def unpack(matrix: Matrix, rows: slice) -> Quantized:
+    """Whole panels, on the host. Only of the form that `as_integers` rounds to, since no other is ever overwritten."""
+    stored = matrix.quantization
+    assert stored is not None
+    assert (stored.kind, stored.zeros, stored.row_scales, stored.order) == ("int8", None, None, None)
+    depth, groups, fields = round_up(matrix.inputs, DEPTH), stored.scales.shape[1], 16 // BITS["int8"]
+    bits = matrix.panels[rows].cpu().view(torch.uint8).view(-1, depth // (CHUNK * fields), PANEL, CHUNK, fields)
+    codes = (bits.permute(0, 2, 1, 4, 3).reshape(-1, depth) ^ 128).view(torch.int8)
+    scales = stored.scales[rows].cpu().view(-1, groups, PANEL).transpose(1, 2).reshape(-1, groups).clone()
+    return Quantized("int8", codes[:, : matrix.inputs], stored.group, scales)

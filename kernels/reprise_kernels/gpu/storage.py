@@ -110,6 +110,12 @@ def fill_panels(gpu: Gpu, panels: Tensor, parts: Sequence[Tensor], *, alternate:
             slab.view(-1).copy_(slab.view(-1, PANEL, depth // DEPTH, DEPTH).transpose(1, 2).flatten())
 
 
+def unpack_panels(panels: Tensor, inputs: int) -> Tensor:
+    """The inverse of `fill_panels`, on the host, with the rows that pad the weights."""
+    depth = panels.shape[1]
+    return panels.cpu().view(-1, depth // DEPTH, PANEL, DEPTH).transpose(1, 2).reshape(-1, depth)[:, :inputs].clone()
+
+
 def pad_bias(gpu: Gpu, bias: Tensor, height: int) -> Tensor:
     """Along its last dimension."""
     with gpu.allocating("a bias", 4 * bias.numel(), SMALLER_MODEL):

@@ -14,6 +14,11 @@ class Family(granite.Family):
     defaults: ClassVar = {**granite.Family.defaults, "num_local_experts": 8, "num_experts_per_tok": 2}
     implements = ("num_local_experts",)
     layer_types = (llama.FULL,)
+    renamed: ClassVar = {
+        ".input_linear.weight": ".experts.gate_up_proj",
+        ".output_linear.weight": ".experts.down_proj",
+        ".router.layer.": ".router.",
+    }
 
     def feed_forward(self, index: int) -> RoutedExperts:
         count, top_k = self.config.experts("num_local_experts")

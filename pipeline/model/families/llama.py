@@ -29,6 +29,7 @@ class Family:
     activation_field = "hidden_act"
     layer_types: ClassVar[tuple[str, ...]] = (SLIDING, FULL)  # what the field of that name may list
     has_head_norms = False  # an RMSNorm on each query and key head
+    renamed: ClassVar[dict[str, str]] = {}  # parts of published names, and what transformers makes of them as it loads
 
     def __init__(self, config: Mapping[str, Any], max_context: int | None, tensors: Collection[str] = ()) -> None:
         self.config = ConfigJson({**_DEFAULTS, **self.defaults, **config})
@@ -50,6 +51,7 @@ class Family:
             tied=bool(self.config.get("tie_word_embeddings")),
             max_context=self.context,
             eps=self.eps,
+            renamed=self.renamed,
         )
 
     def layer(self, index: int) -> Layer:

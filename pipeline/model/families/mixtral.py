@@ -20,6 +20,7 @@ class Family(mistral.Family):
         "num_experts_per_tok": 2,
     }
     implements = ("num_experts", "num_local_experts")
+    renamed: ClassVar = {".block_sparse_moe.": ".mlp."}
 
     def feed_forward(self, index: int) -> RoutedExperts:
         count, top_k = self.config.experts("num_experts" if "num_experts" in self.config else "num_local_experts")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from pipeline.model.layers.parameters import Shapes
+from pipeline.model.layers.parameters import Index, Shapes
 from reprise_kernels.interface import ExpertWeights, Mixture
 
 if TYPE_CHECKING:
@@ -46,6 +46,21 @@ class SeparateExperts:
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
+
+    @property
+    def stacked(self) -> StackedExperts:
+        """The same experts in transformers' memory."""
+        return StackedExperts(f"{self.prefix}.gate_up_proj", f"{self.prefix}.down_proj")
+
+    def pieces_of(self, stack: str, mixture: Mixture) -> dict[str, Index]:
+        """The tensors that make one of the two of `stacked`, and where each lies in it."""
+        gate_and_up = {self.gate: slice(mixture.inner), self.up: slice(mixture.inner, None)}
+        parts = gate_and_up if stack == self.stacked.gate_up else {self.down: slice(None)}
+        return {
+            f"{self.prefix}.{expert}.{part}.weight": (expert, rows)
+            for expert in range(mixture.experts)
+            for part, rows in parts.items()
+        }
 
     def _shapes_of(self, expert: int, mixture: Mixture) -> Shapes:
         inward, outward = (mixture.inner, mixture.width), (mixture.width, mixture.inner)

@@ -39,7 +39,7 @@ class GatedDeltaNet:
             step_biases=loader.vector(self.step_biases),
             norm=loader.vector(self.norm),
         )
-        recurrence = kernels.recurrence(self.state.heads, weights)
+        recurrence = loader.recurrence(self.state.heads, weights)
         inputs = loader.buffer("delta inputs", Rows.TOKENS, self.inputs.outputs)
 
         def forward(x: Buffer, states: States, out: Buffer) -> None:

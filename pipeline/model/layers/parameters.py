@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]  # by the tensor's name
+Index = tuple[int | slice, ...]  # of some of a tensor's elements; () is all
 
 
 @dataclass(frozen=True)

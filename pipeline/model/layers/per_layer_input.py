@@ -52,7 +52,7 @@ class PerLayerInput:
         unprefixed = replace(loader, prefix="")
         (whole_projection,) = self.tables.projection.shapes().items()
         table = unprefixed.lookup_table(self.tables.table, own)
-        projection = kernels.matrix([unprefixed.weight(*whole_projection, own)])
+        projection = loader.matrix_of([unprefixed.weight(*whole_projection, own)])
         norm = unprefixed.norm(self.tables.norm)
         gate, down = loader.matrix(self.gate), loader.matrix(self.down)
 

@@ -93,7 +93,7 @@ class ExpertsBesideMLP:
 
     def load(self, loader: Loader, rows: Rows) -> RunFeedForward:
         kernels, width, eps = loader.kernels, self.experts.mixture.width, self.eps
-        router_norm = kernels.table(loader.tensor(self.router_scale, (width,)) * width**-0.5)
+        router_norm = loader.table(loader.tensor(self.router_scale, (width,)) * width**-0.5)
         experts_norm = loader.norm(self.experts_norm)
         post_mlp_norm, post_experts_norm = loader.norm(self.post_mlp_norm), loader.norm(self.post_experts_norm)
         router_input = loader.buffer("router input", rows, width)

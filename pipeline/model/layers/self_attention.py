@@ -58,7 +58,7 @@ class SelfAttention:
             pairs_halves=bool(self.rotary and self.rotary.pairs_halves),
             query_scales=loader.query_scales(self.query_scale) if self.query_scale else None,
         )
-        sinks = kernels.table(loader.vector(self.sinks)) if self.sinks else None
+        sinks = loader.table(loader.vector(self.sinks)) if self.sinks else None
         qkv = loader.buffer("qkv", Rows.TOKENS, self.qkv.outputs)
 
         def forward(x: Buffer, cache: Cache, out: Buffer) -> None:

@@ -142,15 +142,6 @@ def test_the_fingerprint_follows_content_and_not_place(model, tiny_model, name, 
     assert [changed for changed in before if before[changed] != after[changed]] == [key]
 
 
-@pytest.mark.parametrize(("file", "alone"), [("adapter_model.safetensors", False), ("adapter_config.json", True)])
-def test_an_adapter_is_refused_by_name(model, file, alone):
-    (model / file).write_text("{}")
-    if alone:
-        (model / "config.json").unlink()
-    with pytest.raises(UsageError, match=f"has {file}, and adapters are not applied. Merge"):
-        resolve(ModelConfig(str(model)))
-
-
 @pytest.mark.parametrize("changed_rows", [slice(0), slice(-1, None), slice(None)], ids=["none", "the last", "all"])
 def test_a_stored_head_is_used_as_in_transformers_though_the_config_ties_it(model, changed_rows):
     edit(model / "config.json", tie_word_embeddings=True)

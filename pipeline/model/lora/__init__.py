@@ -1,0 +1,1 @@
+"""PEFT's LoRA adapters, which are merged into the weights as those load."""
