@@ -7,7 +7,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pipeline.engine.engine import Engine
@@ -28,6 +27,7 @@ class WeightUpdater:
         self._first_fingerprint = checkpoint.fingerprint()  # now, since a trainer may save over the files
         self._hashes: dict[str, str] = {}  # of the tensors that have been replaced
         self._half_written: set[str] = set()
+        self._threads = usable_cores()
 
     def load(self, weights: NamedTensors) -> None:
         """Replace all of these tensors or none: nothing is written until the last is checked."""
@@ -64,15 +64,11 @@ class WeightUpdater:
     def _write(self, tensors: dict[str, Tensor]) -> None:
         self._half_written.update(tensors)
         self._engine.reset_prefix_cache()
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            hashes = pool.map(_sha256, tensors.values())  # meanwhile
+        with ThreadPoolExecutor(self._threads) as pool:
+            hashes = pool.map(self._reader.sha256, tensors, tensors.values())  # meanwhile
             try:
                 self._engine.decoder.overwrite(tensors)
             except DeviceError as error:
                 raise UsageError(str(error)) from None
             self._hashes.update(zip(tensors, hashes, strict=True))
         self._half_written.difference_update(tensors)
-
-
-def _sha256(tensor: Tensor) -> str:
-    return hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()

@@ -166,14 +166,13 @@ def resolve(
         dtype = "float16" if stored == "float16" else "bfloat16"
     if weights and dtype != stored:
         log.warning("%s has %s weights, which are rounded to %s.", name, stored, dtype)
-    tokenizer_folder, changes = folder, {}
-    if adapter:
-        tokenizer_folder = adapter.source.folder if adapter.has_tokenizer else folder
-        if weights:
-            architecture, changes = _adapted(architecture, adapter, name, quantized)
-            adapter.check_base(base)
-        else:
-            architecture = with_vocabulary_of(architecture, adapter.tensors())
+    changes: dict[str, PieceChange] = {}
+    if adapter and weights:
+        architecture, changes = _adapted(architecture, adapter, name, quantized)
+        adapter.check_base(base)
+    elif adapter:  # its tensors are fetched even so, as they may add tokens
+        architecture = with_vocabulary_of(architecture, adapter.tensors())
+    tokenizer_folder = adapter.source.folder if adapter and adapter.has_tokenizer else folder
     ends = _end_tokens(folder, config_json, architecture.vocabulary)
     own_end = end_token_of(tokenizer_folder)
     if own_end is not None and own_end not in ends and own_end < architecture.vocabulary:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from pipeline.model.tensor_files import FLOATS, text_model_name
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
 _DTYPES = [getattr(torch, name) for name in FLOATS.values()]
+_ELEMENTS_AT_ONCE = 1 << 18  # so that a converted copy stays in the processor's cache
 _EXPECTED = "load_weights takes pairs of a name and a tensor, such as model.state_dict().items()"
 
 
@@ -30,9 +32,9 @@ class NewWeightsReader:
             self._entries[head] = self._entries[embedding]
 
     def read(self, weights: NamedTensors) -> dict[str, Tensor]:
-        """In the dtypes that the decoder takes. Raises UsageError for the first tensor that does not fit."""
+        """Raises UsageError for the first tensor that does not fit. The result may be views of the caller's tensors."""
         # An iterator may yield views of one buffer that it fills again and again, as a broadcast from a trainer does.
-        copy = not isinstance(weights, Collection)
+        may_change = not isinstance(weights, Collection)
         found: dict[str, Tensor] = {}
         given_as: dict[str, str] = {}
         for given, tensor in _pairs(weights):
@@ -40,15 +42,33 @@ class NewWeightsReader:
             if name not in self._entries and self._checkpoint.architecture.passes_over(name):
                 continue
             for piece, index in self._checked_entry(given, tensor).pieces.items():
-                dtype = torch.float32 if piece in self._vector_names else getattr(torch, self._checkpoint.dtype)
-                values = tensor.detach()[index].to("cpu", dtype, copy=copy).contiguous()
-                if piece in found and not _same_bits(found[piece], values):
+                values = tensor.detach()[index]
+                if may_change or not values.is_cpu:
+                    values = values.to("cpu", self._dtype_of(piece), copy=True)
+                if piece in found and not self._are_equal(piece, found[piece], values):
                     raise UsageError(
                         f"{given_as[piece]} and {given} differ, but in the loaded model they are one tensor. "
                         "Give it once, or both times with the same values."
                     )
                 found[piece], given_as[piece] = values, given
         return found
+
+    def sha256(self, name: str, tensor: Tensor) -> str:
+        """Of one tensor that `read` gave, as the decoder takes it."""
+        digest = hashlib.sha256()
+        for chunk in self._bytes(name, tensor):
+            digest.update(chunk.numpy().data)
+        return digest.hexdigest()
+
+    def _are_equal(self, name: str, a: Tensor, b: Tensor) -> bool:
+        return a.is_set_to(b) or all(map(torch.equal, self._bytes(name, a), self._bytes(name, b)))
+
+    def _bytes(self, name: str, tensor: Tensor) -> Iterator[Tensor]:
+        for chunk in tensor.flatten().contiguous().split(_ELEMENTS_AT_ONCE):
+            yield chunk.to(self._dtype_of(name)).view(torch.uint8)
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if name in self._vector_names else getattr(torch, self._checkpoint.dtype)
 
     def _checked_entry(self, given: str, tensor: Tensor) -> Entry:
         name, model = text_model_name(given), self._checkpoint.name
@@ -88,7 +108,3 @@ def _pairs(weights: Any) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
     if pair is None:
         raise UsageError(f"{_EXPECTED}, and got none. An iterator can be used only once.")
-
-
-def _same_bits(a: Tensor, b: Tensor) -> bool:
-    return a.data_ptr() == b.data_ptr() or torch.equal(a.view(torch.int16), b.view(torch.int16))

@@ -53,7 +53,7 @@ class PieceChange(NamedTuple):
 
     change: Change
     entry: Entry  # of the tensor that `change` describes
-    index: Index  # where this one lies in that
+    where: Index  # this one lies in that
     source: str  # the checkpoint's tensor that it starts from: its own, or for a tied head the embedding
 
 

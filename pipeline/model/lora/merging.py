@@ -41,7 +41,7 @@ def merged(base: Weights, pieces: Mapping[str, PieceChange]) -> Weights:
 def _changed(weight: Tensor, piece: PieceChange) -> Tensor:
     change, dtype = piece.change, weight.dtype
     if change.values:
-        weight = _finite(change.values.read()[piece.index], change.values).to(dtype)
+        weight = _finite(change.values.read()[piece.where], change.values).to(dtype)
     if change.token_rows:
         weight = weight.index_copy(0, torch.tensor(change.tokens), _read(change.token_rows).to(dtype))
     if change.added_bias:
@@ -76,7 +76,7 @@ def _factors(a: StoredTensor, b: StoredTensor, piece: PieceChange) -> tuple[Tens
         left, right = left.unflatten(1, (-1, experts)).permute(2, 0, 1), right.unflatten(0, (experts, -1))
     if piece.entry.inputs_first or piece.change.kind == "embedding":
         left, right = right.mT, left.mT
-    return _finite(left[piece.index], b), _finite(right[piece.index[:1]], a)  # an index is an expert and some rows
+    return _finite(left[piece.where], b), _finite(right[piece.where[:1]], a)  # an index is an expert and some rows
 
 
 def _add_product(weight: Tensor, left: Tensor, right: Tensor, change: Change, result: Tensor) -> None:

@@ -97,7 +97,7 @@ def test_a_tokenizer_beside_the_adapter_is_used_with_its_template_and_its_end_to
     tokenizer.chat_template, tokenizer.eos_token = "Q: {{ messages[0].content }}", "<|user|>"
     tokenizer.save_pretrained(adapter)
     model = JobModel(ModelConfig(str(tiny_model), adapter=str(adapter)), CURRENT_RULES, fetch_weights=True)
-    assert model.tokenizer.chat_template == tokenizer.chat_template
+    assert model.tokenizer.get_chat_template() == tokenizer.chat_template
     assert model.checkpoint.end_tokens == (1, 3)
     assert model.fingerprint["chat_template"] != resolve(ModelConfig(str(tiny_model))).fingerprint()["chat_template"]
     assert model.pinned().name == str(tiny_model)
