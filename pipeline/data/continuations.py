@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.data.row import cell, nan_as_null, parse_if_json
 from pipeline.data.sample import Continuation
-from pipeline.data.token_ids import holds_token_ids, is_number_list, read_token_ids
+from pipeline.data.token_ids import holds_token_ids, looks_like_token_ids, read_token_ids
 from pipeline.errors import RowError
 
 _PYTHON_LIST = re.compile(r"""\[(['"]).*['"]\]""", re.DOTALL)  # as pandas and numpy print a list of texts
@@ -27,7 +27,7 @@ def read_continuations(row: Mapping[str, Any], column: str, *, cells: bool) -> l
         value = _list_in_cell(value, column)
     if value is None or value == []:
         raise RowError("empty_continuation", f"the row has nothing to score in {column}.")
-    if is_number_list(value):
+    if looks_like_token_ids(value):
         if not holds_token_ids(column):
             raise RowError(
                 "bad_prompt",

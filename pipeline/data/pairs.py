@@ -37,36 +37,33 @@ class _PairEncoder:
     def __init__(self, renderer: Renderer, sample: Sample) -> None:
         self._renderer, self._sample = renderer, sample
         prompt = renderer.first_prompt(sample)
-        self._framed = renderer.adds_special_tokens(prompt.text, sample)
+        self._framed = renderer.adds_special_tokens(prompt.text, sample)  # the tokenizer may put tokens around it
         self._added_at_end = self._count_added_at_end() if self._framed else 0
         self._prompt = prompt._replace(tokens=self._without_end(prompt.tokens))
 
     def pair(self, continuation: Continuation) -> Pair:
-        if not continuation:
-            raise RowError("empty_continuation", "the continuation is empty, so there is nothing to score.")
+        """The engine refuses a side that has no tokens."""
         if not isinstance(continuation, str):
             return Pair(self._prompt, self._renderer.decode(continuation), continuation)
         try:
             return self._pair_of_text(continuation)
         except RowError as error:  # the renderer takes all text for a prompt
-            code, _, message = str(error).partition(": ")
-            code = code.replace("prompt_too_long", "continuation_too_long")
+            code, message = error.args
+            code = "continuation_too_long" if code == "prompt_too_long" else code
             raise RowError(code, f"with its continuation, {message}") from None
 
     def _pair_of_text(self, continuation: str) -> Pair:
         prompt, sample = self._prompt, self._sample
         text = self._renderer.marked(continuation, sample)
         if sample.token_ids is None:
-            whole = self._without_end(self._encode_whole(text))
+            whole = self._renderer.encode_text(prompt.text + text, sample, add_special_tokens=self._framed)
+            whole = self._without_end(whole)
             shared = _common_length(prompt.tokens, whole)
-            if shared == len(prompt.tokens):
+            if shared == len(prompt.tokens):  # as is usual, and the pairs then share one list
                 return Pair(prompt, continuation, whole[shared:])
             if shared:  # else nothing would be left to score the first token after
                 return Pair(prompt._replace(tokens=whole[:shared]), continuation, whole[shared:])
         return Pair(prompt, continuation, self._encode_apart(text))
-
-    def _encode_whole(self, text: str) -> list[int]:
-        return self._renderer.encode_text(self._prompt.text + text, self._sample, add_special_tokens=self._framed)
 
     def _encode_apart(self, text: str) -> list[int]:
         """SentencePiece would put a space before the text, if that came first."""

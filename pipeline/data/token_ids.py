@@ -19,12 +19,12 @@ def holds_token_ids(column: str) -> bool:
     return name == "input_ids" or name.endswith(("token_ids", "prompt_ids", "completion_ids"))
 
 
-def is_number_list(value: Any) -> bool:
-    """Padding counts among its numbers."""
+def looks_like_token_ids(value: Any) -> bool:
+    """Whether it is a list of whole numbers, with any padding."""
     if not isinstance(value, list):
         return False
-    numbers = [item for item in value if item is not None]
-    return bool(numbers) and all(type(item) is int or isinstance(item, float) for item in numbers)
+    items = [item for item in value if not _is_padding(item)]
+    return bool(items) and all(map(_is_whole_number, items))
 
 
 def read_token_ids(value: Any, name: str) -> list[int]:
@@ -36,7 +36,7 @@ def read_token_ids(value: Any, name: str) -> list[int]:
     while length and _is_padding(items[length - 1]):
         length -= 1
     for index, item in enumerate(items[:length]):
-        if not (type(item) is int or (isinstance(item, float) and item.is_integer())):
+        if not _is_whole_number(item):
             raise RowError("bad_prompt", f"{name} must hold token ids, but its item {index} is {item!r:.60}.")
     return list(map(int, items[:length]))
 
@@ -47,7 +47,7 @@ def prompt_token_ids(row: Mapping[str, Any], column: str, value: Any) -> list[in
     Under `turns`, numbers are what the user says.
     """
     name = normalize_name(column)
-    if not (holds_token_ids(column) or (name != "turns" and is_number_list(value))):
+    if not (holds_token_ids(column) or (name != "turns" and looks_like_token_ids(value))):
         return None
     token_ids = read_token_ids(value, column)
     if name.rpartition(".")[2] == "input_ids":
@@ -55,6 +55,10 @@ def prompt_token_ids(row: Mapping[str, Any], column: str, value: Any) -> list[in
     if not token_ids:
         raise RowError("empty_prompt", f"{column} has no tokens.")
     return token_ids
+
+
+def _is_whole_number(item: Any) -> bool:
+    return type(item) is int or (isinstance(item, float) and item.is_integer())
 
 
 def _is_padding(item: Any) -> bool:

@@ -68,14 +68,15 @@ class EngineStats:
 
 def checked_prompt(tokens: Sequence[int], context: int, vocabulary: int) -> np.ndarray:
     """Raises RowError for a prompt that the model cannot continue."""
-    prompt = _checked_tokens(tokens, "prompt", vocabulary)
-    if len(prompt) >= context:
+    if not len(tokens):
+        raise RowError("empty_prompt", "the prompt has no tokens.")
+    if len(tokens) >= context:
         raise RowError(
             "prompt_too_long",
-            f"the prompt has {len(prompt)} tokens, and leaves no room for an answer in a context of "
+            f"the prompt has {len(tokens)} tokens, and leaves no room for an answer in a context of "
             f"{context}. Shorten it, or raise model.max_context if the model allows.",
         )
-    return prompt
+    return _known_tokens(tokens, "prompt", vocabulary)
 
 
 def checked_pair(
@@ -85,25 +86,23 @@ def checked_pair(
 
     The continuation's last token does not go through the model, so it needs no place in the context.
     """
-    pair = _checked_tokens(prompt, "prompt", vocabulary), _checked_tokens(continuation, "continuation", vocabulary)
+    if not len(prompt):
+        raise RowError("empty_prompt", "the prompt has no tokens. Give it one at least, such as the model's end token.")
+    if not len(continuation):
+        raise RowError("empty_continuation", "the continuation has no tokens, so there is nothing to score.")
     if len(prompt) + len(continuation) - 1 > context:
-        raise RowError(
-            "prompt_too_long" if len(prompt) > context else "continuation_too_long",
+        message = (
             f"the prompt has {len(prompt)} tokens and the continuation {len(continuation)}, which go past a context "
-            f"of {context}. Shorten them, or raise model.max_context if the model allows.",
+            f"of {context}. Shorten them, or raise model.max_context if the model allows."
         )
-    return pair
+        if len(prompt) > context:
+            raise RowError("prompt_too_long", message)
+        raise RowError("continuation_too_long", message)
+    return _known_tokens(prompt, "prompt", vocabulary), _known_tokens(continuation, "continuation", vocabulary)
 
 
-def _checked_tokens(tokens: Sequence[int], name: str, vocabulary: int) -> np.ndarray:
+def _known_tokens(tokens: Sequence[int], name: str, vocabulary: int) -> np.ndarray:
     ids = np.asarray(tokens)  # not yet as int32, which an id may overflow
-    if not len(ids):
-        raise RowError(f"empty_{name}", f"the {name} has no tokens.")
     if ids.min() < 0 or ids.max() >= vocabulary:
-        index = int(np.argmax((ids < 0) | (ids >= vocabulary)))
-        raise RowError(
-            "unknown_token",
-            f"token {index} of the {name} is {tokens[index]}, but the model's ids go from 0 to {vocabulary - 1}. "
-            "Encode the text with this model's tokenizer.",
-        )
+        raise RowError("unknown_token", f"the {name} has a token outside the model's {vocabulary}.")
     return ids.astype(np.int32)

@@ -67,6 +67,11 @@ class Spool:
         for table in self._cut(_ROWS_READ_AT_ONCE):
             yield from (Sample(**json.loads(encoded)) for encoded in table["sample"].to_pylist())
 
+    def inputs(self) -> Iterator[Any]:
+        """The source row of each sample, as the `input` column stores it."""
+        for table in self._cut(_ROWS_READ_AT_ONCE):
+            yield from table["input"].to_pylist()
+
     def close(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             self._writer.close()

@@ -9,6 +9,7 @@ import torch
 from reprise_kernels.devices import standing_in
 from tests.support import schedules
 from tests.support.engines import Oracle, content, generate, make_engine, plainly, request
+from tests.support.scoring import to_score
 from tests.support.tiny import save_tiny
 
 ON_GPU = torch.cuda.is_available()
@@ -51,3 +52,11 @@ def test_a_familys_logprobs_are_close_to_the_cpus(engine_gpu, tmp_path, family, 
     (found,) = content(generate(engine, requests))
     assert found.token_ids == expected.token_ids
     assert found.logprobs == pytest.approx(expected.logprobs, abs=0.03)
+
+
+def test_a_score_has_the_bits_of_the_generated_tokens_logprob(engine_gpu, tiny_model):
+    with standing_in(engine_gpu):
+        engine = make_engine(tiny_model, device="cuda", max_step_tokens=32)
+    [sampled] = generate(engine, [request([5, 6, 7], temperature=4, max_tokens=3, ignore_eos=True, logprobs=1)])
+    [scored] = generate(engine, [to_score([5, 6, 7], sampled.token_ids, 0, logprobs=1)])
+    assert (scored.logprobs, scored.top_logprobs) == (sampled.logprobs, sampled.top_logprobs)

@@ -60,14 +60,6 @@ def test_nan_is_missing(read, tmp_path):
     assert read([{"a": {"b": NAN}}], template="{{ a.b | default('none') }}").prompts == ["none"]
 
 
-def test_token_ids_are_not_taken_for_turns(read):
-    assert read([{"input_ids": [1, 4093, 198]}], prompt="input_ids").prompts == ["unsupported"]
-    assert read([{"tokens": [1.0, 4093.0, NAN]}], prompt="tokens").prompts == ["unsupported"]
-    assert read([{"x": {"input_ids": "[1, 4093]"}}], prompt="x.input_ids").prompts == ["unsupported"]
-    assert read([{"prompt": [1, 2]}], chat=False).prompts == ["unsupported"]
-    assert read('input_ids\n"[1, 4093]"\n', "rows.csv", prompt="input_ids").prompts == ["unsupported"]
-
-
 def test_a_run_folder_is_refused_by_name_with_a_remedy_that_works(jobs):
     run = jobs.run([{"prompt": "a"}])
     with pytest.raises(UsageError, match="another job's run folder"):

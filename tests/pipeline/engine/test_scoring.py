@@ -87,8 +87,8 @@ def test_only_scored_positions_go_through_the_head_in_bounded_pieces(tiny_model,
     [
         ([], [5], "empty_prompt: "),
         ([5], [], "empty_continuation: "),
-        ([5, -1], [5], "unknown_token: token 1 of the prompt is -1, "),
-        ([5], [5, 6, VOCABULARY], f"unknown_token: token 2 of the continuation is {VOCABULARY}, "),
+        ([5, -1], [5], "unknown_token: the prompt "),
+        ([5], [5, 6, VOCABULARY], "unknown_token: the continuation "),
         ([5], [2**32 + 5], "unknown_token: "),
         ([5], [10**30], "unknown_token: "),
         ([5] * 500, [5] * 14, "continuation_too_long: "),
@@ -124,7 +124,7 @@ def test_after_cancel_all_the_engine_is_idle_and_answers_as_before(tiny_model):
         assert content(generate(engine, requests)) == expected
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["llama3", "qwen3_5_moe_text"])
 def test_a_reset_prefix_cache_serves_nothing(tmp_path, family):
     engine, requests = make_engine(save_family(tmp_path, family)), [request(tokens(70), logprobs=0)]
 

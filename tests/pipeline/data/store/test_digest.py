@@ -4,7 +4,7 @@ import pytest
 
 from pipeline.data.store.digest import digest, record_sum
 from pipeline.data.store.output_config import default_shard_rows
-from pipeline.data.store.parts import Record
+from pipeline.data.store.parts import RECORD_COLUMNS, Record
 
 RECORD = Record(0, "a", 0, 0, 5, "p", 1, "t", [7], [-0.5], [[{"token_id": 7, "logprob": -0.5}]], "stop", None)
 CHANGES = {"row": 1, "id": "b", "child": 1, "turn": 1, "seed": 6, "prompt": "q", "prompt_tokens": 2, "text": "u"}
@@ -12,7 +12,7 @@ CHANGES |= {"token_ids": [8], "logprobs": [-math.inf], "top_logprobs": [[]], "fi
 
 
 def test_the_digest_covers_every_column_and_notices_a_repeated_row():
-    runs = [[RECORD], [RECORD, RECORD], *([RECORD._replace(**{name: CHANGES[name]})] for name in Record._fields)]
+    runs = [[RECORD], [RECORD, RECORD], *([RECORD._replace(**{name: CHANGES[name]})] for name in RECORD_COLUMNS)]
     assert len({digest(record_sum(run)) for run in runs}) == len(runs)
 
 
