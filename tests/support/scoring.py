@@ -36,7 +36,7 @@ class ScoringContract:
         return make_engine(self.model, drafter, device=self.device, **engine)
 
     def holds(self, preempt_every=0, generating=False, **engine):
-        """`generating` also samples the children again in the same steps, with drafts. Returns the engine's counters."""
+        """`generating` samples the children again in the same steps, with drafts. Returns the counters."""
         drafter = ShapedDrafter({one.key: one.token_ids for one in self.generated}, TREE) if generating else None
         engine = self.engine(drafter, **engine)
         if preempt_every:

@@ -48,5 +48,5 @@ def test_what_cannot_be_scored_is_the_rows_error(read, row, code):
 def test_the_column_must_exist_and_is_not_taken_for_the_prompt(read):
     with pytest.raises(UsageError, match=r"dataset\.continuations names 'c', but .* has no such column"):
         read([{"prompt": "q"}], continuations="c")
-    with pytest.raises(UsageError, match="make the prompt with dataset.template"):
+    with pytest.raises(UsageError, match=r"has no column named prompt, .*question, prompt_token_ids"):
         read([{"text": "a"}], continuations="text")
