@@ -4,14 +4,18 @@ import pytest
 import torch
 
 from reprise_kernels.devices import standing_in
-from tests.support.contract import HALF_BATCHES
 from tests.support.families import FAMILIES, save_family
-from tests.support.scoring import ScoringContract, check_scoring_contract
+from tests.support.scoring import ScoringContract, check_random_scoring, check_scoring_contract
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_the_cpu(tmp_path, family):
     check_scoring_contract(save_family(tmp_path, family))
+
+
+@pytest.mark.parametrize("family", ["llama3", "mistral", "gemma4-small", "qwen3_5_text"])
+def test_random_pairs_and_schedules_change_nothing(tmp_path, family):
+    assert check_random_scoring(save_family(tmp_path, family), range(40))
 
 
 @pytest.mark.parametrize("family", ["llama3", "gemma3", "qwen3_5_text"])
@@ -24,5 +28,5 @@ def test_on_the_triton_kernels(tmp_path, family):
     with standing_in(open_gpu() if torch.cuda.is_available() else InterpretedGpu(architecture=90, processors=1)):
         sizes = {"prompt": 45, "output": 5, "lengths": (5, 1), "max_step_tokens": 128, "overlap": False}
         contract = ScoringContract(save_family(tmp_path, family), "cuda", **sizes)
-        cramped = contract.holds(max_step_tokens=27, preempt_every=3, **HALF_BATCHES)
+        cramped = contract.holds(max_step_tokens=27, preempt_every=1, overlap=False)
         assert cramped.preemptions

@@ -40,12 +40,13 @@ def test_it_stores_what_transformers_gives_for_each_answer_to_a_chat(jobs):
     assert run.summary["output_tokens"] == sum(len(stored["token_ids"]) for stored in run.rows)
 
 
-def test_the_score_of_a_generated_answer_has_the_bits_that_its_job_stored(jobs):
-    rows = questions(3)
-    generated = jobs.run(rows, "sampling.n=2", "sampling.logprobs=2", "sampling.temperature=2").rows
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_the_score_of_a_generated_answer_has_the_bits_that_its_job_stored(jobs, quantize):
+    rows, words = questions(3), ("sampling.logprobs=2", f"model.quantize={quantize}")
+    generated = jobs.run(rows, *words, "sampling.n=2", "sampling.temperature=2").rows
     for row in rows:
         row["choices"] = [stored["token_ids"] for stored in generated if stored["id"] == row["id"]]
-    scored = jobs.run(rows, SCORE, "sampling.logprobs=2").rows
+    scored = jobs.run(rows, SCORE, *words).rows
     for column in ("prompt", "token_ids", "logprobs", "top_logprobs"):
         assert [stored[column] for stored in scored] == [stored[column] for stored in generated]
 

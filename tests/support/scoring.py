@@ -65,3 +65,34 @@ def check_scoring_contract(model):
     contract.holds(kv_blocks=7)
     contract.holds(max_step_tokens=32, **HALF_BATCHES)
     contract.holds(generating=True, max_step_tokens=48, preempt_every=7, **HALF_BATCHES)
+
+
+def check_random_scoring(model, seeds):
+    """Pairs cut from a few texts, in random orders and engines, against each pair alone. Returns the preemptions."""
+    random = np.random.default_rng(0)
+    start = random.integers(5, VOCABULARY, 70).tolist()
+    texts = [start[:cut] + random.integers(5, VOCABULARY, 90 - cut).tolist() for cut in (70, 48, 33, 0)]
+    requests = []
+    for _ in range(10):
+        cut = random.choice([1, 2, 16, 17, 33, 49, 60])
+        prompt = texts[random.integers(4)][:cut]
+        for text in texts[: random.integers(1, 5)]:
+            requests.append(to_score(prompt, text[cut : cut + random.choice([1, 2, 16, 30])], len(requests)))
+    expected = content(generate(make_engine(model, max_sequences=1, prefix_cache=False), requests))
+    preemptions = 0
+    for seed in seeds:
+        random = np.random.default_rng(seed)
+        engine = make_engine(
+            model,
+            max_sequences=int(random.choice([2, 5, 32])),
+            max_step_tokens=int(random.choice([5, 16, 64, 512])),
+            kv_blocks=int(random.choice([6, 9, 200])),
+            prefix_cache=random.random() < 0.7,
+            **(HALF_BATCHES if random.random() < 0.4 else {}),
+        )
+        if random.random() < 0.4:
+            run_out_of_blocks(engine, int(random.integers(2, 6)))
+        order = random.permutation(len(requests)) if random.random() < 0.3 else range(len(requests))
+        assert content(generate(engine, [requests[i] for i in order])) == [expected[i] for i in order], seed
+        preemptions += engine.counters.preemptions
+    return preemptions

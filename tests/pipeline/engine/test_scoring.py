@@ -6,7 +6,7 @@ import transformers
 from pipeline.engine.speculation.drafter_config import SuffixConfig
 from tests.support.engines import content, generate, make_engine, request
 from tests.support.families import save_family
-from tests.support.scoring import check_scoring_contract, to_score
+from tests.support.scoring import check_random_scoring, check_scoring_contract, to_score
 from tests.support.tiny import VOCABULARY, save_tiny
 
 
@@ -25,6 +25,10 @@ def test_so_it_has_with_sliding_windows(tmp_path):
 
 def test_so_it_has_with_a_recurrence_and_experts(tmp_path):
     check_scoring_contract(save_family(tmp_path, "qwen3_5_moe_text"))
+
+
+def test_random_pairs_and_schedules_change_nothing(tiny_model):
+    assert check_random_scoring(tiny_model, range(8))
 
 
 def test_scores_are_those_of_transformers_up_to_the_contexts_end(tiny_model):
