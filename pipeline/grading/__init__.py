@@ -1,0 +1,1 @@
+"""From a run's answers to their scores, and from those to a few figures."""
