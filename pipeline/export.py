@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
 from collections.abc import Sequence
 
@@ -18,31 +19,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("file", metavar="FILE", help="a path or a URL, which is replaced; or - for stdout")
     parser.add_argument("--model", metavar="NAME", help="a hub id or folder with the run's tokenizer, if it has moved")
     parser.add_argument("--partial", action="store_true", help="of an unfinished run, write the shards that it has")
+    parser.add_argument("--unparsed", action="store_true", help="leave reasoning and tool calls in an answer's text")
     options = parser.parse_args(argv)
-    return guarded(lambda: _export(options.folder, options.format, options.file, options.model, options.partial))
+    return guarded(lambda: _export(options))
 
 
-def _export(folder: str, format: str, address: str, model: str | None, partial: bool) -> int:
+def _export(options: argparse.Namespace) -> int:
     from pipeline.data.exports.destination import check_destination, is_input_of
-    from pipeline.data.exports.write import export_to_file, export_to_stream
+    from pipeline.data.exports.write import Export, export_to_file, export_to_stream
     from pipeline.data.store.fixed_faults import warn_of_fixed_faults, warn_of_ignored_model_files
     from pipeline.data.store.location import Location
     from pipeline.data.store.reader import open_run
 
-    run = open_run(folder)
-    if run.summary is None and not partial:
+    if options.unparsed and options.format == "openai-batch":
+        raise UsageError("--unparsed is not for openai-batch, whose responses have their own fields. Leave it out.")
+    run = open_run(options.folder)
+    if run.summary is None and not options.partial:
         raise UsageError(
             f"The run in {run.folder} is not finished. Run its job again to resume it, or export what it has "
             "with --partial."
         )
     warn_of_fixed_faults(run)
-    warn_of_ignored_model_files(run, model)
-    if address in ("-", "/dev/stdout"):
-        print(f"Exported: {export_to_stream(run, format, sys.stdout.buffer, model)}", file=sys.stderr)
+    warn_of_ignored_model_files(run, options.model)
+    export = Export(options.format, options.model, options.unparsed)
+    if options.file in ("-", "/dev/stdout"):
+        print(f"Exported: {export_to_stream(run, export, sys.stdout.buffer)}", file=sys.stderr)
         return 0
-    file = Location.of(address)
+    file = Location.of(options.file)
     check_destination(run, file)
-    print(f"Exported: {file} ({export_to_file(run, format, file, model)})")
+    print(f"Exported: {file} ({export_to_file(run, export, file)})")
     if is_input_of(run, file):
         print(f"Warning: {file} now lies among the run's input files. Move it, or the job changes.", file=sys.stderr)
     return 0

@@ -4,6 +4,7 @@ format: null
 encoding: null
 prompt: null
 template: null
+template_file: null
 chat: true
 regenerate: last
 chat_columns: true

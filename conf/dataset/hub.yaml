@@ -6,6 +6,7 @@ split: null
 revision: null
 prompt: null
 template: null
+template_file: null
 chat: true
 regenerate: last
 chat_columns: true

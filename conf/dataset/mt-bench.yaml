@@ -2,6 +2,7 @@
 kind: mt-bench
 prompt: null
 template: null
+template_file: null
 chat: true
 regenerate: last
 chat_columns: true

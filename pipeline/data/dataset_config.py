@@ -30,6 +30,7 @@ class ColumnsConfig(DatasetConfig):
 
     prompt: str | None = None  # the prompt's column, such as body or problem.text; unset: found by its name
     template: str | None = None  # Jinja over the row's columns, which makes the prompt
+    template_file: str | None = None  # a file that holds such a template, as a path or a URL
     chat: bool = True  # false: continue each prompt as it is, with no chat template
     regenerate: str = "last"  # which of a chat's old answers to generate anew: last or all
     chat_columns: bool = True  # false: a row's system, history, tools and chat_template_kwargs are only data
@@ -40,8 +41,10 @@ class ColumnsConfig(DatasetConfig):
         super().__post_init__()
         if self.system is not None and not self.chat:
             raise UsageError("dataset.system needs a chat, but dataset.chat is false. Drop one of them.")
-        if self.prompt is not None and self.template is not None:
-            raise UsageError("dataset.prompt and dataset.template each say what the prompt is. Drop one of them.")
+        given = [f"dataset.{key}" for key in ("prompt", "template", "template_file") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise UsageError(f"{given[0]} and {given[1]} each say what the prompt is. Drop one of them.")
+        require(self.template_file != "", "dataset.template_file", self.template_file, "the name of a file")
         require(self.regenerate in ("last", "all"), "dataset.regenerate", self.regenerate, "last or all")
 
 
@@ -82,6 +85,14 @@ class HubConfig(ColumnsConfig):
 
 
 @dataclass
+class RunConfig(ColumnsConfig):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.path:
+            raise UsageError("dataset=run needs dataset.path, the output.dir of an earlier job.")
+
+
+@dataclass
 class OpenAiBatchConfig(DatasetConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,4 +105,5 @@ DATASETS: dict[str, type[DatasetConfig]] = {
     "file": FileConfig,
     "hub": HubConfig,
     "openai-batch": OpenAiBatchConfig,
+    "run": RunConfig,
 }

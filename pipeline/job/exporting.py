@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipeline.data.exports.write import export_to_file
+from pipeline.data.exports.write import Export, export_to_file
 from pipeline.data.sources.listing import is_among_files
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import Location
@@ -41,7 +41,7 @@ class Exports(Observer):
                 self.written.setdefault(str(file), "as before")
             else:
                 run = open_run(self._folder.root.address, finished=True)
-                self.written[str(file)] = export_to_file(run, format, file, self._model)
+                self.written[str(file)] = export_to_file(run, Export(format, self._model), file)
 
 
 def refuse_input_among_exports(folder: RunFolder, input_path: str | None) -> None:

@@ -20,12 +20,10 @@ def warn_of_literal_values(config: JobConfig) -> None:
     for key, value in keys.items():
         if key in _PROMPT_KEYS and (file := _FILE_NAME.fullmatch(value or "")):
             log.warning(
-                "%s is the text %r itself: only list and object keys read an @file. For the file's content, give "
-                '"%s=$(cat %s)" in a shell, or put the text into a job file.',
+                "%s is the text %r itself: only list and object keys read an @file. For the file's content, give %s.",
                 key,
                 value,
-                key,
-                shlex.quote(file[1]),
+                _way_to_read(key, shlex.quote(file[1])),
             )
         texts = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
         for found in (found for text in texts for found in _INTERPOLATION.finditer(text)):
@@ -38,3 +36,9 @@ def warn_of_literal_values(config: JobConfig) -> None:
                     found[0],
                 )
                 break
+
+
+def _way_to_read(key: str, file: str) -> str:
+    if key == "dataset.template":
+        return f"dataset.template_file={file}"
+    return f'"{key}=$(cat {file})" in a shell, or put the text into a job file'

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -21,6 +21,11 @@ class Answers(NamedTuple):
     id: str
     input: Any
     children: list[list[Record]]  # each child's turns
+    parsed: dict[tuple[int, int], str]  # the `answer` column by child and turn, if the run has one
+
+    def answer(self, record: Record) -> str:
+        """Its text, less the reasoning and the tool calls that `output.parse` has split off."""
+        return self.parsed.get((record.child, record.turn), record.text)
 
     @property
     def error(self) -> str | None:
@@ -33,23 +38,33 @@ class Answers(NamedTuple):
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
 
 
-def answers_of(run: Run, left_out: Counter[str], *, logprobs: bool = False) -> Iterator[Answers]:
+def committed_shards(run: Run) -> Sequence[int]:
+    """A part is committed once it has its figures."""
+    return [stats.shard for stats in run.stats()] if run.summary is None else run.shards
+
+
+def answers_of(
+    run: Run, left_out: Counter[str], *, logprobs: bool = False, shards: Sequence[int] | None = None
+) -> Iterator[Answers]:
     """Of an unfinished run, those of its committed shards. The other rows are counted in `left_out`.
 
     Without `logprobs` the records have none, which saves most of their memory.
     """
     columns = [name for name in Record._fields if logprobs or name not in ("logprobs", "top_logprobs")]
-    shards = run.shards
+    shards = committed_shards(run) if shards is None else shards
     if run.summary is None:
-        shards = [stats.shard for stats in run.stats()]  # a part is committed once it has its figures
         committed = sum(len(run.manifest.rows_of(shard)) for shard in shards)
         left_out["rows that are not finished"] = run.manifest.rows - committed
     for shard in shards:
         run.require_intact(shard)
-        for first, stored in run.rows([*columns, "input"], [shard]):
-            records = (Record(*map(each.get, Record._fields)) for each in stored)  # type: ignore[arg-type]
+        for first, completions in run.rows([*columns, "answer", "input"], [shard]):
+            records, parsed = [], {}
+            for stored in completions:
+                records.append(Record(*map(stored.get, Record._fields)))  # type: ignore[arg-type]
+                if stored.get("answer") is not None:
+                    parsed[stored["child"], stored["turn"]] = stored["answer"]
             children = [list(turns) for _, turns in groupby(records, key=lambda record: record.child)]
-            yield Answers(first["row"], first["id"], first["input"], children)
+            yield Answers(first["row"], first["id"], first["input"], children, parsed)
 
 
 def model_name(run: Run) -> str:

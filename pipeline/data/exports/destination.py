@@ -10,21 +10,31 @@ from pipeline.data.store.location import Location
 from pipeline.data.store.reader import Run
 from pipeline.errors import UsageError
 
-_RUN_CONTENTS = ("data", "stats", "attempts", "manifest.json", "summary.json", ".saved", ".spool", ".claims")
+_RUN_CONTENTS = (
+    *("data", "stats", "attempts", "manifest.json", "summary.json", "grades", "grades.json"),
+    *(".saved", ".spool", ".claims"),
+)
 
 
 def check_destination(run: Run, file: Location) -> None:
     if file.is_folder() or (file.local and os.path.exists(file.path) and not os.path.isfile(file.path)):
         raise UsageError(f"{file} is not a file. Name one, or - for stdout.")
     remedy = f"Name another file, such as one in {run.folder.root / 'exports'}."
-    if any(f"{_resolved(file)}/".startswith(f"{_resolved(run.folder.root)}/{name}/") for name in _RUN_CONTENTS):
+    if _is_part_of_run(file, run.folder.root):
         raise UsageError(f"{file} is part of the run itself. {remedy}")
     if is_input_of(run, file):
         raise UsageError(f"{file} is the run's own input, or one of its files. {remedy}")
 
 
 def is_input_of(run: Run, file: Location) -> bool:
-    return any(is_among_files(file, address) for address in _input_addresses(run, file))
+    addresses = _input_addresses(run, file)
+    if run.manifest.reading.get("rows") == "run":  # what else lies in the earlier run's folder is no input
+        return any(_is_part_of_run(file, Location.of(address)) for address in addresses)
+    return any(is_among_files(file, address) for address in addresses)
+
+
+def _is_part_of_run(file: Location, folder: Location) -> bool:
+    return any(f"{_resolved(file)}/".startswith(f"{_resolved(folder)}/{name}/") for name in _RUN_CONTENTS)
 
 
 def _resolved(location: Location) -> str:

@@ -8,6 +8,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from operator import attrgetter
 from typing import Any
 
 from pipeline.data.exports.answers import TIMESTAMP, answers_of, model_name
@@ -25,15 +26,16 @@ def check(sample_id: str) -> None:
         )
 
 
-def lines(run: Run, failed: Counter[str]) -> Iterator[dict[str, Any]]:
+def lines(run: Run, failed: Counter[str], *, unparsed: bool) -> Iterator[dict[str, Any]]:
     with closing(sqlite3.connect("")) as sorter:  # a nameless database spills to disk, and goes when it is closed
         sorter.execute("CREATE TABLE answers (id INTEGER PRIMARY KEY, line TEXT)")
         for answers in answers_of(run, failed):
             check(answers.id)
             if answers.error:
                 failed[f"questions with a turn that reads {_FAILED}"] += 1
+            text_of = attrgetter("text") if unparsed else answers.answer
             choices = [
-                {"index": index, "turns": [_FAILED if turn.error else turn.text.strip() for turn in turns]}
+                {"index": index, "turns": [_FAILED if turn.error else text_of(turn).strip() for turn in turns]}
                 for index, turns in enumerate(answers.children)
             ]
             line = {

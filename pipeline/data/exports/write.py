@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-import json
-import re
 import sqlite3
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
-from typing import IO
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
 
-from pipeline.data.exports import fastchat, messages, openai_batch
+from pipeline.data.exports import fastchat, messages, openai_batch, training
+from pipeline.data.exports.json_lines import json_line
 from pipeline.data.sample import Sample
+from pipeline.data.store.grades import require_grades
 from pipeline.data.store.location import Location
 from pipeline.data.store.reader import Run
 from pipeline.errors import JobError
 
-_UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")  # some readers end a line at the first three
+
+@dataclass(frozen=True)
+class Export:
+    format: str
+    model: str | None = None  # another place for the run's tokenizer
+    unparsed: bool = False  # an answer is its whole `text`, also where `output.parse` has split it
+    scores: training.Scores | None = None  # for `sft` and `dpo`, in place of the stored grades
 
 
 def check_sample(formats: Iterable[str], sample: Sample) -> None:
@@ -27,29 +34,40 @@ def check_sample(formats: Iterable[str], sample: Sample) -> None:
         openai_batch.check(sample.id, sample.answers)
 
 
-def export_to_stream(run: Run, format: str, stream: IO[bytes], model: str | None = None) -> str:
-    """Returns what was written, in words. `model` is another place for the run's tokenizer."""
+def export_to_stream(run: Run, export: Export, stream: IO[bytes]) -> str:
+    """Returns what was written, in words."""
     failed: Counter[str] = Counter()
-    if format == "openai-batch":
-        lines = openai_batch.lines(run, failed, model)
-    else:
-        lines = {"fastchat": fastchat, "messages": messages}[format].lines(run, failed)
     count = 0
-    for line in lines:
-        text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(line, ensure_ascii=False))
-        stream.write(f"{text}\n".encode())
+    for line in _lines(run, export, failed):
+        stream.write(f"{json_line(line)}\n".encode())
         count += 1
     stream.flush()
     return "; ".join([f"lines: {count:,}", *(f"{what}: {number:,}" for what, number in failed.items())])
 
 
-def export_to_file(run: Run, format: str, file: Location, model: str | None = None) -> str:
+def export_to_file(run: Run, export: Export, file: Location) -> str:
     try:
         with tempfile.TemporaryFile() as scratch:
-            written = export_to_stream(run, format, scratch, model)
+            written = export_to_stream(run, export, scratch)
             file.write(scratch)
     except (OSError, sqlite3.OperationalError) as error:
         raise JobError(
             f"Cannot assemble {file} in {tempfile.gettempdir()}: {error}. Make room there, or set TMPDIR."
         ) from None
     return written
+
+
+def _lines(run: Run, export: Export, failed: Counter[str]) -> Iterator[dict[str, Any]]:
+    if export.format == "openai-batch":
+        return openai_batch.lines(run, failed, export.model)
+    if export.format == "fastchat":
+        return fastchat.lines(run, failed, unparsed=export.unparsed)
+    if export.format == "messages":
+        return messages.lines(run, failed, unparsed=export.unparsed)
+    lines = training.sft_lines if export.format == "sft" else training.dpo_lines
+    return lines(run, failed, export.scores or _stored_scores(run), unparsed=export.unparsed)
+
+
+def _stored_scores(run: Run) -> training.Scores:
+    grades = require_grades(run)
+    return training.Scores(run.shards, grades.completions(), grades.summary["pass_score"])

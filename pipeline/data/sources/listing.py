@@ -39,10 +39,7 @@ def list_files(address: str, format: str | None) -> list[InputFile]:
     if not pattern:
         return [InputFile(root, forced or _format_of(root.name), {})]
     if pattern is _ALL_FILES and not forced and _is_run_folder(root.entries()):
-        raise UsageError(
-            f"dataset.path names {root}, which is another job's run folder. Read an export of it, or its completions "
-            f"with dataset.path={root / 'data'}, dataset.prompt=text and dataset.id=none."
-        )
+        raise UsageError(f"dataset.path names {root}, which is another job's run folder. Read it with dataset=run.")
     found = sorted(set(_matches(root, pattern, ())))
     known = [parts for parts in found if _format_of(parts[-1])]
     if forced:
@@ -61,6 +58,11 @@ def list_files(address: str, format: str | None) -> list[InputFile]:
             "dataset.format or a glob such as 'DIR/**/*.parquet'; for a save_to_disk folder, use dataset=hub."
         )
     return files
+
+
+def names_a_run(address: str) -> bool:
+    root = Location.of(address)
+    return root.is_folder() and _is_run_folder(root.entries())
 
 
 def is_among_files(file: Location, address: str) -> bool:

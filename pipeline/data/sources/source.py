@@ -12,17 +12,19 @@ from itertools import chain, islice
 
 import pyarrow as pa
 
-from pipeline.data.dataset_config import ColumnsConfig, DatasetConfig, FileConfig, HubConfig, MtBenchConfig
+from pipeline.data.dataset_config import ColumnsConfig, DatasetConfig, FileConfig, HubConfig, MtBenchConfig, RunConfig
 from pipeline.data.reading import Reading
 from pipeline.data.sources import mt_bench
 from pipeline.data.sources.batch import Batch, Row, in_batches
 from pipeline.data.sources.columns import choose_columns, has_prompt
 from pipeline.data.sources.hub import read_hub
 from pipeline.data.sources.json_rows import read_json
-from pipeline.data.sources.listing import InputFile, list_files
+from pipeline.data.sources.listing import InputFile, list_files, names_a_run
+from pipeline.data.sources.run import read_run, with_run_defaults
 from pipeline.data.sources.sheets import read_sheet
 from pipeline.data.sources.streams import as_text, open_bytes, read_lines
 from pipeline.data.sources.tables import read_tables
+from pipeline.data.sources.template_file import with_template_text
 from pipeline.data.store.credentials import redact
 from pipeline.data.store.location import StorageError
 from pipeline.errors import UsageError
@@ -39,9 +41,15 @@ class Source:
 
 
 def open_source(config: DatasetConfig, rules: Rules = CURRENT_RULES) -> Source:
+    if isinstance(config, ColumnsConfig):
+        config = with_template_text(config)
     if isinstance(config, HubConfig):
         name = redact(config.name or config.path or "")
         kind, (input_type, batches) = "typed", read_hub(config, name)
+    elif isinstance(config, ColumnsConfig) and _is_run(config):
+        config, name = with_run_defaults(config), redact(config.path or "")
+        kind, input_type = "run", pa.string()
+        batches = in_batches(read_run(config), input_type)
     else:
         address = config.path or str(mt_bench.fetch_questions())
         name = redact(address)
@@ -55,6 +63,16 @@ def open_source(config: DatasetConfig, rules: Rules = CURRENT_RULES) -> Source:
     if isinstance(config, MtBenchConfig):
         reading = replace(reading, protocols=mt_bench.PROTOCOLS)
     return Source(chain([first], batches), reading, input_type)
+
+
+def _is_run(config: ColumnsConfig) -> bool:
+    """`dataset=file` takes a run folder for its completions too, unless a key says that it is after the files."""
+    if isinstance(config, RunConfig):
+        return True
+    if isinstance(config, FileConfig) and (config.format or config.encoding):
+        return False
+    with _as_bad_input():
+        return config.path is not None and names_a_run(config.path)
 
 
 def _read_files(config: DatasetConfig, address: str, rules: Rules) -> _Rows:

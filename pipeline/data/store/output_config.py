@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from pipeline.errors import UsageError, require
 
 MAX_SHARD_ROWS = 1_000_000
-EXPORT_FORMATS = ("fastchat", "openai-batch", "messages")
+GRADED_FORMATS = ("sft", "dpo")  # which choose among a row's answers by their scores
+EXPORT_FORMATS = ("fastchat", "openai-batch", "messages", *GRADED_FORMATS)
 
 
 @dataclass
 class OutputConfig:
     dir: str | None = None  # the run folder, a path or a URL; unset: a new dated folder under outputs/
     shard_rows: int | None = None  # input rows for each part; unset: from the size of the job
-    export: list[str] = field(default_factory=list)  # fastchat, openai-batch, messages: to exports/FORMAT.jsonl
+    export: list[str] = field(default_factory=list)  # fastchat, openai-batch, messages, sft, dpo: to exports/
     reuse: list[str] = field(default_factory=list)  # earlier run folders to copy equal completions from
     parse: bool = False  # add the columns reasoning, answer and tool_calls
 

@@ -1,0 +1,69 @@
+"""A row's stored answers as chats again: the messages that were asked, with the answers between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.data.exports.answers import Answers
+from pipeline.data.messages import read_messages
+from pipeline.data.reading import Reading
+from pipeline.data.sample import Message
+from pipeline.data.store.parts import Record
+
+
+class RowChats:
+    """With `unparsed`, an answer is its whole `text`, also if the run has the columns of `output.parse`."""
+
+    def __init__(self, reading: Reading, answers: Answers, *, unparsed: bool = False) -> None:
+        self.sample = reading.sample(answers.row, answers.input)
+        self._answers, self._unparsed = answers, unparsed
+
+    def prompt(self) -> list[Message]:
+        """The messages before the first answer, which all children share."""
+        asked = self._asked(self._answers.children[0][0])
+        return asked[:-1] if _is_continued(asked) else asked
+
+    def messages(self, turns: Sequence[Record]) -> list[Message]:
+        """The chat of one child, up to and with the last of these turns."""
+        messages = []
+        for record in turns:
+            asked = self._asked(record)
+            if _is_continued(asked):
+                messages += [*asked[:-1], self._reply(record, begun=asked[-1])]
+            else:
+                messages += [*asked, self._reply(record)]
+        return messages
+
+    def template_fields(self, job_arguments: dict[str, Any]) -> dict[str, Any]:
+        """`tools` and `chat_template_kwargs`, each if there are any. The row's own replace the job's."""
+        arguments = job_arguments | self.sample.template_args if self.sample.turns else {}
+        others = {name: value for name, value in arguments.items() if name != "tools"}
+        fields = {"tools": arguments.get("tools"), "chat_template_kwargs": others}
+        return {name: value for name, value in fields.items() if value}
+
+    def _asked(self, record: Record) -> list[Message]:
+        """A raw prompt is the user's message. Of one that was given as token ids, the record has the text."""
+        if self.sample.turns:
+            return self.sample.turns[record.turn]
+        return [{"role": "user", "content": self.sample.text or record.prompt}]
+
+    def _reply(self, record: Record, begun: Message | None = None) -> Message:
+        content = record.text if self._unparsed else self._answers.answer(record)
+        if begun is not None:
+            content = (begun["content"] + content).rstrip()
+        elif self.sample.turns:  # stripped, it is what the next turn saw; a raw prompt's continuation keeps its spaces
+            content = content.strip()
+        reply = (begun or {"role": "assistant"}) | {"content": content}
+        if self._unparsed:
+            return reply
+        if record.reasoning:
+            reply["reasoning_content"] = record.reasoning
+        if record.tool_calls:
+            reply = read_messages([reply | {"tool_calls": record.tool_calls}])[0]
+        return reply
+
+
+def _is_continued(asked: list[Message]) -> bool:
+    """Under `dataset.continue_final`, the model goes on with an answer that the row began."""
+    return bool(asked[-1]["role"] == "assistant")
