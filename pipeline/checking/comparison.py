@@ -12,9 +12,12 @@ from typing import Any
 from pipeline.checking.completion_index import CompletionIndex, RecordLocation
 from pipeline.checking.console import print_line
 from pipeline.checking.record_diff import completion_name, diff_records
+from pipeline.checking.score_change import describe_score_change
+from pipeline.data.store.grades import read_grades
 from pipeline.data.store.manifest import Manifest, decisive_differences, differences
 from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import Run
+from pipeline.errors import UsageError
 
 _CAUSES = ("seed", "prompt", "error")  # columns whose difference explains those of the others
 
@@ -39,6 +42,8 @@ def compare(a: Run, b: Run, show: int) -> int:
         for side, label in enumerate("AB"):
             for key in index.unmatched(side, show):
                 print_line(f"  {completion_name(*key)}: only in {label}")
+    for line in _describe_grades(a, b):
+        print_line(line)
     # What an unfinished run lacks may be still to come.
     if counts.differing or (only_in_a and b.summary is not None) or (only_in_b and a.summary is not None):
         print_line("The runs differ.")
@@ -73,6 +78,20 @@ def _describe_settings(a: Manifest, b: Manifest) -> Iterator[str]:
         if changed:
             yield heading
             yield from (f"  {key}: {_shown(old)} in A, {_shown(new)} in B" for key, (old, new) in changed.items())
+
+
+def _describe_grades(a: Run, b: Run) -> Iterator[str]:
+    """Grades are no part of a run's content, so neither they nor damage to them decides whether two runs are equal."""
+    try:
+        of_a, of_b = read_grades(a), read_grades(b)
+        if of_a and of_b:
+            yield from describe_score_change(of_a, of_b)
+            for key, (old, new) in differences(of_a.summary["grader"], of_b.summary["grader"]).items():
+                yield f"  The graders differ in {key}: {_shown(old)} in A, {_shown(new)} in B"
+        elif of_a or of_b:
+            yield f"Scores: only {'A' if of_a else 'B'} is graded. `reprise grade` grades the other."
+    except UsageError as error:
+        yield f"Scores cannot be compared: {error}"
 
 
 def _shown(value: Any) -> str:

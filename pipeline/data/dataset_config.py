@@ -41,6 +41,12 @@ class ColumnsConfig(DatasetConfig):
         super().__post_init__()
         if self.system is not None and not self.chat:
             raise UsageError("dataset.system needs a chat, but dataset.chat is false. Drop one of them.")
+        if self.continue_final and not self.chat:
+            raise UsageError("dataset.continue_final needs a chat, but dataset.chat is false. Drop one of them.")
+        if self.continue_final and self.regenerate == "all":
+            raise UsageError(
+                "dataset.continue_final keeps a chat's answers, and dataset.regenerate=all drops them. Drop one key."
+            )
         given = [f"dataset.{key}" for key in ("prompt", "template", "template_file") if getattr(self, key) is not None]
         if len(given) > 1:
             raise UsageError(f"{given[0]} and {given[1]} each say what the prompt is. Drop one of them.")

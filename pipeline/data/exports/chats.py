@@ -49,13 +49,15 @@ class RowChats:
         return [{"role": "user", "content": self.sample.text or record.prompt}]
 
     def _reply(self, record: Record, begun: Message | None = None) -> Message:
+        is_split = not self._unparsed and bool(record.reasoning or record.tool_calls)
         content = record.text if self._unparsed else self._answers.answer(record)
         if begun is not None:
+            content = content if is_split else record.text  # which has the space at the joint
             content = (begun["content"] + content).rstrip()
         elif self.sample.turns:  # stripped, it is what the next turn saw; a raw prompt's continuation keeps its spaces
             content = content.strip()
         reply = (begun or {"role": "assistant"}) | {"content": content}
-        if self._unparsed:
+        if not is_split:
             return reply
         if record.reasoning:
             reply["reasoning_content"] = record.reasoning

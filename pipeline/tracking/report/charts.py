@@ -21,6 +21,7 @@ from pipeline.tracking.report.worker_rates import WorkerRates
 COLOURS = ("#4a7fe8", "#e0922a", "#1fa383", "#c65bb5", "#8f9a24", "#8a93a5", "#dc5555")
 _GREY = "#7d879a"
 _MAX_BARS = 32
+_SCORE_STEPS = 16  # so that the shares of 2, 4, 8 or 16 answers each lie in the middle of a bar
 
 
 def over_time(throughput: WorkerRates, lines: Sequence[np.ndarray]) -> Figure:
@@ -63,6 +64,19 @@ def histogram(lengths: Mapping[str, Counter[int]]) -> Figure:
     )
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     axes.xaxis.set_major_formatter("{x:,.0f}")
+    return figure
+
+
+def score_histogram(rows_by_score: Counter[float], scale: tuple[float, float], *, as_shares: bool) -> Figure:
+    """Bars are centred on the ends of the scale, where most scores lie."""
+    figure, axes = _new_figure(500, 210)
+    low, high = scale
+    width = (high - low) / _SCORE_STEPS
+    edges = np.linspace(low - width / 2, high + width / 2, _SCORE_STEPS + 2).tolist()
+    axes.hist(list(rows_by_score), weights=list(rows_by_score.values()), bins=edges, rwidth=0.8, color=COLOURS[0])
+    if as_shares:
+        axes.set_xticks(np.linspace(0, 1, 5))
+        axes.xaxis.set_major_formatter(PercentFormatter(xmax=1))
     return figure
 
 

@@ -14,11 +14,14 @@ import numpy as np
 
 from pipeline.data.exports.answers import model_name
 from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.grades import read_grades
 from pipeline.data.store.reader import Run, open_run
 from pipeline.data.store.stats import Totals
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.tracking.report.finish_counts import FinishCounts
-from pipeline.tracking.report.samples import samples, spread
+from pipeline.tracking.report.sample_choice import spread
+from pipeline.tracking.report.samples import samples
+from pipeline.tracking.report.score_view import ScoreView
 from pipeline.tracking.report.worker_rates import WorkerRates
 from pipeline.tracking.settings import settings_in_force
 
@@ -43,14 +46,20 @@ def render(run: Run, tokenizer: Tokenizer | None, *, max_read: int | None = None
         summary = totals.summary()
     counted = spread(shards, max(max_read * manifest.shards // manifest.completions, 1)) if max_read else shards
     finishes, throughput = FinishCounts(run, counted), WorkerRates(run.folder)
+    grades = read_grades(run)
+    scores = ScoreView(grades) if grades else None
+    by_score = None
+    if scores and scores.rows.rows_by_score:
+        by_score = charts.score_histogram(scores.rows.rows_by_score, scores.scale, as_shares=scores.rows.are_shares)
     shares = summary["acceptance_per_position"]
     lines = _throughput_lines(throughput.rates, len(charts.COLOURS))
     style = _asset("page.css")
     style += "".join(f".c{index} {{ --colour: {colour}; }}\n" for index, colour in enumerate(charts.COLOURS))
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(count="{:,.0f}".format, percent="{:.1%}".format, duration=_duration, brief=_brief)
+    loader = jinja2.FunctionLoader(_asset)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(count="{:,.0f}".format, percent=_percent, duration=_duration, brief=_brief)
     environment.filters.update(svg_url=charts.as_svg_url, strip_url=charts.strip_url)
-    page = environment.from_string(_asset("page.html")).render(
+    page = environment.get_template("page.html").render(
         style=style,
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         name=run.folder.root.name,
@@ -59,6 +68,8 @@ def render(run: Run, tokenizer: Tokenizer | None, *, max_read: int | None = None
         settings=settings_in_force(manifest),
         finished=run.summary is not None,
         summary=summary,
+        scores=scores,
+        by_score=by_score,
         finishes=finishes,
         throughput=throughput,
         workers=_workers(throughput, summary),
@@ -67,14 +78,14 @@ def render(run: Run, tokenizer: Tokenizer | None, *, max_read: int | None = None
         over_time=charts.over_time(throughput, list(lines.values())) if lines else None,
         by_position=charts.by_position(shares) if shares else None,
         histogram=charts.histogram(finishes.lengths) if any(finishes.lengths.values()) else None,
-        samples=list(samples(run, shards, tokenizer)),
+        samples=samples(run, shards, tokenizer, grades, scores.rows if scores else None),
         marked=tokenizer is not None,
     )
     page = _CONTROLS.sub(lambda found: chr(0x2400 + ord(found[0])), page.replace("\r\n", "\n"))
     return page.encode(errors="backslashreplace").decode()
 
 
-def render_sampled(folder: RunFolder, tokenizer: Tokenizer) -> str:
+def render_sampled(folder: RunFolder, tokenizer: Tokenizer | None) -> str:
     """For the end of a job, which must not wait while all its parts are read again."""
     return render(open_run(folder.root.address), tokenizer, max_read=_SAMPLED_COMPLETIONS)
 
@@ -104,6 +115,11 @@ def _workers(throughput: WorkerRates, summary: dict[str, Any]) -> list[dict[str,
 
 def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _percent(share: float) -> str:
+    """A few among many are not none."""
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
 def _duration(seconds: float) -> str:

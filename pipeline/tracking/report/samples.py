@@ -1,53 +1,94 @@
-"""A few completions from all over a run, with the tokens that came from a draft marked."""
+"""A few of a run's completions: the best, the worst and others from all over it, with their drafted tokens marked."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
-from itertools import groupby, islice
-from operator import attrgetter
-from typing import NamedTuple
+from collections.abc import Container, Mapping, Sequence
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
-import pyarrow.compute as pc
-
+from pipeline.data.reading import Reading
+from pipeline.data.store.grades import Grade, Grades
 from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import Run
+from pipeline.grading.columns import right_answers, values_of
 from pipeline.model.tokenizer import Tokenizer
+from pipeline.tracking.report.row_scores import RowScores
+from pipeline.tracking.report.sample_choice import Key, drafted_places, from_all_over
 
 SAMPLES = 12
-_PROMPT_CHARS, _TEXT_CHARS, _TEXT_TOKENS = 1500, 3000, 1500
+_PROMPT_CHARS, _QUESTION_CHARS, _TEXT_CHARS, _TEXT_TOKENS = 1500, 600, 3000, 1500
 
 
 class SampleView(NamedTuple):
     record: Record
     prompt: str  # its end
-    spans: list[tuple[str, bool]]  # the start of the text, in pieces, each with whether it was drafted
+    question: str  # the end of the user's last message, or of a raw prompt
+    spans: list[tuple[str, bool]]  # the start of the answer, in pieces, each with whether it was drafted
     drafted: int | None  # tokens; None if that is not known
-    hidden: int  # characters of the text that are left out
+    hidden: int  # characters of the answer that are left out
+    grade: Grade | None
+    right_answers: list[str]
 
 
-def spread(items: Sequence[int], most: int) -> list[int]:
-    """At most so many of the items, evenly apart."""
-    count = min(most, len(items))
-    return [items[i * len(items) // count] for i in range(count)]
+def samples(
+    run: Run, shards: Sequence[int], tokenizer: Tokenizer | None, grades: Grades | None, scores: RowScores | None
+) -> dict[str, list[SampleView]]:
+    """Under `best`, `worst` and `others`."""
+    chosen = {
+        "best": list(map(_key_of, scores.best if scores else ())),
+        "worst": list(map(_key_of, scores.worst if scores else ())),
+    }
+    taken_rows = {key.row for key in chain(*chosen.values())}
+    chosen["others"] = from_all_over(run, shards, SAMPLES - len(taken_rows), taken_rows)
+    keys = set(chain(*chosen.values()))
+    graded = {_key_of(grade): grade for grade in grades.completions() if _key_of(grade) in keys} if grades else {}
+    answer_column = grades.summary["grader"].get("answer") if grades else None
+    views = {}
+    for shard in {key.row // run.manifest.shard_rows for key in keys}:
+        places = drafted_places(run, shard)
+        for key, stored in _read(run, shard, keys).items():
+            right = right_answers(values_of(stored["input"]), answer_column) if answer_column else []
+            views[key] = _view(run, stored, places.get(key), tokenizer)._replace(grade=graded.get(key), right_answers=right)
+    return {group: [views[key] for key in its_keys] for group, its_keys in chosen.items()}
 
 
-def samples(run: Run, shards: Sequence[int], tokenizer: Tokenizer | None) -> Iterator[SampleView]:
-    """`stats/` says which tokens were drafted for a few of its completions. The longest of those are shown."""
-    chosen = spread(shards, SAMPLES)
-    for shard in chosen:
-        stats, table = run.folder.read_stats(shard), run.table(shard, Record._fields)
-        drafted = {(one["row"], one["child"], one["turn"]): one["places"] for one in (stats.drafted if stats else ())}
-        keys = zip(*(table[column].to_pylist() for column in ("row", "child", "turn")), strict=True)
-        known = [index for index, key in enumerate(keys) if key in drafted]
-        table = table.take(known) if known else table.filter(pc.is_null(table["error"])).slice(0, SAMPLES)
-        records = sorted((Record(**row) for row in table.to_pylist()), key=lambda record: -len(record.token_ids))
-        for record in sorted(islice(records, SAMPLES // len(chosen)), key=attrgetter("row", "child", "turn")):
-            places = drafted.get((record.row, record.child, record.turn))
-            spans = _spans(record, set(places), tokenizer) if places and tokenizer is not None else []
-            spans = spans or [(record.text[:_TEXT_CHARS], False)]
-            prompt = record.prompt if len(record.prompt) <= _PROMPT_CHARS else "\u2026" + record.prompt[-_PROMPT_CHARS:]
-            hidden = len(record.text) - sum(len(text) for text, _ in spans)
-            yield SampleView(record, prompt, spans, None if places is None else len(places), hidden)
+def _key_of(grade: Grade) -> Key:
+    return Key(grade.row, grade.child, grade.turn)
+
+
+def _read(run: Run, shard: int, keys: set[Key]) -> dict[Key, dict[str, Any]]:
+    """Those of the completions that this shard has."""
+    found = {}
+    columns = [name for name in Record._fields if name != "top_logprobs"]
+    for group in run.row_groups(shard, [*columns, "answer", "input"]):
+        for position, key in enumerate(map(Key, *(group[name].to_pylist() for name in Key._fields))):
+            if key in keys and key not in found:
+                found[key] = group.slice(position, 1).to_pylist()[0]
+    return found
+
+
+def _view(run: Run, stored: Mapping[str, Any], places: list[int] | None, tokenizer: Tokenizer | None) -> SampleView:
+    record = Record(*map(stored.get, Record._fields))  # type: ignore[arg-type]
+    is_split = bool(record.reasoning or record.tool_calls)  # the marks are for the whole text
+    answer = stored["answer"] if is_split else record.text
+    spans = _spans(record, set(places), tokenizer) if places and tokenizer is not None and not is_split else []
+    spans = spans or [(answer[:_TEXT_CHARS], False)]
+    turns = Reading(**run.manifest.reading).sample(record.row, stored["input"]).turns
+    asked = [message["content"] for message in turns[record.turn] if message["role"] == "user"] if turns else []
+    return SampleView(
+        record=record,
+        prompt=_end_of(record.prompt, _PROMPT_CHARS),
+        question=_end_of(asked[-1] if asked else record.prompt, _QUESTION_CHARS),
+        spans=spans,
+        drafted=None if places is None else len(places),
+        hidden=len(answer) - sum(len(text) for text, _ in spans),
+        grade=None,
+        right_answers=[],
+    )
+
+
+def _end_of(text: str, most: int) -> str:
+    return text if len(text) <= most else "\u2026" + text[-most:]
 
 
 def _spans(record: Record, places: Container[int], tokenizer: Tokenizer) -> list[tuple[str, bool]]:
