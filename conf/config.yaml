@@ -10,6 +10,7 @@ defaults:
   - executor: ray
   - tracking: mlflow
   - output: default
+  - grader: none
 
 seed: 0
 job: null

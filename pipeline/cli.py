@@ -12,6 +12,7 @@ from pipeline.command import PROGRAM, leave, print_help
 COMMANDS = {
     "run": "Run or resume a job.",
     "status": "Say how far a run is, and what went wrong in it.",
+    "grade": "Score a finished run's answers, or score them anew.",
     "verify": "Recompute a run's completions, and name those that differ.",
     "diff": "Say whether two runs are equal, and where and why they part.",
     "report": "Write a run's report as one HTML page.",

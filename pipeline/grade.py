@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pipeline.command import guarded, leave, parser_for, print_help, printable
@@ -69,26 +70,31 @@ def _grade(folder: str, texts: list[str]) -> int:
     print(printable("\n".join([*describe_grades(grades.summary), f"Folder: {run.folder}"])), flush=True)
     is_tracked = run.manifest.job.get("tracking") == "mlflow" or any(key.startswith("tracking") for key in given)
     if is_tracked and isinstance(config.tracking, MlflowConfig):
-        track_grades(grades, config.tracking.uri, with_report=bool(run.manifest.job.get("tracking.report")))
+        report = partial(_render_report, run) if run.manifest.job.get("tracking.report") else None
+        track_grades(grades, config.tracking.uri, report)
     return 0
 
 
 def _earlier_keys(run: Run) -> list[Setting]:
-    """A folder may be a stranger's, so no function that it names is imported, and no other folder is opened."""
-    from pipeline.data.store.grades import read_grades
+    from pipeline.grading.stored_keys import keys_of, stored_grader
     from pipeline.job.keys.setting import PythonKey
 
-    job = run.manifest.job
-    keys = {key.removeprefix("grader."): value for key, value in job.items() if key.startswith("grader.")}
-    keys["kind"] = job.get("grader", "none")
-    with contextlib.suppress(UsageError):  # damaged grades are about to be replaced
-        if grades := read_grades(run):
-            keys = dict(grades.summary["grader"])
-    kind = keys.pop("kind")
-    if kind not in ("exact", "math"):
-        again = f" grader={kind} and its keys are never taken from the folder." if kind in ("python", "judge") else ""
-        raise UsageError(f"Name a grader, as in `grader=math grader.answer=COLUMN`. See --help.{again}")
-    return [PythonKey("grader", kind), *(PythonKey(f"grader.{key}", value) for key, value in keys.items())]
+    try:
+        keys = keys_of(stored_grader(run))
+    except UsageError as error:
+        raise UsageError(f"{error} Name one, as in `grader=math grader.answer=COLUMN`. See --help.") from None
+    return [PythonKey("grader" if key == "kind" else f"grader.{key}", value) for key, value in keys.items()]
+
+
+def _render_report(run: Run) -> str:
+    from pipeline.data.store.run_tokenizer import tokenizer_of
+    from pipeline.tracking.report.page import render_sampled
+
+    try:
+        tokenizer = tokenizer_of(run)
+    except UsageError:  # the page then only lacks its marks on drafted tokens
+        tokenizer = None
+    return render_sampled(run.folder, tokenizer)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from pipeline.cluster.timeline import Timeline
 from pipeline.cluster.worker_messages import WorkerInfo
 from pipeline.data.store.claim import Claim
 from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.grades import sweep_grades
 from pipeline.data.store.location import StorageError
 from pipeline.data.store.manifest import Manifest
 from pipeline.data.store.parallel import bounded_map
@@ -120,6 +121,8 @@ class _Attempt:
         summary = self._totals.summary() | {"replication": self._timeline.replication()}
         self._save_timeline()
         folder.finish(summary)
+        with contextlib.suppress(UsageError):  # damaged grades are left for the next grading to replace
+            sweep_grades(Run(folder, self.manifest, summary))
         self._observer.finish(self.manifest.fingerprint, summary)
         return summary
 

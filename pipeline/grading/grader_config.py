@@ -36,6 +36,10 @@ class GraderConfig(NoGrader):
         except (re.error, OverflowError, RecursionError) as error:
             raise UsageError(f"grader.extract is no regular expression that Python reads: {error}.") from None
 
+    @property
+    def least_passing(self) -> float:
+        return 1.0 if self.pass_score is None else self.pass_score
+
 
 @dataclass
 class AnswerConfig(GraderConfig):

@@ -11,18 +11,10 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import record_of
 from pipeline.errors import UsageError
 from pipeline.grading.grader_config import is_score
 from pipeline.grading.outcome import Outcome, Submission, describe, ungraded
-
-
-class AnsweredRecord(Record):
-    """What the function is given."""
-
-    answer: str  # `text`, without any reasoning and tool calls that `output.parse` split off
-    extracted: str | None
 
 
 class PythonGrader:
@@ -32,8 +24,7 @@ class PythonGrader:
 
     def __call__(self, submission: Submission, extracted: str | None) -> Outcome:
         assert submission.stored is not None
-        record = AnsweredRecord(*record_of(submission.stored))
-        record.answer, record.extracted = submission.text, extracted
+        record = record_of(submission.stored | {"answer": submission.text})
         row = submission.stored["input"]
         returned = self._function(record, json.loads(row) if isinstance(row, str) else row)
         if hasattr(returned, "__float__") and not isinstance(returned, str) and is_score(float(returned)):

@@ -73,7 +73,11 @@ def _combined(graded: list[Graded]) -> Outcome:
     if read:
         return Outcome(", ".join(str(grade.extracted) for grade in read), mean_score(grade.score for grade in read))
     cause, message = graded[0].cause, graded[0].message
-    return ungraded("no_verdict", f"the judge's row failed: {message}") if cause == "row_error" else ungraded(cause, message)
+    return (
+        ungraded("no_verdict", f"the judge's row failed: {message}")
+        if cause == "row_error"
+        else ungraded(cause, message)
+    )
 
 
 def _place(completion: Any) -> tuple[int, ...]:

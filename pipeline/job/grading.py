@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -17,20 +15,23 @@ from pipeline.cluster.executor_config import ExecutorConfig, RayConfig
 from pipeline.data.store.claim import Claim
 from pipeline.data.store.grades import Grades, commit_grades, read_grades, staged_table
 from pipeline.data.store.reader import Run
-from pipeline.errors import UsageError
+from pipeline.errors import JobError, UsageError
 from pipeline.grading.columns import check_columns
-from pipeline.grading.grader_config import GRADERS, GraderConfig, JudgeConfig, NoGrader, PythonConfig
+from pipeline.grading.grader_config import GraderConfig, JudgeConfig, NoGrader, PythonConfig
 from pipeline.grading.grader_process import GraderProcess
 from pipeline.grading.scoreboard import Scoreboard
 from pipeline.grading.shards import Graded, grade_shards
+from pipeline.grading.stored_keys import keys_of
 from pipeline.grading.verdicts import apply_verdicts, open_judge
-from pipeline.job.exporting import delete_graded_files
 from pipeline.signals import raise_if_stopped
+from pipeline.tracking.progress import can_draw_bar
+from pipeline.tracking.report import REPORT_FILE
 
 log = logging.getLogger(__name__)
 
 _MIN_RAY_TASKS = 4  # fewer are done here before Ray has started
 _LINE_S = 30.0
+_FILES_WITH_SCORES = ("exports/sft.jsonl", "exports/dpo.jsonl", REPORT_FILE)
 
 
 def check_grader(config: NoGrader, inputs: Iterable[Mapping[str, Any] | str]) -> None:
@@ -50,14 +51,14 @@ def grades_as_asked(run: Run, config: GraderConfig) -> Grades | None:
         grades = read_grades(run)
     except UsageError:
         return None
-    return grades if grades and grades.summary["grader"] == _described(config) and grades.is_intact() else None
+    return grades if grades and grades.summary["grader"] == keys_of(config) and grades.is_intact() else None
 
 
 def grade_run(run: Run, config: GraderConfig, executor: ExecutorConfig, *, always_on_ray: bool = False) -> Grades:
     """Replace the run's grades. If this raises, the old ones stand."""
     is_judge = isinstance(config, JudgeConfig)
     scoreboard = Scoreboard(
-        1.0 if config.pass_score is None else config.pass_score,
+        config.least_passing,
         with_pass=config.pass_score is not None or not is_judge,  # a judge's scale has no natural pass mark
         with_majority=not is_judge,
     )
@@ -71,12 +72,24 @@ def grade_run(run: Run, config: GraderConfig, executor: ExecutorConfig, *, alway
         table = held.enter_context(staged_table(scoreboard.counting(shown)))
         raise_if_stopped()
         claim.check()
-        delete_graded_files(run.folder)
-        return commit_grades(run, table, scoreboard.summary() | {"grader": _described(config)})
+        _delete_files_with_scores(run)
+        return commit_grades(run, table, scoreboard.summary() | {"grader": keys_of(config)})
+
+
+def track_grades(grades: Grades, uri: str | None, report: Callable[[], str] | None) -> None:
+    """`report` makes the run's page, which now has the scores. A failure to track is only a warning."""
+    from pipeline.tracking.mlflow_grades import log_grades
+
+    try:
+        log_grades(grades, report, uri)
+    except JobError as error:
+        log.warning("%s tracking.uri names the store, and tracking=none leaves it out.", error)
 
 
 @contextlib.contextmanager
-def _grading(run: Run, config: GraderConfig, executor: ExecutorConfig, always_on_ray: bool) -> Iterator[Iterator[Graded]]:
+def _grading(
+    run: Run, config: GraderConfig, executor: ExecutorConfig, always_on_ray: bool
+) -> Iterator[Iterator[Graded]]:
     """The run's graded completions. When the block ends, no grader is running any more."""
     is_large = run.manifest.completions >= _MIN_RAY_TASKS * config.TASK_COMPLETIONS
     if isinstance(executor, RayConfig) and (is_large or always_on_ray):
@@ -93,25 +106,23 @@ def _grading(run: Run, config: GraderConfig, executor: ExecutorConfig, always_on
             yield graded
 
 
-def _described(config: GraderConfig) -> dict[str, Any]:
-    """A judge goes by its digest, so that the same two jobs give the same grades.json in any folder."""
-    kind = next(kind for kind, config_class in GRADERS.items() if config_class is type(config))
-    keys = {"kind": kind, **asdict(config)}
-    if isinstance(config, JudgeConfig):
-        keys["run"] = (open_judge(config).summary or {}).get("digest")
-    return keys
+def _delete_files_with_scores(run: Run) -> None:
+    for name in _FILES_WITH_SCORES:
+        if (file := run.folder.root / name).exists():
+            log.info("Deleting %s, which was made before these grades.", file)
+            file.delete()
 
 
 def _with_progress(graded: Iterator[Graded], total: int) -> Iterator[Graded]:
     """A bar on a terminal, and a plain line now and then anywhere else. A grader's first failure is told at once."""
-    on_terminal = sys.stderr.isatty()
+    has_bar = can_draw_bar()
     line_due, warned = time.monotonic() + _LINE_S, False
-    with tqdm(graded, "Grading", total, leave=False, unit="", delay=1, disable=not on_terminal) as bar:
+    with tqdm(graded, "Grading", total, leave=False, unit="", delay=1, disable=not has_bar) as bar:
         for done, each in enumerate(bar, 1):
             if each.cause in ("raised", "timeout", "crashed") and not warned:
                 warned = True
                 log.warning("The grader failed on id %r, whose score is null: %s", each.grade.id, each.message)
-            if not on_terminal and time.monotonic() > line_due:
+            if not has_bar and time.monotonic() > line_due:
                 line_due = time.monotonic() + _LINE_S
                 log.info("Graded %s of %s completions.", f"{done:,}", f"{total:,}")
             yield each

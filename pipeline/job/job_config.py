@@ -19,6 +19,7 @@ from pipeline.data.store.output_config import OutputConfig
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.speculation.drafter_config import DRAFTERS, DrafterConfig, SuffixConfig
 from pipeline.errors import UsageError
+from pipeline.grading.grader_config import GRADERS, AnswerConfig, NoGrader
 from pipeline.job.sampling_config import SamplingConfig
 from pipeline.model.model_config import ModelConfig
 from pipeline.tracking.tracking_config import TRACKERS, MlflowConfig, TrackingConfig
@@ -26,7 +27,10 @@ from pipeline.tracking.tracking_config import TRACKERS, MlflowConfig, TrackingCo
 CONF = Path(__file__).parents[2] / "conf"  # by path, as a user's own project may have a package of that name
 PRIMARY_CONFIG = "config"
 COMMAND_LINE_ONLY = ("job", "date")
-PATH_KEYS = ("dataset.path", "dataset.name", "output.dir", "output.reuse", "drafter.warm_from")
+PATH_KEYS = (
+    *("dataset.path", "dataset.name", "dataset.template_file"),
+    *("output.dir", "output.reuse", "drafter.warm_from", "grader.run"),
+)
 _URL_KEYS = (*PATH_KEYS, "job", "tracking.uri", "executor.address")  # which may hold credentials
 
 
@@ -36,6 +40,7 @@ KINDS: dict[str, Mapping[str, type]] = {
     "drafter": DRAFTERS,
     "executor": EXECUTORS,
     "tracking": TRACKERS,
+    "grader": GRADERS,
 }
 PLAIN_GROUPS: dict[str, type] = {
     "model": ModelConfig,
@@ -60,12 +65,17 @@ class JobConfig:
     executor: ExecutorConfig = field(default_factory=RayConfig)
     tracking: TrackingConfig = field(default_factory=MlflowConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
+    grader: NoGrader = field(default_factory=NoGrader)
 
     def __post_init__(self) -> None:
         if self.seed is not None and self.seed < 0:
             raise UsageError(f"seed must be 0 or more, not {self.seed}. To draw one at random, use seed=null.")
         if is_too_deep(self.model.template_args):
             raise UsageError(f"model.template_args may nest up to {MAX_NESTING} levels. Flatten it.")
+        refuse_grading_scores(self.grader, getattr(self.dataset, "continuations", None))
+        ranked = [format for format in self.output.export if format in ("sft", "dpo")]
+        if ranked and type(self.grader) is NoGrader:
+            raise UsageError(f"output.export={ranked[0]} ranks answers by their scores. Add one such as grader=math.")
 
     def flat(self) -> dict[str, Any]:
         """Every key by its dotted name, and each group's kind. Credentials are still in it."""
@@ -86,6 +96,11 @@ class JobConfig:
             if value := keys[key]:
                 keys[key] = list(map(redact, value)) if isinstance(value, list) else redact(value)
         return keys
+
+
+def refuse_grading_scores(grader: NoGrader, continuations: str | None) -> None:
+    if continuations and isinstance(grader, AnswerConfig):
+        raise UsageError("A job with dataset.continuations writes no answers to compare. Use grader=python, or none.")
 
 
 def flattened(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
+from pipeline.data.store.grades import figures_of
 from pipeline.tracking.observer import Progress
 
 _SAMPLE_S = 2.0
 _INTERVALS_IN_ELAPSED = 200  # the interval grows with the job's age, so that a week makes about 2,000 points
 _MAX_WORKERS = 16  # with more, a series for each would bury the others
+_MAX_GROUPS = 100  # likewise for the categories and the turns of grades
+ALWAYS_LOGGED = "grades/ungraded"
 
 
 class Point(NamedTuple):
@@ -59,6 +63,20 @@ def final_points(summary: Mapping[str, Any]) -> Iterator[Point]:
         for member, figures in summary[f"by_{kind}"].items():
             for name, value in _acceptance(figures).items():
                 yield Point(f"{name}_by_{kind}/{_metric_name(member)}", value, 0)
+
+
+def grade_metrics(summary: Mapping[str, Any]) -> dict[str, float]:
+    """Of what grades.json holds. MLflow takes no @ in a name."""
+    values = {ALWAYS_LOGGED: summary["ungraded"], "grades/unextracted": summary["unextracted"]}
+    for figure in figures_of(summary):
+        name = figure.name.replace("@", "_at_")
+        values[f"grades/{name}"] = figure.value
+        if figure.interval:
+            values[f"grades_low/{name}"], values[f"grades_high/{name}"] = figure.interval
+    for kind in ("category", "turn"):
+        for member, group in islice(summary[f"by_{kind}"].items(), _MAX_GROUPS):
+            values[f"grades_by_{kind}/{_metric_name(member)}"] = group["mean"]
+    return {name: float(value) for name, value in values.items() if value is not None}
 
 
 def _rates(now: Mapping[str, int], before: Mapping[str, int], seconds: float) -> dict[str, float]:

@@ -35,8 +35,8 @@ _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # its 
 class MlflowRun(Observer):
     """What cannot be sent is kept and tried again, so a server that comes back gets all of it."""
 
-    def __init__(self, config: MlflowConfig, manifest: Manifest, report: Callable[[], str]) -> None:
-        """`report` makes the page of the finished run."""
+    def __init__(self, config: MlflowConfig, manifest: Manifest, report: Callable[[], str] | None) -> None:
+        """`report` makes the page of the finished run, unless that is logged later."""
         self._config, self._uri = config, tracking_uri(config.uri)
         self._identity, self._settings = manifest.identity, settings_in_force(manifest)
         self._report = report if config.report else None

@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, and a plain line now and then anywhere else."""
+"""Progress on stderr: a bar on a terminal or in a notebook, and a plain line now and then anywhere else."""
 
 from __future__ import annotations
 
@@ -18,6 +18,11 @@ _FIRST_LINE_S = 5.0
 _LINE_S = 30.0
 
 
+def can_draw_bar() -> bool:
+    """A notebook's stderr is no terminal, but draws one."""
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
 class ProgressDisplay(Observer):
     def __init__(self) -> None:
         self._time_left = TimeLeft()
@@ -28,7 +33,7 @@ class ProgressDisplay(Observer):
         state = f"{progress.counters.get('output_tokens', 0) / max(progress.seconds, 1e-3):,.0f} tokens/s"
         if (left := self._time_left.estimate(progress)) is not None:
             state += f", {tqdm.format_interval(left)} left"
-        if sys.stderr.isatty():
+        if can_draw_bar():
             if self._bar is None:
                 self._bar = tqdm(total=progress.total, bar_format="{percentage:3.0f}%|{bar}| {n:,}/{total:,}{postfix}")
             self._bar.n = progress.completions

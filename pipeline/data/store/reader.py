@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import Any
@@ -68,7 +68,7 @@ class Run:
             yield first, chain([first], group)  # noqa: B031
 
     def records(self, shards: Iterable[int] | None = None) -> Iterator[Record]:
-        return (Record(**row) for row in self.completions(Record._fields, shards))
+        return map(record_of, self.completions(Record._fields, shards))
 
     def stats(self) -> Iterator[ShardStats]:
         """The figures of each shard that has them."""
@@ -76,6 +76,11 @@ class Run:
 
     def _damaged(self, shard: int) -> UsageError:
         return UsageError(f"{self.folder.part(shard)} is missing or damaged. Run its job again, which makes it anew.")
+
+
+def record_of(stored: Mapping[str, Any]) -> Record:
+    """Of a row of a part. A field is None if the part has no column for it."""
+    return Record._make(map(stored.get, Record._fields))
 
 
 def open_run(address: str | os.PathLike[str], *, finished: bool = False) -> Run:

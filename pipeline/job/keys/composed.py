@@ -13,7 +13,7 @@ from pipeline.job.keys.composer import hydra_errors
 from pipeline.job.keys.schema import Schema
 from pipeline.job.keys.values import check_value, parse_value
 
-_KIND_IF_UNNAMED = {"dataset": "file", "drafter": "suffix", "executor": "ray", "tracking": "mlflow"}
+_KIND_IF_UNNAMED = {"dataset": "file", "drafter": "suffix", "executor": "ray", "tracking": "mlflow", "grader": "none"}
 
 
 def job_config_of(config: DictConfig) -> JobConfig:

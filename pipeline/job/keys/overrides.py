@@ -33,8 +33,11 @@ from pipeline.job.keys.values import DEFAULT
 
 def compose_keys(keys: Mapping[str, Any]) -> JobConfig:
     """The job that these Python values describe."""
+    return compose_settings([PythonKey(key, value) for key, value in flattened(keys).items()])
+
+
+def compose_settings(given: Sequence[Setting]) -> JobConfig:
     composer = Composer()
-    given = [PythonKey(key, value) for key, value in flattened(keys).items()]
     return job_config_of(composer.compose(to_overrides(composer, given)))
 
 

@@ -14,15 +14,19 @@ from pipeline.job.keys.schema import default_of, kinds_with_key
 
 def describe_keys() -> str:
     lines = [_line(JobConfig, "", key) for key in fields(JobConfig) if key.name not in GROUPS]
-    for group in (key.name for key in fields(JobConfig) if key.name in GROUPS):
-        choices = list(KINDS.get(group) or presets(group))
-        lines.append(f"\n{group}={'|'.join(choices)}" if len(choices) > 1 else f"\n{group}")
-        classes = list(KINDS[group].values()) if group in KINDS else [PLAIN_GROUPS[group]]
-        keys = {key.name: (config_class, key) for config_class in classes for key in fields(config_class)}
-        for name, (config_class, key) in keys.items():
-            owners = kinds_with_key(group, name)
-            only = f" [{', '.join(owners)}]" if 0 < len(owners) < len(classes) else ""
-            lines.append(_line(config_class, f"  {group}.", key) + only)
+    lines += ["\n" + describe_group(key.name) for key in fields(JobConfig) if key.name in GROUPS]
+    return "\n".join(lines)
+
+
+def describe_group(group: str) -> str:
+    choices = list(KINDS.get(group) or presets(group))
+    lines = [f"{group}={'|'.join(choices)}" if len(choices) > 1 else group]
+    classes = list(KINDS[group].values()) if group in KINDS else [PLAIN_GROUPS[group]]
+    keys = {key.name: (config_class, key) for config_class in classes for key in fields(config_class)}
+    for name, (config_class, key) in keys.items():
+        owners = kinds_with_key(group, name)
+        only = f" [{', '.join(owners)}]" if 0 < len(owners) < len(classes) else ""
+        lines.append(_line(config_class, f"  {group}.", key) + only)
     return "\n".join(lines)
 
 

@@ -24,6 +24,7 @@ _UNSET_BY_NULL = (
     *("job", "date", "output.dir", "executor.address", "model.revision"),
     *(f"tracking.{key}" for key in ("uri", "experiment", "run_name")),
     *(f"dataset.{key}" for key in ("path", "name", "config", "split", "revision", "prompt", "template", "format")),
+    *("dataset.template_file", "grader.extract", "grader.category"),
 )
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _TYPE_NAMES = {
