@@ -1,11 +1,11 @@
-"""The Python interface: `generate` for a list of prompts, and `run_job` for a whole job."""
+"""The Python interface: `LLM` for a model that stays loaded, `generate` for one call, and `run_job` for a job."""
 
 from __future__ import annotations
 
-import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,15 @@ from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import open_run
 from pipeline.errors import JobError, UsageError
 from pipeline.job import launch
-from pipeline.job.job_config import dated_folder, flattened, presets
+from pipeline.job.job_config import dated_folder, flattened
 from pipeline.job.keys.overrides import compose_keys
+from pipeline.llm.keys import job_keys, keys_that_need_a_job
+from pipeline.llm.llm import LLM
+from pipeline.llm.loaded_model import LoadedModel
+from pipeline.llm.prompts import Prompt, json_lines
+from pipeline.llm.scores import Score
 
-__all__ = ["JobError", "JobResult", "Record", "UsageError", "generate", "run_job"]
+__all__ = ["LLM", "JobError", "JobResult", "Record", "Score", "UsageError", "generate", "run_job"]
 
 
 @dataclass(frozen=True, repr=False)  # the folder's URL may hold credentials
@@ -46,7 +51,7 @@ def run_job(keys: Mapping[str, Any]) -> JobResult:
 
 
 def generate(
-    prompts: Iterable[str | Sequence[Mapping[str, Any]] | Mapping[str, Any]],
+    prompts: Iterable[Prompt],
     *,
     model: str | os.PathLike[str] | None = None,
     seed: int | None = 0,
@@ -55,32 +60,20 @@ def generate(
 ) -> list[Record]:
     """The completions of the prompts, by row, child and turn: those that a job over the same rows would store.
 
-    A prompt is a text, a list of messages, or a row as an input file has it. `model` is a preset, a hub id or a
-    folder. `sampling` takes the sampling keys, and `keys` any other key of a job. The model is loaded in this process,
-    anew for each call, and nothing is kept.
+    A prompt is a text, a list of token ids or of messages, or a row as an input file has it. `model` is a preset, a
+    hub id or a folder. `sampling` takes the sampling keys, and `keys` any other key of a job. The model is loaded anew
+    for each call: an `LLM` keeps it.
     """
-    if isinstance(prompts, str | Mapping):
-        raise UsageError("generate takes a list of prompts. Put a single one in brackets.")
-    others = flattened(keys or {})
-    if taken := sorted(others.keys() & {"dataset", "dataset.path", "seed"}):
-        raise UsageError(f"keys cannot hold {taken[0]}: generate's own arguments set the input and the seed.")
+    lines = json_lines(prompts)
+    arguments = flattened({"seed": seed, "sampling": sampling})
+    job = job_keys(model, keys) | arguments
+    if not lines:
+        return []
+    config = compose_keys(job)
+    if not keys_that_need_a_job(config):
+        with closing(LoadedModel(config)) as loaded:
+            return loaded.generate(lines, config)
     with tempfile.TemporaryDirectory(prefix="reprise-") as scratch:
         file = Path(scratch, "prompts.jsonl")
-        with file.open("w", encoding="ascii") as lines:
-            lines.writelines(_line(place, prompt) for place, prompt in enumerate(prompts))
-        if not file.stat().st_size:
-            return []
-        job = {"executor": "local", "tracking": "none", "output.dir": Path(scratch, "run"), "seed": seed}
-        job |= others | flattened({"sampling": sampling}) | {"dataset": "file", "dataset.path": file}
-        if model is not None:
-            job["model" if model in presets("model") else "model.name"] = model
-        return list(run_job(job).records())
-
-
-def _line(place: int, prompt: Any) -> str:
-    try:
-        return json.dumps(dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}) + "\n"
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(
-            f"Prompt {place} must be a text, a list of messages or a row of JSON values: {error}"
-        ) from None
+        file.write_text("".join(lines), encoding="ascii")
+        return list(run_job(job_keys(model, keys, file, Path(scratch, "run")) | arguments).records())

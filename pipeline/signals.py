@@ -1,11 +1,11 @@
-"""SIGINT and SIGTERM, as an exception that unwinds the driver."""
+"""SIGINT and SIGTERM: as an exception that unwinds the driver, or held back while an engine steps."""
 
 from __future__ import annotations
 
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -45,6 +45,25 @@ def raise_if_stopped() -> None:
     """Call it in long loops: the handler's exception is lost if it lands in a finaliser or a library's catch-all."""
     if _received:
         raise Stopped(_received[0])
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Their Python handlers run after the block, so that none can raise in the middle of it."""
+    if threading.current_thread() is not threading.main_thread():  # handlers run only there
+        yield
+        return
+    pending: dict[int, None] = {}  # in the order of their arrival
+    try:
+        with ExitStack() as restoring:
+            for number in _STOP_SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    restoring.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda arrived, _: pending.setdefault(arrived))
+            yield
+    finally:
+        for arrived in pending:
+            signal.raise_signal(arrived)
 
 
 @contextmanager

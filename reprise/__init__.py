@@ -17,6 +17,6 @@ def _refuse_shadowed_packages() -> None:
 
 _refuse_shadowed_packages()
 
-from pipeline.api import JobError, JobResult, Record, UsageError, generate, run_job  # noqa: E402
+from pipeline.api import LLM, JobError, JobResult, Record, Score, UsageError, generate, run_job  # noqa: E402
 
-__all__ = ["JobError", "JobResult", "Record", "UsageError", "generate", "run_job"]
+__all__ = ["LLM", "JobError", "JobResult", "Record", "Score", "UsageError", "generate", "run_job"]
