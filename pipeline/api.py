@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data.store.folder import RunFolder
+from pipeline.data.store.grades import read_grades
 from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import open_run
 from pipeline.errors import JobError, UsageError
@@ -34,6 +35,12 @@ class JobResult:
     def records(self) -> Iterator[Record]:
         """The completions by row, child and turn, read one part at a time."""
         return open_run(self.folder, finished=True).records()
+
+    @property
+    def grades(self) -> dict[str, Any] | None:
+        """What the folder's grades.json holds. None if the run is not graded."""
+        grades = read_grades(open_run(self.folder, finished=True))
+        return None if grades is None else grades.summary
 
 
 def run_job(keys: Mapping[str, Any]) -> JobResult:
@@ -64,7 +71,7 @@ def generate(
     hub id or a folder. `sampling` takes the sampling keys, and `keys` any other key of a job. The model is loaded anew
     for each call: an `LLM` keeps it.
     """
-    lines = json_lines(prompts)
+    lines = json_lines(prompts, numbers_are_texts=True)
     arguments = flattened({"seed": seed, "sampling": sampling})
     job = job_keys(model, keys) | arguments
     if not lines:

@@ -29,10 +29,8 @@ def llm_keys(model_args: Mapping[str, Any]) -> dict[str, Any]:
     arguments.pop("trust_remote_code", None)  # lm-eval's flag for datasets adds it; no checkpoint's code is ever run
     device = arguments.pop("device", "auto")
     require(device in _DEVICES, "--device", device, "cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs")
-    keys = {
-        "engine.device": _DEVICES[device],
-        "engine.max_sequences": _max_sequences(arguments.pop("batch_size", "auto"), arguments.pop("max_batch_size", None)),
-    }
+    max_sequences = _max_sequences(arguments.pop("batch_size", "auto"), arguments.pop("max_batch_size", None))
+    keys: dict[str, Any] = {"engine.device": _DEVICES[device], "engine.max_sequences": max_sequences}
     keys |= {key: arguments.pop(name) for name, key in _KEYS_BY_ARGUMENT.items() if name in arguments}
     for key, value in arguments.items():
         if key.partition(".")[0] not in _GROUPS:

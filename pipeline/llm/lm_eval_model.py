@@ -1,4 +1,4 @@
-"""lm-eval's back end `reprise`. It tokenises, truncates and decodes as the `hf` back end does, so that results agree."""
+"""lm-eval's back end `reprise`. It tokenises, truncates and decodes as `hf` does, so that their results agree."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _REQUESTS_PER_SAVE = 1024  # with --use_cache, an evaluation that is stopped los
 
 
 class RepriseLM(TemplateLM):
-    """`pretrained` is a preset, a hub id, a folder or an `LLM`. `lm_eval_keys` takes the arguments that load a model."""
+    """`pretrained` is a preset, a hub id, a folder or an `LLM`. `llm_keys` reads the other `model_args`."""
 
     def __init__(
         self,

@@ -26,11 +26,21 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 _SOURCE_NAME = "The list of prompts"
 
 
-def json_lines(prompts: Iterable[Prompt]) -> list[str]:
-    """A line for each prompt."""
+def json_lines(prompts: Iterable[Prompt], *, numbers_are_texts: bool = False) -> list[str]:
+    """A line for each prompt. A list of bare numbers is most likely one prompt's token ids, and so is refused."""
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         raise UsageError("generate takes a list of prompts. Put a single one in brackets.")
-    return [_line(number, prompt) for number, prompt in enumerate(prompts)]
+    lines = []
+    for number, prompt in enumerate(prompts):
+        if not numbers_are_texts and _is_number(prompt):
+            raise UsageError(f"Prompt {number} is the number {prompt}. Put one prompt's token ids in brackets: [ids].")
+        lines.append(_line(number, prompt))
+    return lines
+
+
+def _is_number(prompt: Any) -> bool:
+    """An item of a tensor or of a numpy array too."""
+    return isinstance(prompt.tolist() if hasattr(prompt, "tolist") else prompt, int)
 
 
 def _line(number: int, prompt: Prompt) -> str:
