@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pipeline.command import guarded, leave, parser_for
-from pipeline.data.store.output_config import EXPORT_FORMATS
+from pipeline.data.store.output_config import EXPORT_FORMATS, GRADED_FORMATS
 from pipeline.errors import UsageError
+
+if TYPE_CHECKING:
+    from pipeline.data.exports.training import Scores
+    from pipeline.data.store.reader import Run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +47,8 @@ def _export(options: argparse.Namespace) -> int:
         )
     warn_of_fixed_faults(run)
     warn_of_ignored_model_files(run, options.model)
-    export = Export(options.format, options.model, options.unparsed)
+    scores = _scores_so_far(run) if run.summary is None and options.format in GRADED_FORMATS else None
+    export = Export(options.format, options.model, options.unparsed, scores)
     if options.file in ("-", "/dev/stdout"):
         print(f"Exported: {export_to_stream(run, export, sys.stdout.buffer)}", file=sys.stderr)
         return 0
@@ -51,6 +58,22 @@ def _export(options: argparse.Namespace) -> int:
     if is_input_of(run, file):
         print(f"Warning: {file} now lies among the run's input files. Move it, or the job changes.", file=sys.stderr)
     return 0
+
+
+def _scores_so_far(run: Run) -> Scores:
+    """Only a finished run has grades. So the job's own grader grades the committed shards, and nothing is stored."""
+    from pipeline.data.exports.answers import committed_shards
+    from pipeline.data.exports.training import Scores
+    from pipeline.grading.shards import grade_shards
+    from pipeline.grading.stored_keys import stored_grader
+
+    try:
+        grader = stored_grader(run)
+    except UsageError as error:
+        raise UsageError(f"{error} Finish the run and grade it first, or export its answers as messages.") from None
+    shards = committed_shards(run)
+    grades = (graded.grade for graded in grade_shards(run, shards, grader, os.getcwd()))
+    return Scores(shards, grades, grader.least_passing)
 
 
 if __name__ == "__main__":

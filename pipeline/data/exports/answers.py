@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from pipeline.data.store.parts import Record
-from pipeline.data.store.reader import Run
+from pipeline.data.store.reader import Run, record_of
 
 TIMESTAMP = 0  # a clock would make two exports of one job differ
 
@@ -60,7 +60,7 @@ def answers_of(
         for first, completions in run.rows([*columns, "answer", "input"], [shard]):
             records, parsed = [], {}
             for stored in completions:
-                records.append(Record(*map(stored.get, Record._fields)))  # type: ignore[arg-type]
+                records.append(record_of(stored))
                 if stored.get("answer") is not None:
                     parsed[stored["child"], stored["turn"]] = stored["answer"]
             children = [list(turns) for _, turns in groupby(records, key=lambda record: record.child)]

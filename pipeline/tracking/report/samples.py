@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pipeline.data.reading import Reading
 from pipeline.data.store.grades import Grade, Grades
 from pipeline.data.store.parts import Record
-from pipeline.data.store.reader import Run
+from pipeline.data.store.reader import Run, record_of
 from pipeline.grading.columns import right_answers, values_of
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.tracking.report.row_scores import RowScores
@@ -68,7 +68,7 @@ def _read(run: Run, shard: int, keys: set[Key]) -> dict[Key, dict[str, Any]]:
 
 
 def _view(run: Run, stored: Mapping[str, Any], places: list[int] | None, tokenizer: Tokenizer | None) -> SampleView:
-    record = Record(*map(stored.get, Record._fields))  # type: ignore[arg-type]
+    record = record_of(stored)
     is_split = bool(record.reasoning or record.tool_calls)  # the marks are for the whole text
     answer = stored["answer"] if is_split else record.text
     spans = _spans(record, set(places), tokenizer) if places and tokenizer is not None and not is_split else []
