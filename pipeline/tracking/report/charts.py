@@ -20,13 +20,14 @@ from pipeline.tracking.report.worker_rates import WorkerRates
 # An image cannot follow the page's theme, so these read well on both a light and a dark ground.
 COLOURS = ("#4a7fe8", "#e0922a", "#1fa383", "#c65bb5", "#8f9a24", "#8a93a5", "#dc5555")
 _GREY = "#7d879a"
+_WIDE, _HALF = 1040, 500  # across the page, and beside another chart
 _MAX_BARS = 32
 _SCORE_STEPS = 16  # so that the shares of 2, 4, 8 or 16 answers each lie in the middle of a bar
 
 
 def over_time(throughput: WorkerRates, lines: Sequence[np.ndarray]) -> Figure:
     """The first of the lines is the total."""
-    figure, axes = _new_figure(1040, 230)
+    figure, axes = _new_figure(_WIDE, 230)
     seconds = throughput.edges[-1]
     unit, unit_name = (3600, "h") if seconds > 5 * 3600 else (60, "min") if seconds > 5 * 60 else (1, "s")
     edges = throughput.edges / unit
@@ -41,7 +42,7 @@ def over_time(throughput: WorkerRates, lines: Sequence[np.ndarray]) -> Figure:
 
 
 def by_position(shares: Sequence[float]) -> Figure:
-    figure, axes = _new_figure(500, 210)
+    figure, axes = _new_figure(_WIDE, 180)
     axes.bar(range(1, len(shares) + 1), shares, color=COLOURS[0])
     axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
@@ -49,9 +50,9 @@ def by_position(shares: Sequence[float]) -> Figure:
     return figure
 
 
-def histogram(lengths: Mapping[str, Counter[int]]) -> Figure:
+def histogram(lengths: Mapping[str, Counter[int]], *, wide: bool = False) -> Figure:
     """Of output tokens, stacked by finish reason. A bar includes its upper bound, where `max_tokens` tends to lie."""
-    figure, axes = _new_figure(500, 210)
+    figure, axes = _new_figure(_WIDE if wide else _HALF, 210)
     longest = max(max(sizes, default=1) for sizes in lengths.values()) or 1
     width = -(-longest // _MAX_BARS)
     axes.hist(
@@ -69,7 +70,7 @@ def histogram(lengths: Mapping[str, Counter[int]]) -> Figure:
 
 def score_histogram(rows_by_score: Counter[float], scale: tuple[float, float], *, as_shares: bool) -> Figure:
     """Bars are centred on the ends of the scale, where most scores lie."""
-    figure, axes = _new_figure(500, 210)
+    figure, axes = _new_figure(_HALF, 210)
     low, high = scale
     width = (high - low) / _SCORE_STEPS
     edges = np.linspace(low - width / 2, high + width / 2, _SCORE_STEPS + 2).tolist()

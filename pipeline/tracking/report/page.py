@@ -77,7 +77,7 @@ def render(run: Run, tokenizer: Tokenizer | None, *, max_read: int | None = None
         line_names=list(lines),
         over_time=charts.over_time(throughput, list(lines.values())) if lines else None,
         by_position=charts.by_position(shares) if shares else None,
-        histogram=charts.histogram(finishes.lengths) if any(finishes.lengths.values()) else None,
+        histogram=charts.histogram(finishes.lengths, wide=not by_score) if any(finishes.lengths.values()) else None,
         samples=samples(run, shards, tokenizer, grades, scores.rows if scores else None),
         marked=tokenizer is not None,
     )

@@ -22,7 +22,7 @@ _PROMPT_CHARS, _QUESTION_CHARS, _TEXT_CHARS, _TEXT_TOKENS = 1500, 600, 3000, 150
 class SampleView(NamedTuple):
     record: Record
     prompt: str  # its end
-    question: str  # the end of the user's last message, or of a raw prompt
+    question: str  # the start and the end of the user's last message, or of a raw prompt
     spans: list[tuple[str, bool]]  # the start of the answer, in pieces, each with whether it was drafted
     drafted: int | None  # tokens; None if that is not known
     hidden: int  # characters of the answer that are left out
@@ -78,7 +78,7 @@ def _view(run: Run, stored: Mapping[str, Any], places: list[int] | None, tokeniz
     return SampleView(
         record=record,
         prompt=_end_of(record.prompt, _PROMPT_CHARS),
-        question=_end_of(asked[-1] if asked else record.prompt, _QUESTION_CHARS),
+        question=_both_ends_of(asked[-1] if asked else record.prompt, _QUESTION_CHARS),
         spans=spans,
         drafted=None if places is None else len(places),
         hidden=len(answer) - sum(len(text) for text, _ in spans),
@@ -89,6 +89,11 @@ def _view(run: Run, stored: Mapping[str, Any], places: list[int] | None, tokeniz
 
 def _end_of(text: str, most: int) -> str:
     return text if len(text) <= most else "\u2026" + text[-most:]
+
+
+def _both_ends_of(text: str, most: int) -> str:
+    """What tells a row from the others may stand before a template's fixed words, or after them."""
+    return text if len(text) <= most else f"{text[: most // 2]} \u2026 {text[-most // 2 :]}"
 
 
 def _spans(record: Record, places: Container[int], tokenizer: Tokenizer) -> list[tuple[str, bool]]:

@@ -22,15 +22,28 @@ class GroupView(NamedTuple):
 class ScoreView:
     def __init__(self, grades: Grades) -> None:
         self.summary = grades.summary
-        self.figures = figures_of(grades.summary)
+        self._figures = figures_of(grades.summary)
+        self.by_k: dict[str, list[Figure]] = {}  # under `pass` and `maj`, by rising K
+        for figure in self._figures:
+            if "@" in figure.name:
+                self.by_k.setdefault(figure.name.partition("@")[0], []).append(figure)
         self.rows = RowScores(grades)
         self.groups = {"Category": _groups(grades.summary["by_category"]), "Turn": _groups(grades.summary["by_turn"])}
         self.hidden_categories = len(grades.summary["by_category"]) - len(self.groups["Category"])
 
     @property
+    def headline(self) -> list[Figure]:
+        """The mean, pass@1, and each kind at its greatest K."""
+        return [figure for figure in self._figures if figure.name in ("mean", "pass@1", *self.columns)]
+
+    @property
     def columns(self) -> list[str]:
-        """The figures that a table has room for beside the mean: of each kind, that of the greatest K."""
-        return list({figure.name.partition("@")[0]: figure.name for figure in self.figures if "@" in figure.name}.values())
+        """The figures that a table of categories has room for beside the mean."""
+        return [figures[-1].name for figures in self.by_k.values() if len(figures) > 1]
+
+    @property
+    def sample_sizes(self) -> list[str]:
+        return [figure.name.partition("@")[2] for figure in next(iter(self.by_k.values()), [])]
 
     @property
     def scale(self) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from tests.support.keys import compose_job
     [
         ("dataset.system=@sys.txt", '"dataset.system=$(cat sys.txt)"'),
         ("sampling.regex=@patterns/date", '"sampling.regex=$(cat patterns/date)"'),
+        ("dataset.template=@judge.jinja", "dataset.template_file=judge.jinja"),
         ("dataset.system=Today is ${now:%F}.", "--config-name"),
         ("output.reuse=[a,runs/${name}]", "--config-name"),
         ("dataset.system=@ann", None),
