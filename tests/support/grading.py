@@ -1,0 +1,33 @@
+"""Grade runs whose answers a test chooses, and read what that leaves with pyarrow alone."""
+
+import json
+
+import pyarrow.parquet as pq
+
+from benchmarks.stored_run import write_run
+from pipeline.cluster.executor_config import ExecutorConfig
+from pipeline.data.store.reader import open_run
+from pipeline.job.grading import grade_run
+
+
+def stored_run(folder, rows, shard_rows=3):
+    """`rows` has each input row with its answers."""
+    write_run(folder, len(rows), rows.__getitem__, shard_rows)
+    return folder
+
+
+def graded(folder, config):
+    grade_run(open_run(folder), config, ExecutorConfig())
+    return folder
+
+
+def column(folder, name):
+    return pq.read_table(folder / "grades")[name].to_pylist()
+
+
+def summary_of(folder):
+    return json.loads((folder / "grades.json").read_text())
+
+
+def grade_files(folder):
+    return {file.name: file.read_bytes() for file in [folder / "grades.json", *(folder / "grades").iterdir()]}
