@@ -59,10 +59,14 @@ class GraderProcess:
             try:
                 child.send(submissions[done:])
                 while done < len(submissions):
-                    yield Outcome(*child.receive(self._config.timeout_s))
+                    outcome = Outcome(*child.receive(self._config.timeout_s))
+                    child.has_graded = True
+                    yield outcome
                     done += 1
             except _Lost as lost:
                 self._stop()
+                if lost.cause == "crashed" and child.has_graded:
+                    continue  # a leak or a signal may be to blame, so the answer gets a fresh process
                 yield ungraded(lost.cause, lost.message)
                 done += 1
 
@@ -79,6 +83,7 @@ class _Lost(Exception):
 
 class _Child:
     def __init__(self) -> None:
+        self.has_graded = False
         self._watcher = subprocess.Popen(_WATCHER, stdin=subprocess.PIPE, process_group=0)
         their_requests, requests = os.pipe()
         self._replies, their_replies = os.pipe()

@@ -15,6 +15,8 @@ def describe_grades(summary: Mapping[str, Any]) -> Iterator[str]:
     counts = f"{summary['completions']:,} completions of {summary['rows']:,} rows"
     yield f"Grades by {summary['grader']['kind']}: {counts}, with 95% confidence intervals"
     yield from _aligned([(figure.name, figure) for figure in figures_of(summary)])
+    if "pass@1" in summary and summary["grader"]["kind"] in ("python", "judge"):
+        yield f"  A score of {summary['pass_score']:g} or more passes."
     for name, groups in (("category", summary["by_category"]), ("turn", summary["by_turn"])):
         if groups:
             yield f"Mean by {name}:"

@@ -21,6 +21,7 @@ from pipeline.grading.outcome import Outcome, Submission, ungraded
 _HAS_DELIMITERS = re.compile(r"\\boxed|\\\(|(?<!\\)\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
 _ARITHMETIC_OR_NAME = re.compile(r"([0-9.\s()+*/-]|(?<=[0-9.])[eE](?=[+-]?[0-9]))*|[A-Za-z][A-Za-z0-9]*")
 _MAX_DECIMALS = 30
+_MAX_WORKED_OUT = 1e100  # a larger number stays a formula, as its digits may take for ever
 
 _stringify_expr = sympy_parser.stringify_expr
 
@@ -56,7 +57,7 @@ class MathGrader:
         if not given:
             return Outcome(None, 0.0)
         is_right = math_verify.verify(right, given, timeout_seconds=None)
-        return Outcome(_canonical_text(given[0]), float(is_right))
+        return Outcome(_canonical_text(given), float(is_right))
 
 
 def _parse_text(text: str) -> list[Any]:
@@ -70,10 +71,13 @@ def _parse_formula(formula: str) -> list[Any]:
     return _parse_text(formula if _HAS_DELIMITERS.search(formula) else f"$${formula}$$")
 
 
-def _canonical_text(answer: Any) -> str:
-    """One spelling for 0.50, 1/2 and \\frac{2}{4}, so that they vote together."""
+def _canonical_text(parsed: list[Any]) -> str:
+    """One spelling for 0.50, 1/2 and x = \\frac{2}{4}, so that they vote together."""
+    answer = parsed[0]
     try:
-        if isinstance(answer, sympy.Expr):
+        if isinstance(answer, sympy.Eq) and answer.lhs.is_Symbol and answer.rhs.is_number:
+            answer = answer.rhs
+        if isinstance(answer, sympy.Expr) and answer.is_number and abs(answer.evalf()) < _MAX_WORKED_OUT:
             answer = answer.doit()
         if isinstance(answer, sympy.Float):
             answer = sympy.Rational(str(answer))
@@ -81,5 +85,5 @@ def _canonical_text(answer: Any) -> str:
             digits = answer.p * 10**_MAX_DECIMALS // answer.q
             return f"{Decimal(f'{digits}e-{_MAX_DECIMALS}'):f}".rstrip("0")
         return str(answer)
-    except Exception as error:  # such as a number with too many digits to print; the answer still has its score
-        return f"({type(error).__name__})"
+    except Exception:  # sympy cannot evaluate or print it, so it votes as it was written
+        return str(parsed[-1])

@@ -75,7 +75,9 @@ class JobConfig:
         refuse_grading_scores(self.grader, getattr(self.dataset, "continuations", None))
         ranked = [format for format in self.output.export if format in ("sft", "dpo")]
         if ranked and type(self.grader) is NoGrader:
-            raise UsageError(f"output.export={ranked[0]} ranks answers by their scores. Add one such as grader=math.")
+            raise UsageError(
+                f"output.export={ranked[0]} ranks answers by their scores. Add a grader, such as grader=math."
+            )
 
     def flat(self) -> dict[str, Any]:
         """Every key by its dotted name, and each group's kind. Credentials are still in it."""

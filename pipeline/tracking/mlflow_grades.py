@@ -10,6 +10,7 @@ from pipeline.data.store.grades import Grades
 from pipeline.tracking.metrics import ALWAYS_LOGGED, grade_metrics
 from pipeline.tracking.mlflow_report import finding_runs
 from pipeline.tracking.report import REPORT_FILE
+from pipeline.tracking.tracking_config import GRADER_TAG
 
 
 def log_grades(grades: Grades, report: Callable[[], str] | None, uri: str | None) -> None:
@@ -21,7 +22,7 @@ def log_grades(grades: Grades, report: Callable[[], str] | None, uri: str | None
         for run in runs:
             step = len(client.get_metric_history(run, ALWAYS_LOGGED))
             metrics = [Metric(name, value, now, step) for name, value in grade_metrics(grades.summary).items()]
-            client.log_batch(run, metrics=metrics, tags=[RunTag("reprise.grader", grades.summary["grader"]["kind"])])
+            client.log_batch(run, metrics=metrics, tags=[RunTag(GRADER_TAG, grades.summary["grader"]["kind"])])
             client.log_text(run, json.dumps(grades.summary, indent=2), "grades.json")
             if report is not None:
                 client.log_text(run, report(), REPORT_FILE)

@@ -10,7 +10,8 @@ from pipeline.errors import UsageError, require
 
 DEFAULT_EXPERIMENT = "reprise"
 RUN_TAG = "reprise.run"  # holds the id in the run folder's manifest
-_OWN_TAGS = (RUN_TAG, "digest", "fingerprint", "folder")
+GRADER_TAG = "reprise.grader"
+_OWN_TAGS = (RUN_TAG, GRADER_TAG, "digest", "fingerprint", "folder")
 # MLflow's own limits. It would refuse the run, or cut the text.
 _TAG_NAME = re.compile(r"(?=.{1,250}$)\w[\w.: -]*(/\w[\w.: -]*)*")
 _MAX_TAG_CHARS = 8000

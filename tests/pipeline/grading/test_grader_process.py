@@ -32,6 +32,11 @@ def score(record, row):
     others = {"none": None, "text": "1", "nan": float("nan"), "true": True}
     return others.get(record.text, weight * record.child)
 
+calls = []
+def leaks(record, row):
+    calls.append(record)
+    return 1 if len(calls) < 3 else os._exit(1)
+
 def of_one(record): ...
 async def later(record, row): ...
 constant = 1
@@ -63,6 +68,11 @@ def test_a_failure_costs_only_its_own_answers_score(rewards, tmp_path, capfd):
     ]
     assert capfd.readouterr().out == ""
     wait_for(lambda: has_ended(tmp_path / "pids"), 10)
+
+
+def test_a_death_that_is_not_the_answers_doing_costs_no_score(rewards, tmp_path):
+    run = stored_run(tmp_path / "run", [({}, ["a", "b", "c", "d"])])
+    assert column(graded(run, PythonConfig(function="rewards:leaks")), "score") == [1] * 4
 
 
 def test_a_pattern_that_backtracks_for_ever_is_stopped(tmp_path):
