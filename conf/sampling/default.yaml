@@ -18,3 +18,7 @@ logprobs: null
 json_schema: null
 regex: null
 choices: null
+required_call: null
+constrain_after_reasoning: null
+thinking_budget: null
+keep_special_tokens: null

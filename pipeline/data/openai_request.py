@@ -39,13 +39,15 @@ _ROLES, _MESSAGE_FIELDS = ("system", "user", "assistant"), ("role", "content")
 # What `Rules.whole_chats` adds to each of these.
 _MORE_LABELS = ("store", "service_tier", "prompt_cache_retention", "prompt_cache_options", "prediction")
 _MORE_WITHOUT_EFFECT: dict[str, list[Any]] = {
-    "function_call": ["none", "auto"],
-    "skip_special_tokens": [True],
     "add_generation_prompt": [True],
     "continue_final_message": [False],
+    "function_call": ["none", "auto"],
 }
 _MORE_MESSAGE_FIELDS = ("name", "tool_calls", "tool_call_id", "annotations", *REASONING_FIELDS)
-_FOR_THE_TEMPLATE = ("tools", "functions", "chat_template_kwargs")
+_MORE_OF_A_CHAT = (
+    *("tools", "functions", "tool_choice", "function_call"),
+    *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),  # these are vLLM's
+)
 
 
 def body_of(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def sampling_keys_of(body: Mapping[str, Any], rules: Rules, *, chat: bool) -> di
     read |= {"messages", "top_logprobs"} if chat else {"prompt"}
     without_effect = _WITHOUT_EFFECT
     if rules.whole_chats:
-        read.update(_MORE_LABELS, _FOR_THE_TEMPLATE if chat else ())
+        read.update(_MORE_LABELS, ("skip_special_tokens", "thinking_token_budget"), _MORE_OF_A_CHAT if chat else ())
         without_effect = _WITHOUT_EFFECT | _MORE_WITHOUT_EFFECT
     for key, value in body.items():
         if key not in (*read, *_SETTINGS, *_LABELS) and value not in without_effect.get(key, ()):
@@ -79,6 +81,10 @@ def sampling_keys_of(body: Mapping[str, Any], rules: Rules, *, chat: bool) -> di
     settings = {key: body[key] for key in _SETTINGS if key in body}
     if rules.whole_chats and settings.get("top_p") == 0:  # the smallest nucleus is the likeliest token
         settings |= {"top_p": 1, "top_k": 1}
+    if not _flag(body, "skip_special_tokens", default=True):
+        settings["keep_special_tokens"] = True
+    if "thinking_token_budget" in body:
+        settings["thinking_budget"] = body["thinking_token_budget"]
     if "max_completion_tokens" in body:
         most = body["max_completion_tokens"]
         if settings.setdefault("max_tokens", most) != most:
@@ -95,8 +101,15 @@ def sampling_keys_of(body: Mapping[str, Any], rules: Rules, *, chat: bool) -> di
     return settings
 
 
-def forbids_calls(body: Mapping[str, Any]) -> bool:
-    return "none" in (body.get("tool_choice"), body.get("function_call"))
+def continues_final(body: Mapping[str, Any]) -> bool:
+    """Whether the chat's last message is to be continued."""
+    continues = _flag(body, "continue_final_message", default=False)
+    if _flag(body, "add_generation_prompt", default=not continues) == continues:
+        raise RowError(
+            "unsupported",
+            "body.add_generation_prompt must be false with continue_final_message, and true without. Remove it.",
+        )
+    return continues
 
 
 def messages_of(body: Mapping[str, Any], rules: Rules) -> list[Message]:
@@ -128,6 +141,13 @@ def text_of(body: Mapping[str, Any]) -> str:
     if not prompt:
         raise RowError("empty_prompt", "the prompt is empty.")
     return prompt
+
+
+def _flag(body: Mapping[str, Any], key: str, *, default: bool) -> bool:
+    value = body.get(key, default)
+    if not isinstance(value, bool):
+        raise RowError("bad_request", f"body.{key} must be true or false, not {value!r:.60}.")
+    return value
 
 
 def _schema(wanted: Any) -> Any:

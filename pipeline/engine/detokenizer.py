@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 
 from tokenizers import decoders
@@ -17,12 +17,13 @@ _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
 class TextDecoder:
-    """Turns tokens into text. Special tokens are left out."""
+    """Turns tokens into text. Special tokens are left out, unless they are to be kept."""
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules = CURRENT_RULES) -> None:
         backend = tokenizer.backend_tokenizer
         self._is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
         self._decode = ByteLevelDecoder(backend).decode if self._is_byte_level else backend.decode
+        self._decode_all = partial(backend.decode, skip_special_tokens=False)
         self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._token_of_byte: dict[int, int] = {}
         self._letter: list[int] = []
@@ -32,20 +33,22 @@ class TextDecoder:
         self._byte_of_token = {token: byte for byte, token in self._token_of_byte.items()}
         self.prefix = cache(self._prefix)  # most prompts end in the same token
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._decode(tokens)
+    def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
+        decode = self._decode_all if keep_special else self._decode
+        text: str = decode(tokens)
         if self._byte_of_token and _UNFINISHED in text:
-            return str(self._decode(self._with_valid_bytes(tokens)))
+            kept = tokens if keep_special else [token for token in tokens if token not in self._special]
+            return str(decode(self._with_valid_bytes(kept)))
         return text
 
-    def _prefix(self, last_prompt_token: int, constrained: bool) -> tuple[list[int], str]:
+    def _prefix(self, last_prompt_token: int, constrained: bool, keep_special: bool) -> tuple[list[int], str]:
         """The tokens to decode an output after, and their text, since SentencePiece drops a space at a text's start.
 
         After a special token, as in a chat, that is right, unless a constraint has asked for the space.
         """
         if self._is_byte_level:
             return [], ""
-        text = self.decode([last_prompt_token])
+        text = self.decode([last_prompt_token], keep_special)
         if _UNFINISHED in text or (constrained and self._letter):
             return self._letter, self.decode(self._letter)
         return [last_prompt_token], text
@@ -53,8 +56,7 @@ class TextDecoder:
     def _with_valid_bytes(self, tokens: Sequence[int]) -> list[int]:
         """For one bad byte, the tokenizer would replace every character in that run of byte tokens."""
         valid: list[int] = []
-        kept = (token for token in tokens if token not in self._special)
-        for are_bytes, run in groupby(kept, self._byte_of_token.__contains__):
+        for are_bytes, run in groupby(tokens, self._byte_of_token.__contains__):
             if are_bytes:
                 text = bytes(self._byte_of_token[token] for token in run).decode(errors="replace")
                 valid += [self._token_of_byte[byte] for byte in text.encode()]
@@ -67,10 +69,11 @@ class Detokenizer:
     """Decodes one output."""
 
     def __init__(self, decoder: TextDecoder, last_prompt_token: int, params: SamplingParams) -> None:
-        self._decode = decoder.decode
+        keep_special = params.keep_special_tokens
+        self._decode = partial(decoder.decode, keep_special=keep_special)
         self._stops, self._min_tokens = params.stop, params.min_tokens
         self._longest_stop = max(map(len, params.stop), default=0)
-        self._prefix, self._prefix_text = decoder.prefix(last_prompt_token, bool(params.constraint))
+        self._prefix, self._prefix_text = decoder.prefix(last_prompt_token, bool(params.constraint), keep_special)
         self._tokens = list(self._prefix)
         self._window_start = 0  # the tokens from here on are decoded together
         self._read_offset = len(self._tokens)  # the tokens before here end on a whole character

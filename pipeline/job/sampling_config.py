@@ -32,9 +32,18 @@ class SamplingConfig:
     json_schema: dict[str, Any] | None = None  # the output follows this JSON schema
     regex: str | None = None  # the output matches this expression
     choices: list[str] | None = None  # the output is one of these
+    required_call: dict[str, Any] | None = None  # the answer calls one of its `tools`; with `parallel`, one or more
+    constrain_after_reasoning: bool | None = None  # a constraint waits for the reasoning's end; default: output.parse
+    thinking_budget: int | None = None  # the most tokens of reasoning, after which its end is forced
+    keep_special_tokens: bool | None = None  # leave special tokens in `text`; default false
 
     def __post_init__(self) -> None:
         self.params()
+        if self.constrain_after_reasoning is False and self.params().constrains_only_the_answer:
+            raise UsageError(
+                "With sampling.thinking_budget or sampling.required_call a constraint always waits for the reasoning's "
+                "end. Drop sampling.constrain_after_reasoning=false."
+            )
 
     def params(self) -> SamplingParams:
         """The keys that were given, over the defaults."""

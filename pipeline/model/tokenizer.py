@@ -39,6 +39,7 @@ class Tokenizer:
         self.eos_token_id: int | None = saved["eos_token_id"]
         self._chat_template: str | None = saved["chat_template"]
         self._tool_template: str | None = saved["tool_template"]
+        self.response_template: dict[str, Any] | None = saved["response_template"]
 
     def __len__(self) -> int:
         return int(self.backend_tokenizer.get_vocab_size())
@@ -129,6 +130,7 @@ def _to_json(original: Any) -> dict[str, Any] | None:
         "eos_token_id": original.eos_token_id,
         "chat_template": _template_of(original, tools=None),
         "tool_template": _template_of(original, tools=[]),
+        "response_template": original.response_template,
     }
 
 

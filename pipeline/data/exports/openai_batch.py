@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,10 +10,14 @@ from itertools import accumulate
 from typing import Any
 
 from pipeline.data.exports.answers import TIMESTAMP, Answers, answers_of, model_name
+from pipeline.data.openai_request import body_of
 from pipeline.data.reading import Reading
+from pipeline.data.row import JSON
+from pipeline.data.sample import Sample
 from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import Run
 from pipeline.data.store.run_tokenizer import tokenizer_of
+from pipeline.data.tool_choice import CallForm, call_form
 from pipeline.errors import UsageError
 
 _MIN_LOGPROB = -9999.0  # the API's word for minus infinity, which JSON lacks
@@ -37,7 +42,8 @@ def lines(run: Run, failed: Counter[str], model: str | None) -> Iterator[dict[st
             code, _, message = answers.error.partition(": ")
             line["error"] = {"code": code, "message": message}
         else:
-            chat = reading.sample(answers.row, answers.input).text is None
+            sample = reading.sample(answers.row, answers.input)
+            chat = bool(sample.turns)
             head = {
                 "id": f"{'chatcmpl' if chat else 'cmpl'}-{uid}",
                 "object": "chat.completion" if chat else "text_completion",
@@ -45,11 +51,12 @@ def lines(run: Run, failed: Counter[str], model: str | None) -> Iterator[dict[st
                 "model": model_name(run),
                 "system_fingerprint": run.manifest.numerics,
             }
-            choice = _chat_choice if chat else _text_choice
-            choices = [
-                {"index": record.child, **choice(record, vocabulary), "finish_reason": record.finish_reason}
-                for (record,) in answers.children
-            ]
+            records = [record for (record,) in answers.children]
+            if chat:
+                form = _call_form(reading, sample, answers.input)
+                choices = [_chat_choice(record, form, uid, vocabulary) for record in records]
+            else:
+                choices = [_text_choice(record, vocabulary) for record in records]
             body = head | {"choices": choices, "usage": _usage(answers)}
             line["response"] = {"status_code": 200, "request_id": f"req_{uid}", "body": body}
         yield line
@@ -81,23 +88,54 @@ class _Vocabulary:
         ]
 
 
-def _chat_choice(record: Record, vocabulary: _Vocabulary) -> dict[str, Any]:
+def _call_form(reading: Reading, sample: Sample, stored_input: Any) -> CallForm:
+    if reading.rows != "openai":
+        return CallForm.PARALLEL
+    if "tools" not in sample.template_args:
+        return CallForm.NONE
+    return call_form(body_of(JSON.decode(stored_input) if isinstance(stored_input, str) else stored_input))
+
+
+def _chat_choice(record: Record, form: CallForm, uid: str, vocabulary: _Vocabulary) -> dict[str, Any]:
+    """A run that parses gives the reasoning in a field of its own, which is vLLM's."""
+    calls, finish_reason = record.tool_calls or [], record.finish_reason
+    whole = record.answer is None or (calls and form is CallForm.NONE)
+    message: dict[str, Any] = {"role": "assistant", "content": record.text if whole else record.answer, "refusal": None}
+    if record.reasoning is not None and not whole:
+        message["reasoning"] = record.reasoning
+    if calls and not whole:
+        message["content"] = record.answer or None
+        if form is CallForm.FUNCTION:
+            field, value = "function_call", calls[0]["function"]
+        else:
+            calls = calls if form is CallForm.PARALLEL else calls[:1]
+            field, value = "tool_calls", [{"id": _call_id(uid, record, i), **call} for i, call in enumerate(calls)]
+        message[field] = value
+        if finish_reason == "stop":
+            finish_reason = field
     logprobs = None if record.logprobs is None else {"content": vocabulary.entries(record), "refusal": None}
-    return {"message": {"role": "assistant", "content": record.text, "refusal": None}, "logprobs": logprobs}
+    return {"index": record.child, "message": message, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
+def _call_id(uid: str, record: Record, index: int) -> str:
+    """Nine letters and digits, as Mistral's chat templates take no other id back."""
+    return hashlib.sha256(f"{uid} {record.child} {index}".encode()).hexdigest()[:9]
 
 
 def _text_choice(record: Record, vocabulary: _Vocabulary) -> dict[str, Any]:
-    if record.logprobs is None:
-        return {"text": record.text, "logprobs": None}
+    logprobs = None if record.logprobs is None else _text_logprobs(record, vocabulary)
+    return {"index": record.child, "text": record.text, "logprobs": logprobs, "finish_reason": record.finish_reason}
+
+
+def _text_logprobs(record: Record, vocabulary: _Vocabulary) -> dict[str, Any]:
     entries = vocabulary.entries(record)
     starts = (sum(byte & 0xC0 != 0x80 for byte in entry["bytes"]) for entry in entries[:-1])  # of UTF-8 characters
-    logprobs = {
+    return {
         "tokens": [entry["token"] for entry in entries],
         "token_logprobs": [entry["logprob"] for entry in entries],
         "top_logprobs": [{top["token"]: top["logprob"] for top in entry["top_logprobs"][::-1]} for entry in entries],
         "text_offset": list(accumulate(starts, initial=len(record.prompt))),
     }
-    return {"text": record.text, "logprobs": logprobs}
 
 
 def _usage(answers: Answers) -> dict[str, int]:

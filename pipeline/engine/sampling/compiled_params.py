@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.engine.sampling.grammar import Grammar, GrammarCompiler
+from pipeline.engine.sampling.grammar import Grammar, GrammarCompiler, GrammarCursor
+from pipeline.engine.sampling.masks import MaskCursor
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
+from pipeline.engine.sampling.reasoning import ReasoningCursor, ReasoningParams
 from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.response_format import ResponseFormat
 from pipeline.model.tokenizer import Tokenizer
 
 
@@ -35,15 +39,21 @@ class CompiledParams:
     edits: EditParams | None  # None if no logit is ever changed
     grammar: Grammar | None
     grammar_min_tokens: int  # `min_tokens`, if the grammar's masks apply it in place of the edits
+    reasoning: ReasoningParams | None  # None if no mask depends on where the reasoning ends
+
+    def cursor(self, prompt: Sequence[int]) -> MaskCursor | None:
+        """The source of one sequence's masks, if it needs any."""
+        answer = self.grammar and GrammarCursor(self.grammar, self.grammar_min_tokens, self.end_tokens)
+        return ReasoningCursor(self.reasoning, prompt, answer, self.end_tokens) if self.reasoning else answer
 
 
 class ParamsCompiler:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self.rules, self._tokenizer = checkpoint.rules, tokenizer
         self._vocabulary, self._end_tokens = checkpoint.architecture.vocabulary, checkpoint.end_tokens
-        self._grammars = GrammarCompiler(checkpoint, tokenizer)
-        added = tokenizer.added_tokens_decoder.items()
-        self._special = {token.content: index for index, token in added if token.special and index < self._vocabulary}
+        self._format = ResponseFormat(tokenizer)
+        self._grammars = GrammarCompiler(checkpoint, tokenizer, self._format)
+        self._special = {name: token for name, token in self._format.special.items() if token < self._vocabulary}
         self.compile = lru_cache(maxsize=256)(self._compile)
 
     def check(self, params: SamplingParams) -> None:
@@ -75,7 +85,29 @@ class ParamsCompiler:
         )
         penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         edited = biases or words or edits.min_tokens or penalised
-        return CompiledParams(params, edits.end_tokens, edits if edited else None, grammar, grammar_min_tokens)
+        reasoning = self._reasoning(params, grammar_min_tokens)
+        return CompiledParams(
+            params, edits.end_tokens, edits if edited else None, grammar, grammar_min_tokens, reasoning
+        )
+
+    def _reasoning(self, params: SamplingParams, min_tokens: int) -> ReasoningParams | None:
+        tokens, budget = self._format.reasoning, params.thinking_budget
+        if tokens is None or max(*tokens.opening, tokens.closing) >= self._vocabulary:
+            if budget is None:
+                return None
+            raise SamplingParamsError(
+                "thinking_budget",
+                "needs a model that marks its reasoning with tokens such as <think>, and this one has none. "
+                "Drop the key, and use max_tokens.",
+            )
+        if budget is None and not params.constrains_only_the_answer:
+            return None
+        header = ""
+        if tokens.harmony:  # a call's grammar names its own channel
+            header = "<|start|>assistant" + ("" if params.required_call else "<|channel|>final<|message|>")
+        return ReasoningParams(
+            tokens, budget, self._format.encode(header), self._end_tokens, min_tokens, self._vocabulary
+        )
 
     def _spellings(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
         """A word has other tokens at the start of a text than after a space."""

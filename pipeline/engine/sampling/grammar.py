@@ -11,18 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.engine.sampling.json_schema import explain, prepare_schema
+from pipeline.engine.sampling.call_grammar import call_grammar
+from pipeline.engine.sampling.json_schema import JSON_LAYOUT, explain, prepare_schema
+from pipeline.engine.sampling.masks import MaskCursor, without_tokens
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import RowError
 from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.response_format import ResponseFormat
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.rules import Rules
 
 # Near llguidance's own limit of a grammar's size, which it takes seconds to find in a larger one.
 MAX_CHOICES = 100_000
 MAX_CONSTRAINT_CHARS = 1 << 20
-# Free whitespace lets a model pad until max_tokens. A schema's own "x-guidance" can allow it.
-_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance counts this work after its caches, which drafts and other sequences fill. No outcome may depend on it.
 _NO_WORK_LIMITS: Any = dict.fromkeys(
     ("max_items_in_row", "step_lexer_fuel", "step_max_items", "max_lexer_states"), 2**60
@@ -61,8 +62,8 @@ class Grammar:
 
 
 class GrammarCompiler:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self._checkpoint, self._tokenizer = checkpoint, tokenizer
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, format: ResponseFormat) -> None:
+        self._checkpoint, self._tokenizer, self._format = checkpoint, tokenizer, format
 
     @cached_property
     def _vocabulary(self) -> Any:
@@ -83,10 +84,13 @@ class GrammarCompiler:
         schema = params.json_schema
         if schema is not None and rules.rewrite_schemas:
             schema = prepare_schema(schema)
+        calls = params.required_call and call_grammar(params.required_call, self._format)
         limits = LLParserLimits(verbose_errors=False, **({} if rules.grammar_work_limits else _NO_WORK_LIMITS))
         try:
             if schema is not None:
-                source = LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)
+                source = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)
+            elif calls:
+                source = LLMatcher.grammar_from_lark(calls)
             elif params.regex is not None:
                 source = LLMatcher.grammar_from_regex(params.regex)
             else:
@@ -117,65 +121,17 @@ def _one_line(message: str) -> str:
     return " ".join(message.split())[:_MESSAGE_CHARS]
 
 
-def _allows(mask: np.ndarray, token: int) -> bool:
-    word, bit = divmod(token, 32)
-    return bool((mask[word] >> bit) & 1)
-
-
-class GrammarCursor:
-    """Answers for any output of one sequence, drafted or real.
-
-    A draft gets a copy of the matcher. After llguidance's `rollback`, it may give the mask of the abandoned path.
-    """
+class GrammarCursor(MaskCursor):
+    """A draft gets a copy of the matcher. After llguidance's `rollback`, it may give the mask of the abandoned path."""
 
     def __init__(self, grammar: Grammar, min_tokens: int, end_tokens: np.ndarray) -> None:
-        self._grammar, self._min_tokens, self._end_tokens = grammar, min_tokens, end_tokens.tolist()
+        super().__init__(end_tokens)
+        self._grammar, self._min_tokens = grammar, min_tokens
         self._start: Any = None  # what the matcher is a copy of
         self._matcher: Any = None
         self._consumed: list[int] = []
 
-    def draft_masks(
-        self, output: list[int], draft: np.ndarray, parents: np.ndarray
-    ) -> tuple[dict[int, np.ndarray], list[int]]:
-        """The mask after each drafted token that the output can go on from, by node, and the nodes that are forbidden.
-
-        Node -1 is the output's last token. If its mask fails, this raises RowError.
-        """
-        self._seek(output)
-        outputs, masks, forbidden = {-1: output}, {-1: self._mask(output)}, []
-        for node, (token, parent) in enumerate(zip(draft.tolist(), parents.tolist(), strict=False)):
-            if parent not in masks or not _allows(masks[parent], token):
-                forbidden.append(node)
-            elif token not in self._end_tokens:
-                outputs[node] = [*outputs[parent], token]
-                try:
-                    masks[node] = self._mask(outputs[node])
-                except RowError:  # if it is the right token, the failure comes again once it is the output's last
-                    forbidden.append(node)
-        return masks, forbidden
-
-    def forced(self, output: list[int]) -> list[int]:
-        """The tokens that must follow."""
-        self._seek(output)
-        return self._matcher.compute_ff_tokens()
-
-    def _mask(self, output: list[int]) -> np.ndarray:
-        """`output` is the one that was sought last, and any drafted tokens."""
-        matcher = self._matcher
-        if drafted := output[len(self._consumed) :]:
-            matcher = matcher.deep_copy()
-            matcher.consume_tokens(drafted)
-        mask = self._grammar.mask(matcher, len(output))
-        return self._without_end_tokens(mask) if len(output) < self._min_tokens else mask
-
-    def _without_end_tokens(self, mask: np.ndarray) -> np.ndarray:
-        """They stay if nothing else is allowed: `min_tokens` cannot lengthen an answer that is complete."""
-        others = mask.view(np.uint32).copy()
-        for token in self._end_tokens:
-            others[token // 32] &= ~np.uint32(1 << token % 32)
-        return others.view(np.int32) if others.any() else mask
-
-    def _seek(self, output: list[int]) -> None:
+    def seek(self, output: list[int]) -> None:
         self._grammar.bound_memory()
         rewound = output[: len(self._consumed)] != self._consumed  # as a draft model's output is
         if rewound or self._start is not self._grammar.start:
@@ -183,3 +139,19 @@ class GrammarCursor:
             self._matcher, self._consumed = self._start.deep_copy(), []
         self._matcher.consume_tokens(output[len(self._consumed) :])
         self._consumed = output
+
+    def mask(self, output: list[int], offset: int = 0) -> np.ndarray:
+        """`offset` counts the sequence's output tokens that came before the constraint began."""
+        matcher, index = self._matcher, offset + len(output)
+        if drafted := output[len(self._consumed) :]:
+            matcher = matcher.deep_copy()
+            matcher.consume_tokens(drafted)
+        mask = self._grammar.mask(matcher, index)
+        if index >= self._min_tokens:
+            return mask
+        others = without_tokens(mask, self._end_tokens)
+        return others if others.any() else mask  # `min_tokens` cannot lengthen an answer that is complete
+
+    def forced(self, output: list[int]) -> list[int]:
+        self.seek(output)
+        return self._matcher.compute_ff_tokens()

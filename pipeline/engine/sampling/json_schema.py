@@ -18,6 +18,8 @@ MAX_DEPTH = 200
 MAX_PROPERTIES = 1000
 MAX_MIN_ITEMS = 100_000  # it writes each of them into the grammar
 _MAX_UNIQUE_ARRAYS = 1000
+# Free whitespace lets a model pad until max_tokens. A schema's own "x-guidance" can allow it.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties")
 _DEFINITIONS = ("$defs", "definitions")
@@ -61,6 +63,15 @@ def explain(message: str) -> str:
     return f'{message} To generate without enforcing that, put "x-guidance": {{"lenient": true}} in the schema.'
 
 
+def follow_pointer(found: Any, pointer: str) -> Schema | None:
+    try:
+        for step in unquote(pointer).split("/")[1:]:
+            found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return found if isinstance(found, dict) else None
+
+
 def _subschemas(schema: Schema, maps: tuple[str, ...]) -> Iterator[Schema]:
     values = [schema.get(key) for key in _SCHEMAS]
     values += [list(schema[key].values()) for key in maps if isinstance(schema.get(key), dict)]
@@ -101,19 +112,10 @@ class _Walk:
         if not pointer.startswith("/"):
             return self._named.get(f"{document}#{pointer}") or self._named.get(f"#{pointer}" if pointer else "")
         # `id` is a keyword in draft 4 only, so it may not have begun a document of its own.
-        found = self._follow(self._named.get(f"{document}#"), pointer) or self._follow(self._named["#"], pointer)
+        found = follow_pointer(self._named.get(f"{document}#"), pointer) or follow_pointer(self._named["#"], pointer)
         if found and id(found) not in self._documents:  # under a key that is no keyword, as OpenAPI's `components`
             self._index(found, document)
         return found
-
-    @staticmethod
-    def _follow(found: Any, pointer: str) -> Schema | None:
-        try:
-            for step in unquote(pointer).split("/")[1:]:
-                found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            return None
-        return found if isinstance(found, dict) else None
 
     def _visit(self, schema: Schema, depth: int) -> int:
         """Returns the number of levels from this schema down."""

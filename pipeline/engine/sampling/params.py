@@ -11,7 +11,10 @@ from typing import Any
 from reprise_kernels.interface import MAX_ALTERNATIVES
 
 MAX_CHILDREN = 65_536
-CONSTRAINTS = ("json_schema", "regex", "choices")
+CONSTRAINTS = ("json_schema", "regex", "choices", "required_call")
+# Stored identities lack these keys, so they are left out of the JSON form while they have their defaults.
+_ADDED_KEYS = ("required_call", "constrain_after_reasoning", "thinking_budget", "keep_special_tokens")
+_TOOL_NAME = re.compile(r"[\w.-]{1,128}")
 _MAX_INT = 2**31 - 1
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -52,11 +55,21 @@ class SamplingParams:
     json_schema: str | None = None  # JSON text, as the order of its properties matters
     regex: str | None = None
     choices: tuple[str, ...] | None = None
+    required_call: str | None = None  # JSON text: `tools`, each with its `name` and `parameters`, and `parallel`
+    constrain_after_reasoning: bool = False
+    thinking_budget: int | None = None
+    keep_special_tokens: bool = False
 
     @property
     def constraint(self) -> str | None:
         """The key of the constraint that is set."""
         return next((key for key in CONSTRAINTS if getattr(self, key) is not None), None)
+
+    @property
+    def constrains_only_the_answer(self) -> bool:
+        """Whether there is a constraint that leaves the model free to reason first."""
+        waits = self.constrain_after_reasoning or self.thinking_budget is not None or self.required_call is not None
+        return waits and self.constraint is not None
 
     def updated(self, *layers: Mapping[str, Any]) -> SamplingParams:
         """These parameters, with layers of JSON values laid over them in turn. A null leaves its key as it is.
@@ -73,6 +86,9 @@ class SamplingParams:
     def as_json(self) -> dict[str, Any]:
         """JSON values from which `updated` makes these parameters again."""
         values = {key.name: getattr(self, key.name) for key in fields(self)}
+        for key in _ADDED_KEYS:
+            if values[key] == getattr(SamplingParams, key):
+                del values[key]
         values["logit_bias"] = {str(token): bias for token, bias in self.logit_bias}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
@@ -163,6 +179,33 @@ def _json_schema(value: Any) -> str:
     raise ValueError("a JSON object")
 
 
+def _required_call(value: Any) -> str:
+    try:
+        wanted = json.loads(_json_schema(value))
+    except ValueError:
+        wanted = {}
+    tools, parallel = wanted.get("tools"), wanted.get("parallel", False)
+    if not (
+        tools and isinstance(tools, list) and isinstance(parallel, bool) and wanted.keys() <= {"tools", "parallel"}
+    ):
+        raise ValueError("an object with a list of `tools`, and perhaps `parallel`, which is true or false")
+    functions = list(map(_function, tools))
+    if len({function["name"] for function in functions}) < len(functions):
+        raise ValueError("tools with different names")
+    return json.dumps({"tools": functions, "parallel": parallel})
+
+
+def _function(tool: Any) -> dict[str, Any]:
+    """A tool, with or without OpenAI's wrapper. As in that API, one without `parameters` takes no arguments."""
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict) or not _TOOL_NAME.fullmatch(str(function.get("name") or "")):
+        raise ValueError("tools that are functions, each with a name of letters, digits, `_`, `-` and `.`")
+    parameters = function.get("parameters") or {"additionalProperties": False}
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise ValueError("tools whose `parameters` are the JSON schema of an object")
+    return {"name": str(function["name"]), "parameters": {"type": "object"} | parameters}
+
+
 _READERS: dict[str, Callable[[Any], Any]] = {
     "n": _integer(1, MAX_CHILDREN),
     "temperature": _number(0, 10**6),
@@ -183,4 +226,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "json_schema": _json_schema,
     "regex": _text,
     "choices": _list_of(_text, least=1),
+    "required_call": _required_call,
+    "constrain_after_reasoning": _flag,
+    "thinking_budget": _integer(0),
+    "keep_special_tokens": _flag,
 }
