@@ -32,8 +32,7 @@ class RowTemplate:
         except (RecursionError, SyntaxError):  # the second is Python's, for the code that Jinja makes
             raise UsageError("dataset.template nests too deeply. Flatten it.") from None
         self._names = {node.name for node in tree.find_all(nodes.Name)}  # a column may be named `range`, too
-        if not self._names:
-            raise UsageError("dataset.template names no column, so every prompt would be the same. Write {{ column }}.")
+        self.reads_row = bool(self._names)
         row_fields = {
             node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
             for node in tree.find_all((nodes.Getattr, nodes.Getitem))

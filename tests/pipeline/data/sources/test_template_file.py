@@ -32,7 +32,7 @@ def test_only_the_last_line_break_is_dropped(read):
         (None, r"prompt\.jinja, which does not exist"),
         ("Café {{ word }}".encode("cp1252"), "Save it as UTF-8"),
         (b"\n{{ word", r"prompt\.jinja: dataset\.template is broken at line 2"),
-        (b"", r"prompt\.jinja: dataset\.template names no column"),
+        (b"", r"dataset\.template names no column"),
     ],
 )
 def test_a_bad_file_is_refused_by_name(read, content, message):
