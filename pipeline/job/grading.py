@@ -14,10 +14,11 @@ from tqdm import tqdm
 from pipeline.cluster.executor_config import ExecutorConfig, RayConfig
 from pipeline.data.store.claim import Claim
 from pipeline.data.store.grades import Grades, commit_grades, read_grades, staged_table
+from pipeline.data.store.output_config import GRADED_FORMATS
 from pipeline.data.store.reader import Run
 from pipeline.errors import JobError, UsageError
 from pipeline.grading.columns import check_columns
-from pipeline.grading.grader_config import GraderConfig, JudgeConfig, NoGrader, PythonConfig
+from pipeline.grading.grader_config import ExactConfig, GraderConfig, JudgeConfig, NoGrader, PythonConfig
 from pipeline.grading.grader_process import GraderProcess
 from pipeline.grading.scoreboard import Scoreboard
 from pipeline.grading.shards import Graded, grade_shards
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _MIN_RAY_TASKS = 4  # fewer are done here before Ray has started
 _LINE_S = 30.0
-_FILES_WITH_SCORES = ("exports/sft.jsonl", "exports/dpo.jsonl", REPORT_FILE)
+_FILES_WITH_SCORES = (*(f"exports/{format}.jsonl" for format in GRADED_FORMATS), REPORT_FILE)
 
 
 def check_grader(config: NoGrader, inputs: Iterable[Mapping[str, Any] | str]) -> None:
@@ -91,8 +92,7 @@ def _grading(
     run: Run, config: GraderConfig, executor: ExecutorConfig, always_on_ray: bool
 ) -> Iterator[Iterator[Graded]]:
     """The run's graded completions. When the block ends, no grader is running any more."""
-    is_large = run.manifest.completions >= _MIN_RAY_TASKS * config.TASK_COMPLETIONS
-    if isinstance(executor, RayConfig) and (is_large or always_on_ray):
+    if isinstance(executor, RayConfig) and (always_on_ray or _ray_pays(run, config, executor)):
         from pipeline.cluster.ray.session import ray_session
 
         log.info("Grading %s completions on Ray.", f"{run.manifest.completions:,}")
@@ -104,6 +104,12 @@ def _grading(
     else:
         with contextlib.closing(grade_shards(run, run.shards, config, os.getcwd())) as graded:
             yield graded
+
+
+def _ray_pays(run: Run, config: GraderConfig, executor: RayConfig) -> bool:
+    """A quick grader's time goes into reading the parts, which only other hosts speed up."""
+    is_large = run.manifest.completions >= _MIN_RAY_TASKS * config.TASK_COMPLETIONS
+    return is_large and (executor.address is not None or not isinstance(config, ExactConfig | JudgeConfig))
 
 
 def _delete_files_with_scores(run: Run) -> None:

@@ -15,7 +15,7 @@ from pipeline.data.dataset_config import DATASETS, DatasetConfig, MtBenchConfig
 from pipeline.data.limits import MAX_NESTING
 from pipeline.data.row import is_too_deep
 from pipeline.data.store.credentials import redact
-from pipeline.data.store.output_config import OutputConfig
+from pipeline.data.store.output_config import GRADED_FORMATS, OutputConfig
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.speculation.drafter_config import DRAFTERS, DrafterConfig, SuffixConfig
 from pipeline.errors import UsageError
@@ -73,7 +73,7 @@ class JobConfig:
         if is_too_deep(self.model.template_args):
             raise UsageError(f"model.template_args may nest up to {MAX_NESTING} levels. Flatten it.")
         refuse_grading_scores(self.grader, getattr(self.dataset, "continuations", None))
-        ranked = [format for format in self.output.export if format in ("sft", "dpo")]
+        ranked = [format for format in self.output.export if format in GRADED_FORMATS]
         if ranked and type(self.grader) is NoGrader:
             raise UsageError(
                 f"output.export={ranked[0]} ranks answers by their scores. Add a grader, such as grader=math."

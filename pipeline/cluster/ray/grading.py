@@ -5,9 +5,11 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import ray
 
+from pipeline.data.store.grades import Grade
 from pipeline.data.store.reader import Run
 from pipeline.errors import JobError, UsageError
 from pipeline.grading.grader_config import GraderConfig
@@ -39,16 +41,16 @@ def grade_on_ray(run: Run, config: GraderConfig, working_folder: str, wait_s: fl
             ray.cancel(call, force=True)
 
 
-def _grade(run: Run, shards: Sequence[int], config: GraderConfig, working_folder: str) -> list[Graded] | str:
-    """A foreseen failure is returned as its message, which Ray would wrap in a traceback."""
+def _grade(run: Run, shards: Sequence[int], config: GraderConfig, working_folder: str) -> list[Any] | str:
+    """Plain tuples, which pickle much faster than named ones. Or a foreseen failure's message, with no traceback."""
     run.folder.root.expect_reachable()
     try:
-        return list(grade_shards(run, shards, config, working_folder))
+        return [(tuple(grade), *rest) for grade, *rest in grade_shards(run, shards, config, working_folder)]
     except (UsageError, JobError) as error:
         return str(error)
 
 
-def _result(call: ray.ObjectRef, wait_s: float) -> list[Graded]:
+def _result(call: ray.ObjectRef, wait_s: float) -> Iterator[Graded]:
     had_cpus_at = time.monotonic()
     while not ray.wait([call], timeout=1.0)[0]:
         raise_if_stopped()
@@ -62,7 +64,7 @@ def _result(call: ray.ObjectRef, wait_s: float) -> list[Graded]:
         result = str(error).strip().splitlines()[-1]
     if isinstance(result, str):
         raise JobError(f"A Ray worker cannot grade: {result.rstrip('.')}. {_REMEDY}")
-    return list(result)
+    return (Graded(Grade(*grade), *rest) for grade, *rest in result)
 
 
 def _cpus() -> float:
