@@ -63,7 +63,9 @@ def test_a_trainer_sees_the_prompts_that_were_answered_and_takes_a_step(trl, job
     if format == "sft":
         assert tokenizer.decode(list(trainer.train_dataset["input_ids"])) == [f"{prompt}2<|end|>" for prompt in prompts]
     else:
-        seen = [tokenizer.decode(list(trainer.train_dataset[f"{part}_ids"])) for part in ("prompt", "chosen", "rejected")]
+        seen = [
+            tokenizer.decode(list(trainer.train_dataset[f"{part}_ids"])) for part in ("prompt", "chosen", "rejected")
+        ]
         assert seen == [prompts, ["2<|end|>"] * 3, ["3<|end|>"] * 3]
     result = trainer.train()
     assert result.global_step == 1

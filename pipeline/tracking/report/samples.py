@@ -48,7 +48,9 @@ def samples(
         places = drafted_places(run, shard)
         for key, stored in _read(run, shard, keys).items():
             right = right_answers(values_of(stored["input"]), answer_column) if answer_column else []
-            views[key] = _view(run, stored, places.get(key), tokenizer)._replace(grade=graded.get(key), right_answers=right)
+            views[key] = _view(run, stored, places.get(key), tokenizer)._replace(
+                grade=graded.get(key), right_answers=right
+            )
     return {group: [views[key] for key in its_keys] for group, its_keys in chosen.items()}
 
 

@@ -111,7 +111,7 @@ def test_a_run_without_grades_is_refused_with_the_remedy(jobs, capsys):
 
 
 def test_scored_continuations_and_token_id_prompts_export_as_chats(jobs):
-    scored = jobs.run([{"prompt": "Is it?", "choices": ["no", "yes"]}], "dataset.continuations=choices", bare=True)
+    scored = jobs.run([{"prompt": "Is it?", "choices": ["no", "yes"]}], "dataset.continuations=choices")
     assert [(line["messages"], line["finish_reason"]) for line in exported(scored, "messages")] == [
         ([user("Is it?"), assistant(choice)], "scored") for choice in ("no", "yes")
     ]

@@ -19,7 +19,9 @@ def first(tiny_model, tmp_path_factory):
     """Two chats of two children and two turns, not to be changed. Its input file is gone."""
     jobs = Jobs(tiny_model, tmp_path_factory.mktemp("first"))
     file = jobs.write([])
-    file.write_text("".join(f'{{"id": "{name}", "turns": ["Q{name}", "Q2"], "price": 1.10}}\n' for name in ("a/0", "b")))
+    file.write_text(
+        "".join(f'{{"id": "{name}", "turns": ["Q{name}", "Q2"], "price": 1.10}}\n' for name in ("a/0", "b"))
+    )
     words = "sampling.n=2", "sampling.regex=[a-z]{5} ", "sampling.temperature=5", "sampling.logprobs=1"
     run = jobs.run(file, *words, "output.shard_rows=1")
     file.unlink()
@@ -64,7 +66,8 @@ def test_token_lists_and_grades_are_in_a_row_only_if_the_job_names_them(first, t
     assert "logprobs" not in before[0]
     prompts = read(folder, template="{{ score | default('none') }} {{ logprobs | length }} {{ row.token_ids }}").prompts
     assert prompts[2:4] == [
-        f"{score} {len(row['logprobs'])} {row['token_ids']}" for score, row in zip((3.0, "none"), first.rows[2:4], strict=True)
+        f"{score} {len(row['logprobs'])} {row['token_ids']}"
+        for score, row in zip((3.0, "none"), first.rows[2:4], strict=True)
     ]
 
 
@@ -72,7 +75,9 @@ def test_a_typed_input_is_an_object_and_completions_with_an_error_are_rows_too(j
     table = pa.Table.from_pylist([{"prompt": text, "meta": {"n": 7}} for text in ("", "a\u2028")])
     pq.write_table(table, tmp_path / "rows.parquet")
     run = jobs.run(tmp_path / "rows.parquet", expect=3)
-    rows = read(run.folder, template="{{ input.meta.n }} {{ messages | length }} {{ error | default('fine') | truncate(15) }}")
+    rows = read(
+        run.folder, template="{{ input.meta.n }} {{ messages | length }} {{ error | default('fine') | truncate(15) }}"
+    )
     assert rows.prompts == ["7 0 empty_prompt...", "7 2 fine"]
     assert "has completions that hold an error (1)" in caplog.text
 

@@ -29,7 +29,13 @@ def sample_ids(page):
 def test_in_a_browser_the_scores_come_first_markup_stays_text_and_a_phone_needs_no_side_scrolling(jobs, tmp_path):
     choices = {"right": [MARKUP], "mixed": [MARKUP, "no"], "wrong": ["no"], "blank": [" "]}
     rows = [
-        {"id": f"{kind}{i}", "prompt": MARKUP, "answer": MARKUP, "category": MARKUP[: 9 + i], "sampling": {"choices": c}}
+        {
+            "id": f"{kind}{i}",
+            "prompt": MARKUP,
+            "answer": MARKUP,
+            "category": MARKUP[: 9 + i],
+            "sampling": {"choices": c},
+        }
         for kind, c in choices.items()
         for i in range(4)
     ]
@@ -82,7 +88,7 @@ def test_ratings_are_shown_as_numbers_and_a_run_with_no_score_at_all_has_a_page(
 
 
 def test_a_scoring_run_leads_with_its_perplexity(jobs):
-    run = jobs.run([{"prompt": "Is it?", "choices": [" ", "yes indeed"]}], "dataset.continuations=choices", bare=True)
+    run = jobs.run([{"prompt": "Is it?", "choices": [" ", "yes indeed"]}], "dataset.continuations=choices")
     logprobs = [logprob for row in run.rows for logprob in row["logprobs"]]
     page = report(run.folder).read_text()
     assert float(tiles(page)["Perplexity"]) == pytest.approx(math.exp(-sum(logprobs) / len(logprobs)), rel=1e-3)
