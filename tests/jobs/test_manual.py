@@ -13,6 +13,7 @@ from openai.types.chat import ChatCompletion
 from pipeline import api, export, run
 from tests.support.jobs import ROOT, Result
 from tests.support.keys import compose_job
+from tests.support.sources import Read
 
 PAGE = (ROOT / "docs/jobs.md").read_text(encoding="utf-8")
 SHAREGPT = [{"from": speaker, "value": f"old {place}"} for place, speaker in enumerate(["human", "gpt"] * 2)]
@@ -40,14 +41,14 @@ def follow(here, tiny_model, monkeypatch):
     monkeypatch.chdir(here)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
-    def follow(heading):
+    def follow(heading, *more):
         python, flag, module, *words = shlex.split(block(heading, "sh").replace("\\\n", ""))
         assert (python, flag) == ("python", "-m")
         if module == "pipeline.export":
             assert export.main(words) == 0
         else:
             assert module == "pipeline.run"
-            assert run.main([*words, f"model.name={tiny_model}", "executor=local", "engine.device=cpu"]) == 0
+            assert run.main([*words, *more, f"model.name={tiny_model}", "executor=local", "engine.device=cpu"]) == 0
 
     return follow
 
@@ -90,6 +91,10 @@ def test_new_chats_with_their_export_and_the_python_example(follow, here, tiny_m
     (chat,) = lines("outputs/chats/exports/messages.jsonl")
     assert [message["content"].startswith("old") for message in chat["messages"]] == [True, False, True, False]
     assert lines("chats.jsonl") == [chat]
+    follow("A run as input", "sampling.max_tokens=4")
+    for row, answer in zip(Result("outputs/shorter").rows, Result("outputs/chats").rows, strict=True):
+        assert row["id"] == f"0/0/{answer['turn']}"
+        assert f"Say this in fewer words: {answer['text']}" in row["prompt"]
 
     ours = {"model.name": tiny_model, "engine.device": "cpu"}
     monkeypatch.setattr(api, "compose_keys", lambda keys, compose=api.compose_keys: compose(keys | ours))
@@ -116,6 +121,17 @@ def test_the_spreadsheet(follow, here):
     (row,) = Result("outputs/reviews").rows
     assert (row["id"], row["text"] in ("positive", "negative")) == ("007", True)
     assert "Is this review of Café positive or negative? Fine, 5" in row["prompt"]
+
+
+def test_the_judges_prompt_has_the_chat_so_far_and_that_turns_reference(jobs, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    rows = [{"turns": ["One?", "Two?"], "reference": ["Uno", ""]}, {"turns": ["Three?"]}]
+    answers = jobs.run(rows, "sampling.choices=[Yes]")
+    judge = compose_job(["job=jobs/mt-bench/judge.yaml", f"dataset.path={answers.folder}"])
+    first, second, third = Read(judge.dataset).prompts
+    assert "<user>\nOne?\n</user>\n\n<assistant>\nYes\n</assistant>\n\nA correct" in first
+    assert ("<reference>\nUno\n" in first, "Two?" in first) == (True, False)
+    assert ("One?" in second, second.count("<assistant>"), "<reference>" in second + third) == (True, 2, False)
 
 
 def test_every_job_file_is_a_job_whose_folder_is_named_by_the_date(tmp_path):

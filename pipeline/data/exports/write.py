@@ -15,7 +15,9 @@ from pipeline.data.sample import Sample
 from pipeline.data.store.grades import require_grades
 from pipeline.data.store.location import Location
 from pipeline.data.store.reader import Run
-from pipeline.errors import JobError
+from pipeline.errors import JobError, UsageError
+
+_NOTHING_ANSWERED = "The openai-batch format holds answers, and a scoring job has none. Use the messages format."
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ def check_sample(formats: Iterable[str], sample: Sample) -> None:
         fastchat.check(sample.id)
     if "openai-batch" in formats:
         openai_batch.check(sample.id, sample.answers)
+        if sample.continuations is not None:
+            raise UsageError(_NOTHING_ANSWERED)
 
 
 def export_to_stream(run: Run, export: Export, stream: IO[bytes]) -> str:
@@ -59,6 +63,8 @@ def export_to_file(run: Run, export: Export, file: Location) -> str:
 
 def _lines(run: Run, export: Export, failed: Counter[str]) -> Iterator[dict[str, Any]]:
     if export.format == "openai-batch":
+        if run.manifest.reading.get("continuations"):
+            raise UsageError(_NOTHING_ANSWERED)
         return openai_batch.lines(run, failed, export.model)
     if export.format == "fastchat":
         return fastchat.lines(run, failed, unparsed=export.unparsed)

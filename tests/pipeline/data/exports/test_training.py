@@ -115,6 +115,7 @@ def test_scored_continuations_and_token_id_prompts_export_as_chats(jobs):
     assert [(line["messages"], line["finish_reason"]) for line in exported(scored, "messages")] == [
         ([user("Is it?"), assistant(choice)], "scored") for choice in ("no", "yes")
     ]
+    assert main([str(scored.folder), "openai-batch", "-"]) == 2
     give_scores(scored.folder, {"0": [0, 1]})
     assert exported(scored, "dpo")[0]["chosen"] == [assistant("yes")]
 
