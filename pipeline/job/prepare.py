@@ -33,6 +33,7 @@ from pipeline.engine.speculation.drafter_factory import check_drafter
 from pipeline.errors import UsageError
 from pipeline.generation.task import JobSpec
 from pipeline.job.exporting import refuse_input_among_exports
+from pipeline.job.grading import check_grader
 from pipeline.job.identity import identity_of, refuse_another_job, stored_manifest
 from pipeline.job.job_config import JobConfig
 from pipeline.job.job_model import JobModel
@@ -78,6 +79,7 @@ def prepare(
                 return attach_reusable(sample)
 
             scanned = scan(source, sampling, spool, visit)
+        check_grader(config.grader, spool.inputs())
         check_model(model, scanned, config.sampling.params())
         if scanned.chats and not config.dataset.split_special_tokens:  # the scan ran before the tokenizer was fetched
             model.warn_of_special_tokens(spool.samples())

@@ -25,7 +25,7 @@ _MAX_NAMED = 40
 def has_prompt(config: ColumnsConfig, columns: Sequence[str]) -> bool:
     """Whether these could be the names of the job's columns."""
     if config.template is not None:
-        return any(find_column(name, columns) for name in compile_template(config.template).columns)
+        return any(find_column(name, columns) for name in _template_columns(config, config.template))
     names = (config.prompt, config.prompt.partition(".")[0]) if config.prompt else None
     return any(find_column(name, columns) for name in names or _USUAL_PROMPTS)
 
@@ -54,7 +54,7 @@ def choose_columns(
     if config.continuations is not None:
         found.require(config.continuations, "dataset.continuations")
     if config.template is not None:
-        for column in compile_template(config.template).columns:
+        for column in _template_columns(config, config.template):
             found.require(column, "dataset.template")
         reading, origin = replace(reading, template=config.template, prompt_columns=()), "dataset.template"
     elif config.prompt is not None:
@@ -67,6 +67,16 @@ def choose_columns(
     if config.continuations is not None:
         log.info("The job scores the continuations in `%s`, and samples nothing.", config.continuations)
     return reading
+
+
+def _template_columns(config: ColumnsConfig, source: str) -> Sequence[str]:
+    """Those that it needs. Only rows to score may all have one prompt, and their own column then stands in."""
+    template = compile_template(source)
+    if template.reads_row:
+        return template.columns
+    if config.continuations is None:
+        raise UsageError("dataset.template names no column, so every prompt would be the same. Write {{ column }}.")
+    return [config.continuations]
 
 
 class _Columns:

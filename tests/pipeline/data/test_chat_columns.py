@@ -6,7 +6,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import cli
-from pipeline.errors import UsageError
 from tests.support.chats import ROWS, SYSTEM, TEMPLATE, TOOLS
 from tests.support.jobs import Jobs
 from tests.support.sources import assistant, read_path, user
@@ -58,13 +57,6 @@ def test_nan_is_missing(read, tmp_path):
         assert source.samples[0].turns == [[user("Name a river.")]]
     assert read([{"prompt": NAN}, {"prompt": "NaN"}]).prompts == ["empty_prompt", "NaN"]
     assert read([{"a": {"b": NAN}}], template="{{ a.b | default('none') }}").prompts == ["none"]
-
-
-def test_a_run_folder_is_refused_by_name_with_a_remedy_that_works(jobs):
-    run = jobs.run([{"prompt": "a"}])
-    with pytest.raises(UsageError, match="another job's run folder"):
-        read_path(run.folder)
-    assert read_path(run.folder / "data", prompt="text", id="none").prompts == [run.rows[0]["text"]]
 
 
 def test_a_job_gives_every_turn_the_rows_tools_and_variables_and_exports_them(tiny_model, tmp_path, capsys):

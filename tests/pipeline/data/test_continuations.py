@@ -45,6 +45,11 @@ def test_what_cannot_be_scored_is_the_rows_error(read, row, code):
     assert read([row], continuations="c").prompts == [code]
 
 
+def test_all_rows_may_share_one_prompt_also_in_a_sheet_with_a_title(read):
+    [sample] = read("Essays\nid;text\na;b, c\n", "rows.csv", continuations="text", template="<s>", chat=False).samples
+    assert (sample.id, sample.text, sample.continuations) == ("a", "<s>", ["b, c"])
+
+
 def test_the_column_must_exist_and_is_not_taken_for_the_prompt(read):
     with pytest.raises(UsageError, match=r"dataset\.continuations names 'c', but .* has no such column"):
         read([{"prompt": "q"}], continuations="c")
