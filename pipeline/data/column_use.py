@@ -8,7 +8,6 @@ from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from pipeline.data.chat_columns import CHAT_COLUMNS, is_empty
-from pipeline.data.openai_request import body_of, forbids_calls
 from pipeline.data.reading import Reading
 from pipeline.data.row import cell, nan_as_null, normalize_name, siblings
 from pipeline.data.sample import Sample
@@ -39,14 +38,10 @@ class ColumnUse:
         self._used: Counter[str] = Counter()  # rows, by column
         self._unused: Counter[str] = Counter()
         self._are_requests = reading.rows == "openai"
-        self._forbidding = 0  # requests that list tools, and ask that none is called
         self._encoded_anew = 0  # rows whose prompt is a text, though they have token ids too
 
     def add(self, row: Mapping[str, Any], sample: Sample) -> None:
-        if sample.error is not None:
-            return
-        if self._are_requests:
-            self._forbidding += "tools" in sample.template_args and forbids_calls(body_of(row))
+        if sample.error is not None or self._are_requests:
             return
         self._encoded_anew += sample.token_ids is None and not is_empty(nan_as_null(cell(row, TOKEN_PROMPT_COLUMN)))
         used = set(sample.chat_columns)
@@ -73,12 +68,6 @@ class ColumnUse:
                 TOKEN_PROMPT_COLUMN,
                 f"{self._encoded_anew:,}",
                 TOKEN_PROMPT_COLUMN,
-            )
-        if self._forbidding:
-            log.warning(
-                "`tool_choice` or `function_call` is none beside a list of tools (rows: %s), but the model sees the "
-                "tools and may call one. To prevent that, remove them from those requests.",
-                f"{self._forbidding:,}",
             )
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from reprise_kernels.devices import standing_in
+from tests.support.contract import HALF_BATCHES
 from tests.support.families import FAMILIES, save_family
 from tests.support.scoring import ScoringContract, check_random_scoring, check_scoring_contract
 
@@ -28,5 +29,5 @@ def test_on_the_triton_kernels(tmp_path, family):
     with standing_in(open_gpu() if torch.cuda.is_available() else InterpretedGpu(architecture=90, processors=1)):
         sizes = {"prompt": 45, "output": 5, "lengths": (5, 1), "max_step_tokens": 128, "overlap": False}
         contract = ScoringContract(save_family(tmp_path, family), "cuda", **sizes)
-        cramped = contract.holds(max_step_tokens=27, preempt_every=1, overlap=False)
-        assert cramped.preemptions
+        contract.holds(max_step_tokens=27, **HALF_BATCHES)
+        assert contract.holds(max_step_tokens=128, preempt_every=1, prefix_cache=False, overlap=False).preemptions

@@ -112,14 +112,6 @@ def test_what_the_prompts_leave_out_is_named_once(jobs, capsys, row, words, name
     assert named is None or f"The prompts leave out {named}" in log
 
 
-def test_a_request_that_forbids_calls_to_its_tools_is_counted_in_a_warning(jobs, capsys):
-    bodies = [{"tools": TOOLS, "tool_choice": "none"}, {"functions": [{"name": "f"}], "function_call": "none"}]
-    bodies += [{"tools": TOOLS, "tool_choice": "auto"}, {"function_call": "none"}]
-    rows = [{"url": "/v1/chat/completions", "body": body | {"messages": [user("a")]}} for body in bodies]
-    jobs.run(rows, "dataset=openai-batch", "dry_run=true")
-    assert "is none beside a list of tools (rows: 2)" in capsys.readouterr().err
-
-
 def test_a_huge_prompt_of_any_turn_is_an_error_that_is_stored_without_it(jobs):
     huge = "word " * 20_000
     run = jobs.run([{"prompt": huge}, {"turns": ["a", huge]}], expect=3)
