@@ -28,7 +28,7 @@ class InputHash:
     def add(self, sample: Sample, stored: Mapping[str, Any] | str) -> None:
         """`stored` is the row's `input`: its JSON text, or all its columns."""
         code = sample.error and sample.error.partition(":")[0]  # the wording is free to change
-        meaning = [sample.id, sample.turns, sample.text, sample.seed, sample.protocol, sample.sampling, code]
+        meaning: list[Any] = [sample.id, sample.turns, sample.text, sample.seed, sample.protocol, sample.sampling, code]
         if sample.template_args:
             meaning.append(sample.template_args)
         if sample.split_special_tokens:

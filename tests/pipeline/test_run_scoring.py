@@ -120,7 +120,7 @@ def test_sampling_keys_are_warned_of_and_change_nothing(jobs, caplog):
 
 
 def test_whole_documents_are_scored_after_a_start_token(jobs):
-    keys = ("dataset.chat=false", "dataset.continuations=text", "dataset.template='<|start|>'")
+    keys = ("dataset.chat=false", "dataset.continuations=text", "dataset.template=<|start|>")
     [stored] = jobs.run([{"text": "these trees"}], *keys).rows
     assert [0, *stored["token_ids"]] == opened(jobs.model)[1].encode("these trees")
     assert stored["prompt_tokens"] == 1
