@@ -6,7 +6,7 @@ import transformers
 from pipeline.engine.speculation.drafter_config import SuffixConfig
 from tests.support.engines import content, generate, make_engine, request
 from tests.support.families import save_family
-from tests.support.scoring import check_scoring_contract, to_score
+from tests.support.scoring import check_random_scoring, check_scoring_contract, to_score
 from tests.support.tiny import VOCABULARY, save_tiny
 
 
@@ -25,6 +25,10 @@ def test_so_it_has_with_sliding_windows(tmp_path):
 
 def test_so_it_has_with_a_recurrence_and_experts(tmp_path):
     check_scoring_contract(save_family(tmp_path, "qwen3_5_moe_text"))
+
+
+def test_random_pairs_and_schedules_change_nothing(tiny_model):
+    assert check_random_scoring(tiny_model, range(8))
 
 
 def test_scores_are_those_of_transformers_up_to_the_contexts_end(tiny_model):
@@ -87,8 +91,8 @@ def test_only_scored_positions_go_through_the_head_in_bounded_pieces(tiny_model,
     [
         ([], [5], "empty_prompt: "),
         ([5], [], "empty_continuation: "),
-        ([5, -1], [5], "unknown_token: token 1 of the prompt is -1, "),
-        ([5], [5, 6, VOCABULARY], f"unknown_token: token 2 of the continuation is {VOCABULARY}, "),
+        ([5, -1], [5], "unknown_token: the prompt "),
+        ([5], [5, 6, VOCABULARY], "unknown_token: the continuation "),
         ([5], [2**32 + 5], "unknown_token: "),
         ([5], [10**30], "unknown_token: "),
         ([5] * 500, [5] * 14, "continuation_too_long: "),
@@ -124,7 +128,7 @@ def test_after_cancel_all_the_engine_is_idle_and_answers_as_before(tiny_model):
         assert content(generate(engine, requests)) == expected
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["llama3", "qwen3_5_moe_text"])
 def test_a_reset_prefix_cache_serves_nothing(tmp_path, family):
     engine, requests = make_engine(save_family(tmp_path, family)), [request(tokens(70), logprobs=0)]
 
