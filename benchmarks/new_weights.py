@@ -21,7 +21,7 @@ from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 
-ROUNDS = 5
+ROUNDS = 3
 RANK = 16
 
 

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import metadata
 
 from tqdm import tqdm
@@ -28,6 +28,7 @@ from pipeline.engine.speculation.drafter_config import DrafterConfig
 from pipeline.errors import UsageError
 from pipeline.generation.conversation import numerics_key
 from pipeline.model.checkpoint import Checkpoint, resolve
+from pipeline.model.lora.adapter import moved_to
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
@@ -122,12 +123,14 @@ def _load(run: Run, options: VerifyOptions) -> tuple[TeacherForcer, Renderer]:
 def _checkpoint(run: Run, model: ModelConfig, moved: str | None) -> Checkpoint:
     try:
         if moved and moved != model.name:
-            model = replace(model, name=moved, revision=None)
+            model = moved_to(model, moved, "--model")
         checkpoint = resolve(model, "--model" if moved else "model.name", rules=RULES_BY_VERSION[run.manifest.rules])
     except UsageError as error:
         raise UsageError(f"{error} The run's model is needed: --model names another place for it.") from None
     identity = run.manifest.identity
     changed = [key for key, value in checkpoint.fingerprint().items() if identity.get(f"model.{key}", value) != value]
+    if checkpoint.adapter and "model.adapter" not in identity:
+        changed.append("adapter")
     if changed:
         raise UsageError(
             f"{model.name} is not the run's model: it differs in {', '.join(changed)}. Name the run's own with --model."

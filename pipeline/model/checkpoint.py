@@ -14,7 +14,7 @@ from pipeline.model.architecture import Architecture, read_architecture
 from pipeline.model.files import TOOL_TEMPLATE, fetch_weights, hash_of, read_json, weight_files
 from pipeline.model.layers.parameters import Shape
 from pipeline.model.lora.adapter import Adapter, adapter_file_in, locate_base_and_adapter
-from pipeline.model.lora.changes import PieceChange, plan_changes, with_vocabulary_of
+from pipeline.model.lora.changes import PieceChange, with_vocabulary_of
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.quantization.format import Format, StoredMatrix
 from pipeline.model.quantization.methods import REMEDY, read_quantization
@@ -168,7 +168,7 @@ def resolve(
         log.warning("%s has %s weights, which are rounded to %s.", name, stored, dtype)
     changes: dict[str, PieceChange] = {}
     if adapter and weights:
-        architecture, changes = _adapted(architecture, adapter, name, quantized)
+        architecture, changes = adapter.fit(architecture, name, quantized)
         adapter.check_base(base)
     elif adapter:  # its tensors are fetched even so, as they may add tokens
         architecture = with_vocabulary_of(architecture, adapter.tensors())
@@ -197,40 +197,6 @@ def resolve(
         adapter_changes=changes,
         base_folder=folder if adapter else None,
     )
-
-
-def _adapted(
-    base: Architecture, adapter: Adapter, name: str, quantized: Mapping[str, StoredMatrix]
-) -> tuple[Architecture, dict[str, PieceChange]]:
-    """The model as the adapter leaves it, which may have more tokens or a head of its own, and each weight's change."""
-    tensors = adapter.tensors()
-    try:
-        model = with_vocabulary_of(base, tensors)
-        changes, tied = plan_changes(tensors, adapter.config, model)
-        model = replace(model, tied=tied)
-        if model.vocabulary != base.vocabulary:
-            _check_resized(model, base, adapter, changes)
-        if packed := next((piece.source for piece in changes.values() if piece.source in quantized), None):
-            raise UsageError(
-                f"it changes {packed}, which is quantised. Use the base's 16-bit form; "
-                "model.quantize=int8 rounds the weights after the merge."
-            )
-    except UsageError as error:
-        raise UsageError(f"Cannot apply {adapter} to {name}: {error}") from None
-    return model, changes
-
-
-def _check_resized(
-    model: Architecture, base: Architecture, adapter: Adapter, changes: Mapping[str, PieceChange]
-) -> None:
-    sizes = f"it has {model.vocabulary:,} tokens, and the model {base.vocabulary:,}"
-    if not adapter.has_tokenizer:
-        raise UsageError(f"{sizes}. If tokens were added in training, save that tokenizer into the adapter's folder.")
-    if model.shared:
-        raise UsageError(f"{sizes}, which is not implemented with per-layer embeddings.")
-    for name in (model.embedding.shapes() | model.head.shapes()).keys() & model.shapes():
-        if name not in changes or changes[name].change.values is None:
-            raise UsageError(f"{sizes}, but it lacks {name}. Save it with save_embedding_layers=True.")
 
 
 def _refuse_modelopt(folder: Path, model: str) -> None:

@@ -6,11 +6,14 @@ import hashlib
 import json
 import logging
 import re
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.errors import UsageError
+from pipeline.model.architecture import Architecture
 from pipeline.model.files import Source, fetch_files, hash_of, is_hub_id, locate, read_json, weight_files
+from pipeline.model.lora.changes import PieceChange, plan_changes, with_vocabulary_of
 from pipeline.model.lora.lora_config import LoraConfig, read_lora_config
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tensor_files import StoredTensor, list_tensors
@@ -51,9 +54,42 @@ class Adapter:
         return list(list_tensors(fetch_files(self.source, [self.source.folder / _WEIGHTS], _KEY)).values())
 
     def sha256(self) -> str:
-        """Of its tensors, and of the options that say what they mean. What it calls its base changes no output."""
-        options = asdict(replace(self.config, base=None, base_revision=None, in_every_layer=[]))
-        return hashlib.sha256(json.dumps([hash_of([self.source.folder / _WEIGHTS]), options]).encode()).hexdigest()
+        """Of its tensors, and of the options that say what they mean. Stored runs have it in their identity."""
+        lora = self.config
+        scales = [lora.rank, lora.alpha, lora.ranks, lora.alphas, lora.rank_stabilised]
+        targets = [lora.saved_modules, lora.parameters, lora.tokens]
+        tensors = hash_of([self.source.folder / _WEIGHTS])
+        return hashlib.sha256(json.dumps([tensors, scales, targets]).encode()).hexdigest()
+
+    def fit(
+        self, base: Architecture, name: str, quantized: Collection[str]
+    ) -> tuple[Architecture, dict[str, PieceChange]]:
+        """The model as the adapter leaves it, which may have more tokens or a head of its own; and what changes."""
+        tensors = self.tensors()
+        try:
+            model = with_vocabulary_of(base, tensors)
+            changes, tied = plan_changes(tensors, self.config, model)
+            model = replace(model, tied=tied)
+            if model.vocabulary != base.vocabulary:
+                self._check_resized(model, base, changes)
+            if packed := next((piece.source for piece in changes.values() if piece.source in quantized), None):
+                raise UsageError(
+                    f"it changes {packed}, which is quantised. Use the base's 16-bit form; "
+                    "model.quantize=int8 rounds the weights after the merge."
+                )
+        except UsageError as error:
+            raise UsageError(f"Cannot apply {self} to {name}: {error}") from None
+        return model, changes
+
+    def _check_resized(self, model: Architecture, base: Architecture, changes: dict[str, PieceChange]) -> None:
+        sizes = f"it has {model.vocabulary:,} tokens, and the model {base.vocabulary:,}"
+        if not self.has_tokenizer:
+            raise UsageError(f"{sizes}. If tokens were added in training, save that tokenizer beside the adapter.")
+        if model.shared:
+            raise UsageError(f"{sizes}, which is not implemented with per-layer embeddings.")
+        for name in model.embedding.shapes() | ({} if model.tied else model.head.shapes()):
+            if name not in changes or changes[name].change.values is None:
+                raise UsageError(f"{sizes}, but it lacks {name}. Save it with save_embedding_layers=True.")
 
     def check_base(self, base: Source) -> None:
         """Refuse a base that is known to be another than the adapter's own. Its weights must have been fetched."""

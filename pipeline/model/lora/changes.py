@@ -53,7 +53,7 @@ class PieceChange(NamedTuple):
 
     change: Change
     entry: Entry  # of the tensor that `change` describes
-    where: Index  # this one lies in that
+    where: Index  # which of that tensor's elements this one is
     source: str  # the checkpoint's tensor that it starts from: its own, or for a tied head the embedding
 
 
@@ -207,9 +207,10 @@ def _follow_tying(changes: dict[str, Change], config: LoraConfig, model: Archite
             "That is not implemented: PEFT's merge then changes both, and is not the model that was trained. "
             "Apply it to a copy of the base with a head of its own and tie_word_embeddings=false."
         )
-    own = {name: changes[name] for name in pair if name in changes and _is_own_copy(name, config)}
-    values = [changes[name].values for name in pair if name in changes and name not in own]
-    shared = replace(embedding if pair[0] not in own else Change(), values=next(filter(None, values), None))
+    # One of `modules_to_save` was trained on a copy. All else was done to the tensor that the two share.
+    own = {name: changes.pop(name) for name in pair if name in changes and _is_own_copy(name, config)}
+    on_embedding, on_head = (changes.get(name, Change()) for name in pair)
+    shared = replace(on_embedding, values=on_embedding.values or on_head.values)
     embedding, head = (own.get(name, shared) for name in pair)
     changes.update(zip(pair, (embedding, head), strict=True))
     if embedding.values and head.values and embedding.tokens == head.tokens:

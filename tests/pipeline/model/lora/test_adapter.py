@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import subprocess
@@ -11,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from pipeline.errors import UsageError
 from pipeline.job.job_model import JobModel
 from pipeline.model.checkpoint import resolve
+from pipeline.model.files import Source
+from pipeline.model.lora.adapter import Adapter
 from pipeline.model.lora.lora_config import NO_EFFECT, read_lora_config
 from pipeline.model.model_config import ModelConfig
 from pipeline.rules import CURRENT_RULES
@@ -90,6 +93,14 @@ def test_the_fingerprint_has_the_adapters_tensors_and_scales_and_not_its_place(t
     for change in ({"lora_alpha": 9}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 1}}):
         hashes.add(applied(tiny_model, edit_config(adapter, **change)).fingerprint()["adapter"])
     assert len(hashes) == 5
+
+
+def test_an_adapters_hash_is_fixed_since_stored_runs_have_it(tmp_path):
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"tensors")
+    config = read_lora_config({"peft_type": "LORA", "rank_pattern": {"q_proj": 2}, "modules_to_save": ["b", "a"]})
+    tensors = hashlib.sha256(hashlib.sha256(b"tensors").hexdigest().encode()).hexdigest()
+    text = f'["{tensors}", [8, 8.0, {{"q_proj": 2}}, {{}}, false], [["a", "b"], [], {{"embed_tokens": []}}]]'
+    assert Adapter(Source("", tmp_path, None), config).sha256() == hashlib.sha256(text.encode()).hexdigest()
 
 
 def test_a_tokenizer_beside_the_adapter_is_used_with_its_template_and_its_end_token(tiny_model, adapter):
