@@ -19,7 +19,7 @@ from pipeline.data.store.parts import RECORD_SCHEMA, write_part
 from pipeline.data.store.stats import ShardStats, Totals
 
 # An input row, and each child's answer, or its list of answers by turn. None stands for a completion with an error.
-AnsweredRow = tuple[Mapping[str, Any], Sequence[str | None | list[str]]]
+AnsweredRow = tuple[Mapping[str, Any], Sequence[str | list[str] | None]]
 _CHARS_PER_TOKEN = 4
 
 

@@ -34,8 +34,9 @@ def majority(grades: Sequence[Grade]) -> Grade | None:
     """The first that has the commonest answer. Ties go to the lowest child, and those with no answer do not vote."""
     if len(grades) == 1:
         return None if grades[0].extracted is None else grades[0]
-    votes = Counter(grade.extracted for grade in grades if grade.extracted is not None)
-    return max((grade for grade in grades if grade.extracted in votes), key=lambda g: votes[g.extracted], default=None)
+    voters = [grade for grade in grades if grade.extracted is not None]
+    votes = Counter(grade.extracted for grade in voters)
+    return max(voters, key=lambda grade: votes[grade.extracted], default=None)
 
 
 @lru_cache(maxsize=64)

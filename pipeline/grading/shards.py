@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Graded(NamedTuple):
         return Graded(grade, category, outcome.cause, outcome.message)
 
 
-def grade_shards(run: Run, shards: Iterable[int], config: GraderConfig, working_folder: str) -> Iterator[Graded]:
+def grade_shards(run: Run, shards: Iterable[int], config: GraderConfig, working_folder: str) -> Generator[Graded]:
     """One for each completion, in order. `working_folder` is the driver's."""
     cases = _cases(run, shards, config)
     with GraderProcess(config, working_folder) as process:

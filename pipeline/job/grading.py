@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -18,7 +18,7 @@ from pipeline.data.store.output_config import GRADED_FORMATS
 from pipeline.data.store.reader import Run
 from pipeline.errors import JobError, UsageError
 from pipeline.grading.columns import check_columns
-from pipeline.grading.grader_config import ExactConfig, GraderConfig, JudgeConfig, NoGrader, PythonConfig
+from pipeline.grading.grader_config import GraderConfig, JudgeConfig, NoGrader, PythonConfig
 from pipeline.grading.grader_process import GraderProcess
 from pipeline.grading.scoreboard import Scoreboard
 from pipeline.grading.shards import Graded, grade_shards
@@ -92,7 +92,8 @@ def _grading(
     run: Run, config: GraderConfig, executor: ExecutorConfig, always_on_ray: bool
 ) -> Iterator[Iterator[Graded]]:
     """The run's graded completions. When the block ends, no grader is running any more."""
-    if isinstance(executor, RayConfig) and (always_on_ray or _ray_pays(run, config, executor)):
+    is_large = run.manifest.completions >= _MIN_RAY_TASKS * config.TASK_COMPLETIONS
+    if isinstance(executor, RayConfig) and (is_large or always_on_ray):
         from pipeline.cluster.ray.session import ray_session
 
         log.info("Grading %s completions on Ray.", f"{run.manifest.completions:,}")
@@ -106,12 +107,6 @@ def _grading(
             yield graded
 
 
-def _ray_pays(run: Run, config: GraderConfig, executor: RayConfig) -> bool:
-    """A quick grader's time goes into reading the parts, which only other hosts speed up."""
-    is_large = run.manifest.completions >= _MIN_RAY_TASKS * config.TASK_COMPLETIONS
-    return is_large and (executor.address is not None or not isinstance(config, ExactConfig | JudgeConfig))
-
-
 def _delete_files_with_scores(run: Run) -> None:
     for name in _FILES_WITH_SCORES:
         if (file := run.folder.root / name).exists():
@@ -119,7 +114,7 @@ def _delete_files_with_scores(run: Run) -> None:
             file.delete()
 
 
-def _with_progress(graded: Iterator[Graded], total: int) -> Iterator[Graded]:
+def _with_progress(graded: Iterator[Graded], total: int) -> Generator[Graded]:
     """A bar on a terminal, and a plain line now and then anywhere else. A grader's first failure is told at once."""
     has_bar = can_draw_bar()
     line_due, warned = time.monotonic() + _LINE_S, False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import ray
@@ -20,7 +20,7 @@ _TASKS_PER_CPU = 2  # in flight; results are taken in order, so more would only 
 _REMEDY = "The completions are kept. `reprise grade` with executor=local grades them on this host."
 
 
-def grade_on_ray(run: Run, config: GraderConfig, working_folder: str, wait_s: float) -> Iterator[Graded]:
+def grade_on_ray(run: Run, config: GraderConfig, working_folder: str, wait_s: float) -> Generator[Graded]:
     """What `grade_shards` gives for the whole run. Ray runs a task again if it loses its process or its node."""
     shards = run.shards
     per_task = -(-config.TASK_COMPLETIONS * len(shards) // run.manifest.completions)

@@ -160,7 +160,7 @@ def commit_grades(run: Run, table: IO[bytes], summary: dict[str, Any]) -> Grades
     """Replace the run's grades. If this raises, the old ones stand, or else the new. The caller holds the claim."""
     assert run.summary is not None
     table.seek(0)
-    sha256 = hashlib.file_digest(table, "sha256").hexdigest()  # type: ignore[arg-type]
+    sha256 = hashlib.file_digest(table, "sha256").hexdigest()  # type: ignore[call-overload]
     encoded = json.dumps(summary | {"digest": run.summary["digest"], "sha256": sha256}, indent=2, allow_nan=False)
     try:
         _table_file(run.folder, sha256).write(table)

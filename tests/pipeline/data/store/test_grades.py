@@ -56,6 +56,6 @@ def test_the_grades_of_other_completions_are_none(run):
 @pytest.mark.parametrize("damage", [{"sha256": "../x"}, {"mean": "1"}, {"by_turn": {"0": 1}}, {"sha256": "0" * 64}])
 def test_damaged_grades_are_refused_and_can_be_made_anew(run, damage):
     edit_json(run / "grades.json", lambda summary: summary.update(damage))
-    with pytest.raises(UsageError, match="damaged. Grade the run anew"):
+    with pytest.raises(UsageError, match=r"damaged\. Grade the run anew"):
         scores(run)
     assert scores(graded(run, ExactConfig())) == [1, 0] * 7
