@@ -1,10 +1,14 @@
 """`exact`, with the right answers and the categories that it reads."""
 
+import hashlib
+
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline.errors import UsageError
 from pipeline.grading.columns import check_columns, right_answers, values_of
 from pipeline.grading.grader_config import ExactConfig
+from tests.support.forging import edit_json
 from tests.support.grading import column, graded, stored_run, summary_of
 
 
@@ -48,6 +52,15 @@ def test_the_last_match_counts(tmp_path, pattern, wanted):
 )
 def test_right_answers_are_read_as_datasets_have_them(cell, wanted):
     assert right_answers(values_of(f'{{"meta": {{"gold": {cell}}}}}'), "meta.gold") == wanted
+
+
+def test_a_parsed_run_is_graded_by_its_answers_and_not_by_its_reasoning(tmp_path):
+    stored_run(tmp_path, [({"answer": 4}, ["<think>3</think>4", "<think>4"])])
+    part = tmp_path / "data/part-00000000.parquet"
+    pq.write_table(pq.read_table(part).append_column("answer", [["4", ""]]), part)
+    sha256 = hashlib.sha256(part.read_bytes()).hexdigest()
+    edit_json(tmp_path / "stats/part-00000000.json", lambda stats: stats.update(sha256=sha256))
+    assert column(graded(tmp_path, ExactConfig(extract=r"\d")), "extracted") == ["4", None]
 
 
 def test_a_row_without_a_right_answer_gets_null_scores(tmp_path):
