@@ -1,5 +1,6 @@
-"""Grading on a real Ray, on a real S3 server, and of the real model's answers."""
+"""Grading on a real Ray, on a real S3 server, into MLflow, and of the real model's answers."""
 
+import json
 import os
 import shutil
 from collections import Counter
@@ -14,7 +15,8 @@ from pipeline.cluster.executor_config import RayConfig
 from pipeline.cluster.ray.session import ray_session
 from pipeline.grading.grader_config import PythonConfig
 from pipeline.model.model_config import ModelConfig
-from tests.support.grading import column, grade_files, stored_run, summary_of
+from pipeline.tracking.mlflow_store import open_client
+from tests.support.grading import GUESSING, PROBLEMS, column, grade_files, stored_run, summary_of
 from tests.support.jobs import Jobs, questions
 from tests.support.seaweed import BUCKET, download, environment, needs_seaweed, seaweed
 
@@ -77,6 +79,25 @@ def test_grading_anew_on_s3_leaves_the_bytes_of_a_local_grading(tmp_path, tmp_pa
         assert main(["grade", remote, "grader.answer=other", "executor=ray"]) == 0
         copy = download(endpoint, f"{BUCKET}/run", tmp_path / "copy")
     assert grade_files(copy) == grade_files(local)
+
+
+def test_mlflow_has_the_latest_grades(tiny_model, tmp_path):
+    jobs = Jobs(tiny_model, tmp_path)
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        folder = jobs.run(PROBLEMS, *GUESSING, "grader=exact", "tracking=mlflow", f"tracking.uri={uri}").folder
+        first = summary_of(folder)
+        assert main(["grade", str(folder), r"grader.extract=\d"]) == 0
+    second, client = summary_of(folder), open_client(uri)
+    (logged,) = client.search_runs([client.get_experiment_by_name("reprise").experiment_id])
+    history = client.get_metric_history(logged.info.run_id, "grades/mean")
+    assert [(point.step, point.value) for point in history] == [(0, first["mean"]), (1, second["mean"])]
+    assert first["mean"] != second["mean"]
+    assert logged.data.metrics["grades_high/pass_at_4"] == second["intervals"]["pass@4"][1]
+    (artifact,) = tmp_path.glob("mlruns/**/grades.json")
+    assert json.loads(artifact.read_text()) == second
+    assert artifact.with_name("report.html").exists()
 
 
 def test_the_real_models_sums_get_the_figures_that_math_verify_gives_by_itself(tmp_path):

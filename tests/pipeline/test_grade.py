@@ -1,6 +1,5 @@
 """`reprise grade`, and grading as part of a job."""
 
-import json
 import shutil
 from fractions import Fraction
 from itertools import groupby
@@ -16,12 +15,8 @@ from pipeline.data.store.claim import Claim
 from pipeline.data.store.folder import RunFolder
 from pipeline.errors import JobError
 from pipeline.job import launch
-from pipeline.tracking.mlflow_store import open_client
-from tests.support.grading import column, grade_files, stored_run, summary_of
+from tests.support.grading import GUESSING, PROBLEMS, column, grade_files, stored_run, summary_of
 from tests.support.jobs import Result
-
-PROBLEMS = [{"question": f"What is {i} / {2 * i}, or so?", "answer": f"So.\n#### {i % 2 or 0.5}"} for i in range(1, 13)]
-GUESSING = ("sampling.n=4", "sampling.temperature=5", 'sampling.choices=["1/2","0.5","1","3"]')
 
 
 def grade(folder, *words):
@@ -94,24 +89,6 @@ def test_a_table_of_typed_columns_is_graded(jobs, tmp_path):
     pq.write_table(table, tmp_path / "rows.parquet")
     result = jobs.run(tmp_path / "rows.parquet", "sampling.choices=[1]", "grader=exact", "grader.answer=gold.value")
     assert column(result.folder, "score") == [1, None]
-
-
-def test_mlflow_has_the_latest_grades(jobs, tmp_path):
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path)
-        folder = jobs.run(PROBLEMS, *GUESSING, "grader=exact", "tracking=mlflow", f"tracking.uri={uri}").folder
-        first = summary_of(folder)
-        assert grade(folder, r"grader.extract=\d") == 0
-    second, client = summary_of(folder), open_client(uri)
-    (logged,) = client.search_runs([client.get_experiment_by_name("reprise").experiment_id])
-    history = client.get_metric_history(logged.info.run_id, "grades/mean")
-    assert [(point.step, point.value) for point in history] == [(0, first["mean"]), (1, second["mean"])]
-    assert first["mean"] != second["mean"]
-    assert logged.data.metrics["grades_high/pass_at_4"] == second["intervals"]["pass@4"][1]
-    (artifact,) = tmp_path.glob("mlruns/**/grades.json")
-    assert json.loads(artifact.read_text()) == second
-    assert artifact.with_name("report.html").exists()
 
 
 def test_it_starts_from_the_last_keys_and_shows_what_it_could_not_grade(run, capsys):

@@ -9,6 +9,10 @@ from pipeline.cluster.executor_config import ExecutorConfig
 from pipeline.data.store.reader import open_run
 from pipeline.job.grading import grade_run
 
+PROBLEMS = [{"question": f"What is {i} / {2 * i}, or so?", "answer": f"So.\n#### {i % 2 or 0.5}"} for i in range(1, 13)]
+# For a model with random weights, which is then right now and then.
+GUESSING = ("sampling.n=4", "sampling.temperature=5", 'sampling.choices=["1/2","0.5","1","3"]')
+
 
 def stored_run(folder, rows, shard_rows=3):
     """`rows` has each input row with its answers."""
