@@ -75,12 +75,13 @@ class _Group:
 class Scoreboard:
     """Rows are added in their order and one at a time, so no figure depends on shards or on workers."""
 
-    def __init__(self, pass_score: float, *, with_pass: bool, with_majority: bool) -> None:
+    def __init__(self, pass_score: float, *, with_pass: bool, with_majority: bool, ratings: bool = False) -> None:
+        """Scores from 0 to 1 are taken for shares, unless they are `ratings`, whose scale may begin at 1."""
         self._pass_score, self._with_pass, self._with_majority = pass_score, with_pass, with_majority
         self._all = _Group()
         self._by_category: defaultdict[str, _Group] = defaultdict(_Group)
         self._by_turn: defaultdict[int, _Group] = defaultdict(_Group)
-        self._scores_are_shares = True
+        self._scores_are_shares = not ratings
         self._completions = self._unextracted = 0
         self._causes: Counter[str] = Counter()
         self._first_ungraded: list[dict[str, Any]] = []

@@ -62,6 +62,7 @@ def grade_run(run: Run, config: GraderConfig, executor: ExecutorConfig, *, alway
         config.least_passing,
         with_pass=config.pass_score is not None or not is_judge,  # a judge's scale has no natural pass mark
         with_majority=not is_judge,
+        ratings=isinstance(config, JudgeConfig) and not config.verdicts,
     )
     with contextlib.ExitStack() as held:
         claim = held.enter_context(Claim(run.folder))

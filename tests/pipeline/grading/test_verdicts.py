@@ -31,6 +31,12 @@ def test_verdicts_become_the_grades_of_the_answers_that_they_are_about(tmp_path)
     assert not (judge / "grades.json").exists()
 
 
+def test_ratings_of_1_are_not_taken_for_a_share(tmp_path):
+    judge = stored_run(tmp_path / "judge", [(judged(0, 0, "a"), ["[[1]]"]), (judged(1, 0, "c"), ["[[1]]"])])
+    run = graded(stored_run(tmp_path / "run", ROWS), JudgeConfig(run=str(judge)))
+    assert summary_of(run)["intervals"]["mean"] == [1, 1]
+
+
 def test_words_have_the_scores_that_they_are_given(tmp_path):
     judge = stored_run(tmp_path / "judge", [(judged(0, 0, "a"), ["Yes."]), (judged(0, 1, "b"), ["1"])])
     run = stored_run(tmp_path / "run", ROWS[:1])
