@@ -31,7 +31,7 @@ def dry_run(config: JobConfig, folder: RunFolder) -> tuple[str, int]:
     stats = _PromptStats(config.sampling.given())
     with prepare(config, folder, stats.add) as job:
         manifest = job.manifest
-    scores = manifest.reading["continuations"] is not None
+    scores = manifest.reading.get("continuations") is not None  # an older folder lacks the key
     lines = [
         *stats.prompts,
         f"Rows: {manifest.rows:,}",

@@ -4,6 +4,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.forging import edit_json
 from tests.support.jobs import questions
 
 
@@ -59,3 +60,10 @@ def test_it_needs_no_weights(jobs, tmp_path):
 def test_a_constraint_past_a_limit_is_its_rows_error(jobs, capsys, sampling, message):
     jobs.run([{"prompt": "a", "sampling": sampling()}], "dry_run=true", expect=3)
     assert f"bad_setting: {message}" in capsys.readouterr().out
+
+
+def test_it_runs_on_a_folder_from_before_scoring(jobs, capsys):
+    run = jobs.run(questions(1))
+    edit_json(run.folder / "manifest.json", lambda manifest: manifest["reading"].pop("continuations"))
+    jobs.run(questions(1), "dry_run=true", folder=run.folder)
+    assert "Output tokens: at most 24" in capsys.readouterr().out
