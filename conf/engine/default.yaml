@@ -5,5 +5,6 @@ max_sequences: null
 max_step_tokens: null
 kv_cache_gb: null
 prefix_cache: true
+reserve_from: null
 overlap: null
 split_from: 384

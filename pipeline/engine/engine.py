@@ -11,6 +11,7 @@ import numpy as np
 
 from drafters.protocol import Drafter
 from pipeline.engine.detokenizer import TextDecoder
+from pipeline.engine.kv.forecast import KvForecast
 from pipeline.engine.model_runner import ModelRunner, ModelRunnerOutput, SubmittedStep
 from pipeline.engine.output_lengths import LengthCounter, OutputLengths
 from pipeline.engine.output_processor import FinishedOutput, OutputProcessor
@@ -55,8 +56,9 @@ class Engine:
         self.decoder, self.block_manager, self._sequences = runner.decoder, runner.block_manager, runner.sequences
         self._runner, self._spec_decoder, self._compiler = runner, spec_decoder, compiler
         self._overlap = overlap
+        forecast = KvForecast(runner.block_manager, lambda: self.output_lengths)
         self._scheduler = Scheduler(
-            runner.block_manager, kernels.limits, self._start, self.counters, overlap and overlap.split_from
+            runner.block_manager, forecast, kernels.limits, self._start, self.counters, overlap and overlap.split_from
         )
         self._output_processor = OutputProcessor(runner.sequences, text_decoder, self.counters)
         self._scorer = Scorer(runner.sequences, self.counters)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.engine.kv.block_manager import BlockManager, CachedPrefix, PendingPrefix
+from pipeline.engine.kv.forecast import KvForecast, Outlook
 from pipeline.engine.request import EngineStats, Request
 from pipeline.engine.sampling.compiled_params import CompiledParams
 from pipeline.engine.sequences import NOT_SCORED
@@ -19,6 +20,7 @@ from reprise_kernels.compiling import compiled
 from reprise_kernels.interface import Limits
 
 _NOT_STARTED = -1
+_STEPS_BETWEEN_FORECASTS = 16  # after one that found no room, unless a sequence ends
 
 
 class SchedulerOutput(NamedTuple):
@@ -119,6 +121,7 @@ class Scheduler:
     def __init__(
         self,
         block_manager: BlockManager,
+        forecast: KvForecast,
         limits: Limits,
         on_start: Callable[[RequestState], None],
         counters: EngineStats,
@@ -134,6 +137,8 @@ class Scheduler:
         self._split_from = split_from
         self._in_flight: deque[np.ndarray] = deque()  # each step's seq_ids, oldest first
         self._last_scored_prompt = np.empty(0, np.int32)
+        self._forecast = forecast
+        self._admit_from_step = 0
 
     def add(self, state: RequestState, *, urgent: bool) -> None:
         if state.continuation is not None:
@@ -156,7 +161,7 @@ class Scheduler:
             self._preempt_youngest()
             ready = self._running
             chunks = manager.reserve(ready)
-        if self._preempted or (self.waiting and self._free_ids):
+        if (self._preempted or (self.waiting and self._free_ids)) and self._counters.steps >= self._admit_from_step:
             self._admit(self._limits.tokens - int(chunks.sum()))
             ready = self._ready()
             chunks = manager.reserve(ready)
@@ -182,6 +187,7 @@ class Scheduler:
         self._block_manager.release(seq_id)
         self._sequences.close(seq_id)
         self._free_ids.append(seq_id)
+        self._admit_from_step = 0
 
     def cancel(self, keys: Collection[Hashable]) -> list[int]:
         """Drop these requests from the queue, and return the seq_ids of those that have started."""
@@ -201,6 +207,7 @@ class Scheduler:
         self._block_manager.release(youngest)
         self._preempted.appendleft(self.started[youngest])
         self._counters.preemptions += 1
+        self._admit_from_step = 0
 
     def _admit(self, token_budget: int) -> None:
         """Resume preempted sequences, and then start waiting ones.
@@ -224,6 +231,10 @@ class Scheduler:
                 continue
             if not self._fits(prefix, length):
                 break
+            outlook = self._outlook(state, prefix)
+            if not self._will_fit(outlook, length):
+                self._admit_from_step = self._counters.steps + _STEPS_BETWEEN_FORECASTS
+                break
             queue.popleft()
             if is_new:
                 state.seq_id = self._free_ids.pop()
@@ -233,6 +244,7 @@ class Scheduler:
                     self._sequences.score(state.seq_id, state.continuation)
                 self._on_start(state)
             self._block_manager.allocate(state.seq_id, prefix)
+            self._forecast.start(state.seq_id, outlook)
             self._running = np.concatenate([self._running, [state.seq_id]], dtype=np.int32)
             self._counters.prefill_tokens += length - prefix.length
             token_budget -= length - prefix.length
@@ -253,6 +265,19 @@ class Scheduler:
         whole_prompt = pending.length == len(state.prompt) - 1
         pauses = pending.seq_id in self._sequences.scoring
         return whole_prompt and (pauses or state.waits_for in (None, self.started[pending.seq_id]))
+
+    def _outlook(self, state: RequestState, prefix: CachedPrefix) -> Outlook:
+        shared = self._block_manager.tokens_in_use(prefix)
+        if state.continuation is not None:  # it does not grow
+            return Outlook(state.first_length, shared, 0, 1)
+        return Outlook.of(state.request.params, len(state.prompt), shared, self._sequences.context)
+
+    def _will_fit(self, outlook: Outlook, length: int) -> bool:
+        """A small batch waits for the weights, so one more sequence gains it more than a preemption would cost."""
+        reserve_from = self._block_manager.reserve_from
+        if reserve_from is None or len(self._running) < reserve_from or outlook.most_output == 1:
+            return True
+        return self._forecast.has_room(self._running, outlook, length)
 
     def _fits(self, prefix: CachedPrefix, length: int) -> bool:
         """A spare block for each running sequence keeps a new one from being preempted at once."""

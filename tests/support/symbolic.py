@@ -121,14 +121,25 @@ class SymbolicDecoder:
 
 
 def symbolic_engine(
-    model, shape, drafter=None, *, max_sequences=8, context=512, prefix_cache=True, max_draft=8, overlap=None
+    model,
+    shape,
+    drafter=None,
+    *,
+    max_sequences=8,
+    context=512,
+    prefix_cache=True,
+    max_draft=8,
+    overlap=None,
+    reserve_from=None,
 ):
     """`model` lends its tokenizer. `drafter` may be a `CacheShape`, for a draft model."""
     checkpoint, tokenizer = opened(model)
     compiler, limits = ParamsCompiler(checkpoint, tokenizer), Limits(*[shape.step_tokens] * 2, max_sequences, context)
 
     def runner(shape, wrong_every=0):
-        manager = BlockManager(Sequences(max_sequences, context, VOCABULARY), shape, prefix_cache=prefix_cache)
+        manager = BlockManager(
+            Sequences(max_sequences, context, VOCABULARY), shape, prefix_cache=prefix_cache, reserve_from=reserve_from
+        )
         return ModelRunner(SymbolicDecoder(shape, limits, wrong_every), manager)
 
     target = runner(shape)

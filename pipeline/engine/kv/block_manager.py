@@ -67,8 +67,11 @@ class StepCache(NamedTuple):
 
 
 class BlockManager:
-    def __init__(self, sequences: Sequences, shape: CacheShape, *, prefix_cache: bool) -> None:
+    def __init__(
+        self, sequences: Sequences, shape: CacheShape, *, prefix_cache: bool, reserve_from: int | None = None
+    ) -> None:
         self.sequences, self.shape, self.prefix_cache = sequences, shape, prefix_cache
+        self.reserve_from = reserve_from  # as `engine.reserve_from`; None: never
         self.block_size, self.groups = shape.block_size, len(shape.windows)
         self.pool = BlockPool(shape.blocks)
         self.states = RecurrentStates(shape.slots, sequences.capacity) if shape.slots else None
@@ -166,6 +169,13 @@ class BlockManager:
         if missing <= 0:
             return True
         return missing <= block_tables.count_in_use(self.pool.arrays, self.tables, prefix.blocks, prefix.length)
+
+    def tokens_in_use(self, prefix: CachedPrefix) -> int:
+        """About how much of a prefix running sequences hold. The rest is cached, and counts as free."""
+        if not prefix.length:
+            return 0
+        blocks = block_tables.count_in_use(self.pool.arrays, self.tables, prefix.blocks, prefix.length)
+        return blocks * self.block_size // self.groups
 
     def allocate(self, seq_id: int, prefix: CachedPrefix) -> None:
         """Start a sequence for which there is room. Full blocks of the prefix are shared, and the rest is copied."""

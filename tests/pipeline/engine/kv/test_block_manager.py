@@ -56,7 +56,15 @@ def check_random_chats(model, shape, seed, overlap):
     )
     drafter = shape if seed % 3 == 0 else Oracle(expected, random)
     max_draft = int(random.choice([3, 30]))
-    engine = symbolic_engine(model, shape, drafter, prefix_cache=seed % 4 > 0, max_draft=max_draft, overlap=overlap)
+    engine = symbolic_engine(
+        model,
+        shape,
+        drafter,
+        prefix_cache=seed % 4 > 0,
+        max_draft=max_draft,
+        overlap=overlap,
+        reserve_from=1 if seed == 4 else None,
+    )
     found = {}
     while requests or not engine.idle:
         for _ in range(min(random.choice([0, 0, 1, 6]), len(requests))):
