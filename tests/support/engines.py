@@ -18,14 +18,16 @@ from tests.support.kv_invariants import check_block_manager
 
 
 @cache
-def opened(name, max_context=None):
-    checkpoint = resolve(ModelConfig(str(name), max_context=max_context))
+def opened(name, max_context=None, quantize="none"):
+    checkpoint = resolve(ModelConfig(str(name), max_context=max_context, quantize=quantize))
     return checkpoint, load_tokenizer(checkpoint.folder)
 
 
-def make_engine(name, drafter=None, *, kv_blocks=None, max_context=None, max_draft=8, adaptive=False, **engine):
+def make_engine(
+    name, drafter=None, *, kv_blocks=None, max_context=None, max_draft=8, adaptive=False, quantize="none", **engine
+):
     """`drafter` is a config, or a drafter itself. `kv_blocks` counts blocks of 16 tokens, in every layer."""
-    checkpoint, tokenizer = opened(name, max_context)
+    checkpoint, tokenizer = opened(name, max_context, quantize)
     if kv_blocks:
         model = checkpoint.architecture
         blocks, slot = kv_blocks * 16 * model.kv_bytes, model.cache_layout.slot_bytes

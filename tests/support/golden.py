@@ -50,13 +50,19 @@ def awkward_halves():
     return torch.cat([bits, middle, *near, bits * 1.5]).view(-1, 64)
 
 
+def model_hash(model, **config):
+    """Of a prefill's logits, and of the tokens and log-probabilities under each of the settings."""
+    requests = [request([9, 200, 31] * 5, 2**62 + i, **one) for i, one in enumerate(SETTINGS)]
+    completions = generate(make_engine(model, **config), requests)
+    drawn = [(one.token_ids, one.logprobs, one.top_logprobs) for one in completions]
+    return digest(logits_of(model, range(5, 285, 4), **config).numpy().tobytes(), json.dumps(drawn).encode())
+
+
 def hashes(folder):
     found = {"noise": digest(noise(2**63 - 1, 12_345, 150_000).tobytes())}
     found["halves"] = digest(through_the_cache(awkward_halves()).nan_to_num(7.0).numpy().tobytes())
     for model in sorted(Path(folder).iterdir()):
-        requests = [request([9, 200, 31] * 5, 2**62 + i, **one) for i, one in enumerate(SETTINGS)]
-        drawn = [(one.token_ids, one.logprobs, one.top_logprobs) for one in generate(make_engine(model), requests)]
-        found[model.name] = digest(logits_of(model, range(5, 285, 4)).numpy().tobytes(), json.dumps(drawn).encode())
+        found[model.name] = model_hash(model)
     return found
 
 

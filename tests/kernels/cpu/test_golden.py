@@ -1,7 +1,9 @@
-"""The numerics cpu-1 is these bits, on every CPU. A change that moves them needs a new name for the numerics."""
+"""The numerics cpu-1 and exact-1 are these bits, on every CPU. A change that moves them needs a new name."""
+
+import pytest
 
 from tests.support.families import FAMILIES, save_family
-from tests.support.golden import hashes
+from tests.support.golden import hashes, model_hash
 
 GOLDEN = {
     "noise": "82a356ff6a37886c",
@@ -31,9 +33,45 @@ GOLDEN = {
     "gemma4-small": "202455d8ebd145ab",
     "gpt-oss": "eb29cc27c8aafe52",
 }
+GOLDEN_EXACT = {
+    "llama2": "099654b0957a1780",
+    "llama3": "9fb66f065cdb0f36",
+    "smollm2": "10e4408b80d87f3d",
+    "mistral": "704f78ebe4cc7802",
+    "qwen2": "64ad3babb09ede0d",
+    "qwen3": "873fde8b4b656d1d",
+    "qwen3_5": "0eccbfbf3a14de91",
+    "qwen3_5_text": "5ab3539d4a1cd4c0",
+    "qwen3_5_moe": "716f5317f87aedfd",
+    "qwen3_5_moe_text": "ebe4943924da5ef8",
+    "phi3": "d38d10210198add5",
+    "phi4": "fba98758cd755b10",
+    "gemma3": "56e65742b4d6f291",
+    "gemma3-vision": "56e65742b4d6f291",
+    "gemma4-small": "da4d9008c9f4fa47",
+    "gemma4-experts": "36b7f29da864af24",
+    "gpt-oss": "d1848ea6d042289c",
+    "mistral-small": "7bfdc7e97630deb8",
+    "ministral3": "956e2b7ca024e75a",
+    "smollm3": "3125a8b8402203be",
+    "granite": "ec145e72a3818995",
+    "granitemoe": "d5c8ab1947d31bf2",
+    "mixtral": "41bd7ac219b0a1f7",
+    "qwen3_moe": "64e7f3e3cedbee7b",
+}
 
 
-def test_this_cpu_gives_the_golden_bits(tmp_path):
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
     for name in FAMILIES:
-        save_family(tmp_path / name, name)
-    assert hashes(tmp_path) == GOLDEN
+        save_family(folder / name, name)
+    return folder
+
+
+def test_this_cpu_gives_the_golden_bits(models):
+    assert hashes(models) == GOLDEN
+
+
+def test_this_cpu_gives_the_golden_bits_of_exact_1(models):
+    assert {name: model_hash(models / name, quantize="int8") for name in FAMILIES} == GOLDEN_EXACT
