@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# How a code is stored. int8 and int4 are in two's complement. The integers of fp4 are twice E2M1's values: 0, 1, 2, 3,
-# 4, 6, 8, 12 and their negatives. fp8 is E4M3, and is the one kind that has no integers.
+# How a code is stored. int8 and int4 are in two's complement. The integers of fp4 are twice E2M1's values.
+# fp8 is E4M3, and is the one kind that has no integers.
 Kind = Literal["int8", "int4", "fp4", "fp8"]
 
+FP4_INTEGERS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # by their four bits
 GROUPS = (64, 32, 16)
 LARGEST_WEIGHT = 127
 LARGEST_ACTIVATION = 2047
@@ -109,6 +110,15 @@ def as_integers(weight: Weight) -> Quantized:
         floats = part.dequantized() if isinstance(part, Quantized) else part
         codes[some], scales[some] = round_groups(floats, group, LARGEST_WEIGHT)
     return Quantized("int8", codes, group, scales)
+
+
+def as_stored(weight: Weight, *, exact: bool) -> Weight:
+    """The weight as a back end keeps it: under `exact-1`, or else under its 16-bit numerics."""
+    if exact:
+        return as_integers(weight)
+    if isinstance(weight, Quantized) and (weight.kind != "fp8" or weight.order is not None):
+        raise ValueError(f"This {weight.kind} weight has integers or an order, so it runs only under exact-1.")
+    return weight
 
 
 def stored_alike(a: Weight, b: Weight) -> bool:

@@ -6,7 +6,7 @@ import torch
 from benchmarks.gpu.exact import check_exact
 from benchmarks.gpu.random_quantized import STORAGES, random_quantized
 from benchmarks.gpu.shapes import EXACT_JOBS, LLAMA_8B
-from reprise_kernels.gpu import invariance, matmul
+from reprise_kernels.gpu import invariance, tiling
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.interface import Rows
 from tests.kernels.gpu.test_exact_ptx import HYBRID, LIMITS, check_exact_code, check_packed_product, exact_launches
@@ -25,7 +25,7 @@ def nothing_runs(monkeypatch):
 @pytest.fixture
 def few_stages(monkeypatch):
     """They change no arithmetic, and compile in a third of the time."""
-    monkeypatch.setattr(matmul, "MOST_STAGES", 3)
+    monkeypatch.setattr(tiling, "MOST_STAGES", 3)
 
 
 @pytest.mark.parametrize("chip", [B200, RTX_5090], ids=lambda chip: f"sm_{chip.architecture}")

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.gpu.shapes import LLAMA_8B
 from reprise_kernels.devices import standing_in
-from reprise_kernels.gpu import invariance, matmul
+from reprise_kernels.gpu import invariance, tiling
 from reprise_kernels.gpu.variants import Variants
 from tests.kernels.gpu.test_compiled import compile_each, launches_by_bucket
 from tests.support import schedules
@@ -31,7 +31,7 @@ def test_they_compile_at_an_8b_models_shapes(monkeypatch, chip):
 
 
 def test_a_random_schedule_gives_the_plain_runs_output(monkeypatch, tiny_model):
-    monkeypatch.setattr(matmul, "SHORTEST_PART", 64)
+    monkeypatch.setattr(tiling, "SHORTEST_PART", 64)
     gpu = InterpretedGpu(processors=4)
     gpu.variants = ALL
     with standing_in(gpu):

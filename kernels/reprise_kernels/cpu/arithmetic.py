@@ -6,7 +6,7 @@ from reprise_kernels.compiling import inlined
 from reprise_kernels.cpu.simd import Vec, bits_of, floats, fma, from_bits, to_floats, where
 from reprise_kernels.noise import LN2, LOG_TERMS, SQRT_HALF_BITS
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number, in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves a whole number, in the low bits
 _LN2_HIGH = 0.693359375
 # A least-squares fit of (exp(r) - 1 - r) / r**2 at Chebyshev nodes, highest power first.
 _EXP_TERMS = (0.0013933651, 0.00836318, 0.041666467, 0.16666576, 0.5)
@@ -21,8 +21,8 @@ def maximum(x: Vec, best: Vec) -> Vec:
 def exp(x: Vec) -> Vec:
     """Exactly 0 below -80, which keeps denormal numbers out of the sums. Saturates above 88; NaN stays NaN."""
     x = where(x > 88.0, 88.0, x)
-    rounded = fma(x, 1 / LN2, _ROUNDER)
-    whole = rounded - _ROUNDER
+    rounded = fma(x, 1 / LN2, ROUNDER)
+    whole = rounded - ROUNDER
     rest = fma(whole, _LN2_HIGH - LN2, fma(whole, -_LN2_HIGH, x))
     series = floats(_EXP_TERMS[0])
     for term in _EXP_TERMS[1:]:

@@ -18,12 +18,11 @@ from reprise_kernels.cpu.simd import F32, I8, LANES, address_of, at, retyped, st
 from reprise_kernels.cpu.storage import Activations, Arena, round_up, table
 from reprise_kernels.cpu.tile import PANELS, PLANES
 from reprise_kernels.cpu.units import UNIT_PANELS, Product, block_rows
-from reprise_kernels.quantized import Quantized, nibbles, stacked
+from reprise_kernels.quantized import FP4_INTEGERS, Quantized, nibbles, stacked
 
 _STRETCH = PLANES * PIECE  # values of k, to which the depth is padded
 _PACKED_AT_ONCE = 64  # panels
 _SCALE_TYPES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
-_FP4_INTEGERS = (0, 1, 2, 3, 4, 6, 8, 12)
 _FP8 = Format.FP8.value
 
 
@@ -171,7 +170,7 @@ class PackedCodes:
 
     def _values_of_codes(self) -> np.ndarray:
         if self._kind == "fp4":
-            return np.array([*_FP4_INTEGERS, *(-size for size in _FP4_INTEGERS)])
+            return np.array(FP4_INTEGERS)
         if self._kind == "int4":
             return np.array([*range(8), *range(-8, 0)])
         every_byte = torch.arange(256, dtype=torch.uint8)

@@ -26,6 +26,7 @@ from numba.extending import intrinsic
 from reprise_kernels.cpu.halves import widen_float16
 from reprise_kernels.cpu.multiply_add import multiply_add_for
 from reprise_kernels.cpu.simd import (
+    CACHE_LINE,
     LANES,
     fused,
     has_avx512,
@@ -44,8 +45,7 @@ FLOAT32, FLOAT16, BFLOAT16 = range(3)  # the types of scales
 
 _BYTE, _SHORT, _WORD, _LONG = map(ir.IntType, (8, 16, 32, 64))
 _FLOATS, _WORDS, _PAIRS = wide(ir.FloatType()), wide(_WORD), wide(_SHORT, 2 * LANES)
-_CACHE_LINE = 64
-_SCALES_AHEAD = 12 * _CACHE_LINE
+_SCALES_AHEAD = 12 * CACHE_LINE
 _CHAINS = 8  # independent sums that keep the multipliers busy
 
 
@@ -102,7 +102,7 @@ class _Tile:
 
     def __init__(self, builder: Any, features: str, form: Format, height: int, arguments: TileArguments) -> None:
         self.builder, self.form, self.height, self.given = builder, form, height, arguments
-        self.near = (32 if has_avx512(features) else 8) * _CACHE_LINE  # how far a lone tile prefetches in each plane
+        self.near = (32 if has_avx512(features) else 8) * CACHE_LINE  # how far a lone tile prefetches in each plane
         self.multiply_add = multiply_add_for(features)
         self.panels = range(shape_for(features).panels)
         self.cells = [(row, panel) for row in range(height) for panel in self.panels]
@@ -203,10 +203,10 @@ class _Tile:
         with builder.if_else(builder.icmp_signed("==", self.given.pace, _LONG(0))) as (alone, together):
             with alone:
                 for piece in pieces:
-                    for offset in range(0, size, _CACHE_LINE):
+                    for offset in range(0, size, CACHE_LINE):
                         prefetch_line(builder, self.moved(piece, self.near + offset), level=1)
             with together:  # there are at least two tiles, so half is enough
-                for offset in range(0, len(pieces) * size // 2, _CACHE_LINE):
+                for offset in range(0, len(pieces) * size // 2, CACHE_LINE):
                     prefetch_line(builder, self.moved(ahead, offset), level=2)
 
     def fold(self, group: Any, scales: list[Any]) -> None:

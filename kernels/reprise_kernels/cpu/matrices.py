@@ -13,7 +13,7 @@ from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.storage import Activations, Arena, round_up
 from reprise_kernels.cpu.units import UNIT_COLUMNS, Product, describe
 from reprise_kernels.interface import Activation, ClampedGate
-from reprise_kernels.quantized import Quantized, Weight, as_integers, runs, stored_alike
+from reprise_kernels.quantized import Quantized, Weight, as_stored, runs, stored_alike
 
 
 class Packed(Protocol):
@@ -53,11 +53,7 @@ class Packer:
 
     def stored(self, weight: Weight) -> Weight:
         """As these numerics keep it."""
-        if self._exact:
-            return as_integers(weight)
-        if isinstance(weight, Quantized) and weight.kind != "fp8":
-            raise ValueError(f"{weight.kind} weights need the numerics exact-1.")
-        return weight
+        return as_stored(weight, exact=self._exact)
 
     def allocate(self, like: Weight, outputs: int) -> Packed:
         """Zeros, for whole units. To import a storage's kernels compiles them, so only those in use are."""

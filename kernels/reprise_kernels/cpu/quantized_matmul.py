@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from reprise_kernels.compiling import called, inlined
+from reprise_kernels.cpu.arithmetic import ROUNDER
 from reprise_kernels.cpu.group_tile import FLOAT32, PIECE, PIECE_BYTES, Format, TileArguments, multiply_groups
 from reprise_kernels.cpu.program import kernel
 from reprise_kernels.cpu.simd import (
+    CACHE_LINE,
     F32,
     I8,
     LANES,
@@ -39,8 +41,7 @@ from reprise_kernels.cpu.units import (
 )
 from reprise_kernels.quantized import LARGEST_ACTIVATION, SMALLEST_SCALE
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number, in the low bits
-_START_BYTES, _CACHE_LINE = 2048, 64
+_START_BYTES = 2048
 _FP8 = Format.FP8.value
 
 
@@ -89,7 +90,7 @@ def _round_row(op: Any, x: F32, height: int, integers: Any, scales: F32) -> None
         scales[0] = scale
         scales = at(scales, height)
         for k in range(first, first + op.group, LANES):
-            store_low_halves(integers, k * height, bits_of(load(x, k) * inverse + _ROUNDER))
+            store_low_halves(integers, k * height, bits_of(load(x, k) * inverse + ROUNDER))
 
 
 @called
@@ -147,7 +148,7 @@ def _multiply_panels(form: int, op: Any, unit: Unit, index: int) -> None:
 @inlined
 def _prefetch_start(op: Any, codes: I8) -> None:
     """No earlier tile has asked for a thread's first weights. They arrive while it prepares its rows."""
-    for offset in range(0, _START_BYTES, _CACHE_LINE):
+    for offset in range(0, _START_BYTES, CACHE_LINE):
         for plane in range(PLANES):
             prefetch(codes, plane * op.plane + offset)
 

@@ -17,6 +17,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+CACHE_LINE = 64  # bytes
 
 Vec = Any
 F32 = Annotated[Any, types.CPointer(types.float32)]

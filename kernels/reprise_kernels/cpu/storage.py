@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reprise_kernels.cpu.simd import LANES
+from reprise_kernels.cpu.simd import CACHE_LINE, LANES
 from reprise_kernels.cpu.tile import PLANE_LINES, PLANES
 from reprise_kernels.interface import Heads, KVGroup, Rows
 
-_PAGE, _CACHE_LINE = 4096, 64
+_PAGE = 4096
 _ARENA_BYTES = 64 << 20
 _PACKED_AT_ONCE = 64  # panels
 
@@ -103,7 +103,7 @@ class Arena:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
             self._free = zeros((max(size, _ARENA_BYTES),), np.uint8)
-        taken, self._free = self._free[:size], self._free[round_up(size, _CACHE_LINE) :]
+        taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
         return taken.view(dtype).reshape(shape)
 
     def panels(self, count: int, columns: int) -> np.ndarray:

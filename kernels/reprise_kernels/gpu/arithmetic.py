@@ -11,15 +11,15 @@ SHORTEST_CHAIN = 16  # the least k of a `chain_matmul` that every Triton takes
 _LN2, _SQRT_HALF_BITS = tl.constexpr(noise.LN2), tl.constexpr(noise.SQRT_HALF_BITS)
 _P8, _P7, _P6, _P5, _P4, _P3, _P2, _P1, _P0 = map(tl.constexpr, noise.LOG_TERMS)
 _LN2_HIGH = tl.constexpr(0.693359375)
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves a whole number, in the low bits
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves a whole number, in the low bits
 
 
 @triton.jit
 def exact_exp(x: tl.tensor) -> tl.tensor:
     """Exactly 0 below -80. Saturates above 88; NaN stays NaN."""
     x = tl.where(x > 88.0, 88.0, x)
-    rounded = tl.fma(x, 1 / _LN2, _ROUNDER)
-    whole = rounded - _ROUNDER
+    rounded = tl.fma(x, 1 / _LN2, ROUNDER)
+    whole = rounded - ROUNDER
     rest = tl.fma(whole, _LN2_HIGH - _LN2, tl.fma(whole, -_LN2_HIGH, x))
     series = tl.fma(tl.fma(rest, 0.0013933651, 0.00836318), rest, 0.041666467)
     series = tl.fma(tl.fma(series, rest, 0.16666576), rest, 0.5)

@@ -16,21 +16,12 @@ from torch import Tensor
 
 from reprise_kernels.gpu import routing, storage
 from reprise_kernels.gpu.device import Chip, Gpu
-from reprise_kernels.gpu.matmul import (
-    Tile,
-    finish_tile,
-    place_tile,
-    quantized_arguments,
-    quantized_tiles,
-    stages_for,
-    store_tile,
-    takes_integers,
-    tile_product,
-)
+from reprise_kernels.gpu.matmul import finish_tile, place_tile, quantized_arguments, store_tile, tile_product
 from reprise_kernels.gpu.packing import Packer
 from reprise_kernels.gpu.quantized_product import quantized_product
 from reprise_kernels.gpu.rounding import Rounded, Rounder
 from reprise_kernels.gpu.storage import DEPTH, PANEL, Buffer, Matrix, power_of_two, round_up
+from reprise_kernels.gpu.tiling import Tile, quantized_tiles, stages_for, takes_integers
 from reprise_kernels.interface import Activation, ClampedGate, ExpertWeights, Limits, Mixture, Rows
 
 _WIDEST_TILE = 128

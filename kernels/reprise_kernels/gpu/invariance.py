@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from triton.backends.nvidia.compiler import get_ptxas
 
-from reprise_kernels.gpu import experts, matmul
+from reprise_kernels.gpu import experts, matmul, tiling
 from reprise_kernels.gpu.attention import Attention, Tiling
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.plan import NEVER, SEGMENT
@@ -64,7 +64,7 @@ def prove_matmul(
 
     The product goes to the columns of `out` from `first` on. `x` and `out` stay as they are.
     """
-    sizes = {matmul.choose_tile(gpu, size, x, matrix): size for size in sorted(bucket_sizes)}
+    sizes = {tiling.choose_tile(gpu, size, x, matrix): size for size in sorted(bucket_sizes)}
     if len(sizes) == 1:
         return
     rows = min(max(tile.height for tile in sizes), max(sizes.values()))

@@ -11,7 +11,7 @@ from torch import Tensor
 from reprise_kernels.gpu import quantized_storage, storage
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.storage import WIDEST_QUANTIZED_TILE, WIDEST_TILE, Matrix, round_up
-from reprise_kernels.quantized import Quantized, Weight, as_integers
+from reprise_kernels.quantized import Quantized, Weight, as_stored
 
 
 class Packer(NamedTuple):
@@ -21,11 +21,7 @@ class Packer(NamedTuple):
 
     def stored(self, weight: Weight) -> Weight:
         """The weight as these numerics keep it. The other methods take only such weights."""
-        if self.exact:
-            return as_integers(weight)
-        if isinstance(weight, Quantized) and (weight.kind != "fp8" or weight.order is not None):
-            raise ValueError(f"This {weight.kind} weight has integers or an order, so it runs only under exact-1.")
-        return weight
+        return as_stored(weight, exact=self.exact)
 
     def empty(self, like: Weight, outputs: int, height: int) -> Matrix:
         """Zeros, with room for `height` outputs that are stored as `like` is."""

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from reprise_kernels import quantized
+from reprise_kernels.gpu.arithmetic import ROUNDER
 from reprise_kernels.gpu.device import Gpu
 from reprise_kernels.gpu.storage import DEPTH, Buffer, Matrix, power_of_two, round_up
 
@@ -17,7 +18,6 @@ _CELLS = 2048  # that a program rounds
 _WIDEST_SPAN = 256
 _LARGEST = tl.constexpr(float(quantized.LARGEST_ACTIVATION))
 _SMALLEST_SCALE = tl.constexpr(quantized.SMALLEST_SCALE)
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves a whole number
 
 
 class Rounded(NamedTuple):
@@ -89,6 +89,6 @@ def round_kernel(
     sizes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
     scale = tl.div_rn(tl.max(sizes, axis=2, keep_dims=True).to(tl.float32, bitcast=True), _LARGEST)
     scale = tl.where(scale < _SMALLEST_SCALE, 0.0, tl.where(scale < float("inf"), scale, float("nan")))
-    whole = tl.where(scale > 0, (values * tl.div_rn(1.0, scale) + _ROUNDER) - _ROUNDER, 0.0)
+    whole = tl.where(scale > 0, (values * tl.div_rn(1.0, scale) + ROUNDER) - ROUNDER, 0.0)
     tl.store(integers + row * depth + column, whole.to(tl.float16), mask=live & (column < depth))
     tl.store(scales + group * x_height + row, scale, mask=live & (group < depth // GROUP))

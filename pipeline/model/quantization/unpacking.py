@@ -7,9 +7,9 @@ from torch import Tensor
 
 from pipeline.errors import UsageError
 from pipeline.model.quantization.scheme import Scheme
-from reprise_kernels.quantized import Quantized
+from reprise_kernels.quantized import FP4_INTEGERS, Quantized
 
-_TWICE_E2M1 = torch.tensor([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], dtype=torch.int8)
+_TWICE_E2M1 = torch.tensor(FP4_INTEGERS, dtype=torch.int8)
 
 
 def _nibbles(packed: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import reprise_kernels.gpu
 from benchmarks.gpu.random_model import ExactModel
 from benchmarks.gpu.shapes import LLAMA_8B, QWEN3_5_08B
 from pipeline.model.decoder import Decoder
-from reprise_kernels.gpu import invariance, matmul
+from reprise_kernels.gpu import invariance, tiling
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.interface import DeviceError, Limits, Rows
 from tests.kernels.gpu.test_compiled import launches_by_bucket
@@ -78,7 +78,7 @@ def check_packed_product(compiled, what):
 
 @pytest.mark.parametrize("chip", [A100, H100], ids=["sm_80", "sm_90"])
 def test_no_kernel_of_exact_1_approximates_flushes_or_fuses_unasked(monkeypatch, chip):
-    monkeypatch.setattr(matmul, "MOST_STAGES", 3)  # quicker to compile; tests/long has the jobs' own
+    monkeypatch.setattr(tiling, "MOST_STAGES", 3)  # quicker to compile; tests/long has the jobs' own
     gpu = NotingGpu(chip)
     modules = pkgutil.iter_modules(reprise_kernels.gpu.__path__, "reprise_kernels.gpu.")
     every = {

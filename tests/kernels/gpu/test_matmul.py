@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from reprise_kernels import reference
-from reprise_kernels.gpu import matmul
+from reprise_kernels.gpu import matmul, tiling
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.interface import Limits, Rows
 from reprise_kernels.steps import Piece, plain_step
@@ -27,11 +27,11 @@ def random_values(seed, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
 
 
-@pytest.mark.parametrize("outputs", [300, matmul.WIDE])
+@pytest.mark.parametrize("outputs", [300, tiling.WIDE])
 def test_every_tile_for_a_weight_gives_the_same_bits(kernels, monkeypatch, outputs):
     x, gate, up = random_values(0, 131, 200), random_values(1, 150, 200) / 8, random_values(2, 150, 200)
     matrix, results = kernels.gated_matrix(gate, up), []
-    for tile in matmul._candidates(kernels.gpu, outputs):
+    for tile in tiling._candidates(kernels.gpu, outputs):
         monkeypatch.setattr(matmul, "choose_tile", lambda *_, tile=tile: tile._replace(stages=3))
         results.append(product(kernels, x, matrix, 150, "silu"))
     torch.testing.assert_close(results[0].double(), reference.gated(x, gate, up, "silu"), rtol=1e-4, atol=1e-3)

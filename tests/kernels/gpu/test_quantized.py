@@ -6,7 +6,7 @@ import torch
 
 from reprise_kernels import reference
 from reprise_kernels.exact import experts, products, rowwise
-from reprise_kernels.gpu import matmul
+from reprise_kernels.gpu import matmul, tiling
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.interface import DeviceError, ExpertWeights, Limits, Mixture, Rows
 from reprise_kernels.quantized import Quantized
@@ -91,7 +91,7 @@ def test_the_other_groups_and_weights_in_several_slabs(engine_gpu, monkeypatch, 
 def test_every_tile_has_the_specified_bits(gpu, monkeypatch):
     kernels, weight = GpuKernels(gpu, "bfloat16", MANY_ROWS, exact=True), random_weight("int8", 0, 130, 100)
     x = activations(0, 131, 100)
-    for tile in matmul.quantized_tiles(kernels.matrix([weight])[0].quantization):
+    for tile in tiling.quantized_tiles(kernels.matrix([weight])[0].quantization):
         monkeypatch.setattr(matmul, "choose_tile", lambda *_, tile=tile: tile._replace(stages=3))
         assert_same(linear(kernels, x, [weight]), products.linear(x, weight))
 

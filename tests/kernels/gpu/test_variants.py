@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from reprise_kernels import reference
-from reprise_kernels.gpu import matmul
+from reprise_kernels.gpu import tiling
 from reprise_kernels.gpu.backend import GpuKernels
 from reprise_kernels.gpu.plan import SEGMENT
 from reprise_kernels.gpu.variants import Variants
@@ -21,7 +21,7 @@ from tests.support.kernel_suite import LIMITS, Layer, noise, same_bits
 @pytest.fixture
 def open_with(engine_gpu, monkeypatch):
     """With four processors and short parts, a weight of 140 x 256 is spread up to 128 rows and folded beyond."""
-    monkeypatch.setattr(matmul, "SHORTEST_PART", 64)
+    monkeypatch.setattr(tiling, "SHORTEST_PART", 64)
 
     def open_kernels(after_launch=lambda name, arguments: None, limits=LIMITS, **variants):
         gpu = copy.copy(engine_gpu)
