@@ -46,7 +46,7 @@ class View(NamedTuple):
     """A `Step` and its `SamplerOutput`, as kernels see them."""
 
     counts: I64  # by `Count`
-    chunks: I32  # [chunks, 3] for an attention task: a sequence, the first of its rows, and their number
+    chunks: I32  # [chunks, 3] for an attention task: its first sequence, its first row, and how many rows
     slot_mapping: I64  # [groups, T] the KV slot of each row
     walk_starts: I32  # this and `visits` as in `Walks`
     visits: I32
