@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from benchmarks.workloads import TEMPERATURE, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 from pipeline.engine.build import load_engine
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.request import Request
@@ -83,7 +83,7 @@ def _answers(checkpoint: Checkpoint, stride: int) -> list[tuple[list[int], list[
     workload, tokenizer = WORKLOADS["chat"]._replace(stride=stride), load_tokenizer(checkpoint.folder)
     engine = load_engine(checkpoint, tokenizer, EngineConfig(), DRAFTERS["none"]())
     prompts = workload.prompts(tokenizer)
-    params = SamplingParams(temperature=TEMPERATURE, max_tokens=workload.max_tokens)
+    params = SamplingParams().updated(workload.sampling())
     for key, prompt in enumerate(prompts):
         engine.submit(Request(key, prompt, key, params))
     outputs: dict[Hashable, list[int]] = {}

@@ -14,7 +14,7 @@ from benchmarks.engines.runner import Failed, Missing, Outputs, Runner, Task, Ti
 from benchmarks.results import Distance, Problem, Results, Run, Stability
 from benchmarks.roofline import need
 from benchmarks.schedule import Step
-from benchmarks.workloads import TEMPERATURE, WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
@@ -68,15 +68,15 @@ def task_of(workload: Workload, model: str, threads: int) -> Task:
     chats, prompts = workload.chats(tokenizer), workload.prompts(tokenizer)[:: workload.samples]
     folder = str(checkpoint.folder)
     return Task(
-        model, folder, chats, prompts, workload.samples, workload.in_flight, workload.max_tokens, TEMPERATURE, threads
+        model, folder, chats, prompts, workload.samples, workload.in_flight, threads=threads, **workload.sampling()
     )
 
 
 def _checked(runner: Runner, task: Task) -> Timed:
     timed, wanted = runner.run(task), len(task.prompts) * task.samples
-    if len(timed.outputs) != wanted or not all(0 < len(output) <= task.max_tokens for output in timed.outputs):
-        lengths = [len(output) for output in timed.outputs]
-        raise Failed(f"It was asked for {wanted} outputs of 1 to {task.max_tokens} tokens, and gave {lengths}.")
+    lengths, least = [len(output) for output in timed.outputs], task.max_tokens if task.ignore_eos else 1
+    if len(lengths) != wanted or not all(least <= length <= task.max_tokens for length in lengths):
+        raise Failed(f"It was asked for {wanted} outputs of {least} to {task.max_tokens} tokens, and gave {lengths}.")
     return timed
 
 
@@ -90,7 +90,7 @@ def _throughput(step: Step, runner: Runner, results: Results) -> str:
     run = Run(
         *step.case,
         engine=step.engine,
-        tokens=sum(map(len, prompts)) if workload.joined else sum(lengths),
+        tokens=workload.counted_tokens(sum(map(len, prompts)), sum(lengths)),
         seconds=timed.seconds,
         flops=needed.flops,
         traffic=needed.traffic,

@@ -16,7 +16,7 @@ from dataclasses import fields
 from typing import Any
 
 from benchmarks.measuring import open_model
-from benchmarks.workloads import MAX_TOKENS, TEMPERATURE, WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload
 from pipeline.engine.build import load_engine
 from pipeline.engine.engine_config import EngineConfig
 from pipeline.engine.request import Completion, Request
@@ -31,7 +31,7 @@ class Contender:
         keys: dict[str, Any] = json.loads(given or "{}")
         checkpoint, tokenizer = open_model(model, keys.pop("quantize", "none"))
         own = {key.name: keys.pop(key.name) for key in fields(DRAFTERS[choice]) if key.name in keys}
-        params = SamplingParams(temperature=TEMPERATURE, max_tokens=MAX_TOKENS).updated(keys)
+        params = SamplingParams().updated(workload.sampling(), keys)
         config = EngineConfig(max_sequences=workload.in_flight)
         self.name, self.seconds = name, 0.0
         self.engine = load_engine(checkpoint, tokenizer, config, DRAFTERS[choice](**own))

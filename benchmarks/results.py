@@ -22,7 +22,7 @@ class Run:
     workload: str
     model: str
     engine: str  # with the user's options, if any
-    tokens: int  # of the outputs; for `prefill`, of the prompt
+    tokens: int  # as the workload counts them
     seconds: float
     flops: int  # that its outputs needed
     traffic: int  # and bytes of 16-bit weights

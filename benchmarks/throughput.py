@@ -31,7 +31,16 @@ from pipeline.errors import UsageError
 from pipeline.model.model_config import ModelConfig
 from reprise_kernels.system import usable_cores
 
-_EVERYTHING = ("chat", "best-of-8", "single", "chat@HuggingFaceTB/SmolLM2-360M-Instruct", "prefill", *CHECKS)
+_EVERYTHING = (
+    "chat",
+    "best-of-8",
+    "single",
+    "chat@HuggingFaceTB/SmolLM2-360M-Instruct",
+    "prefill",
+    "documents",
+    "long-answers",
+    *CHECKS,
+)
 _PEER_PATHS = {
     "vllm_python": "the interpreter that has vLLM",
     "openvino_python": "the interpreter that has OpenVINO GenAI",

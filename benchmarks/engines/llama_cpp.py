@@ -107,6 +107,7 @@ def _generate(port: int, task: Task) -> Answers:
     def complete(row: int) -> list[dict[str, Any]]:
         body = {"prompt": task.prompts[row], "seed": 1 + row * task.samples, "n_cmpl": task.samples}
         body |= {"samplers": ["temperature"], "temperature": task.temperature, "n_probs": int(task.logprobs)}
+        body |= {"ignore_eos": task.ignore_eos}
         reply = _ask(port, "/completion", body | {"n_predict": task.max_tokens, "return_tokens": True})
         return reply if isinstance(reply, list) else [reply]
 

@@ -70,6 +70,7 @@ def workload_keys(task: Task, rows: Path) -> list[str]:
         "sampling.n": task.samples,
         "sampling.temperature": task.temperature,
         "sampling.max_tokens": task.max_tokens,
+        "sampling.ignore_eos": str(task.ignore_eos).lower(),
         "engine.max_sequences": task.in_flight,
     }
     return [f"{key}={value}" for key, value in keys.items()]

@@ -26,6 +26,7 @@ class Task(NamedTuple):
     drafts: bool | None = None  # speculate or not; None: whichever is the engine's best setting
     bits: int = 16  # of the weights
     logprobs: bool = False  # give each sampled token's
+    ignore_eos: bool = False
 
 
 class Answers(NamedTuple):

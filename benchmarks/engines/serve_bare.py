@@ -31,7 +31,7 @@ def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Ca
     engine = load_engine(checkpoint, load_tokenizer(checkpoint.folder), config, SuffixConfig())
 
     def generate(task: Task) -> Answers:
-        params = SamplingParams(temperature=task.temperature, max_tokens=task.max_tokens)
+        params = SamplingParams(temperature=task.temperature, max_tokens=task.max_tokens, ignore_eos=task.ignore_eos)
         for row, prompt in enumerate(task.prompts):
             for child in range(task.samples):
                 engine.submit(Request((row, child), prompt, job_seed(row, child), params))

@@ -46,11 +46,13 @@ def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Ca
 
     def generate(task: Task) -> Answers:
         prompts = [prompt for prompt in task.prompts for _ in range(task.samples)]
+        stops = set() if task.ignore_eos else ends
         common = {"do_sample": True, "temperature": task.temperature, "max_new_tokens": task.max_tokens}
+        common |= {"ignore_eos": task.ignore_eos}
         requests = []
         for at in range(0, len(prompts), task.in_flight):
             for row in range(at, min(at + task.in_flight, len(prompts))):
-                settings = genai.GenerationConfig(rng_seed=1 + row, stop_token_ids=ends, **common)
+                settings = genai.GenerationConfig(rng_seed=1 + row, stop_token_ids=stops, **common)
                 requests.append(engine.add_request(row, openvino.Tensor(np.array([prompts[row]])), settings))
             while engine.has_non_finished_requests():
                 engine.step()

@@ -33,6 +33,7 @@ def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Ca
             tokens,
             attention_mask=mask.long(),
             max_new_tokens=task.max_tokens,
+            min_new_tokens=task.max_tokens if task.ignore_eos else 0,
             temperature=task.temperature,
             **arguments,
         )[:, width:].tolist()

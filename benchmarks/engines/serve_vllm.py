@@ -29,7 +29,7 @@ _BEST = {
     "enable_chunked_prefill": False,
     "generation_config": "vllm",  # no filters from the checkpoint
 }
-_CACHE_TOKENS = 36_000  # every workload fits, so none is preempted
+_CACHE_TOKENS = 40_000  # every workload fits, so none is preempted
 _DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 
 
@@ -48,6 +48,7 @@ def load(first: Task, options: dict[str, Any]) -> tuple[str, Callable[[Task], Ca
         if not engine.reset_prefix_cache():
             raise RuntimeError("vLLM did not empty its prefix cache.")
         common = {"n": task.samples, "temperature": task.temperature, "max_tokens": task.max_tokens}
+        common |= {"ignore_eos": task.ignore_eos}
         common |= {"logprobs": 0} if task.logprobs else {}
         prompts = [{"prompt_token_ids": prompt} for prompt in task.prompts]
         settings = [vllm.SamplingParams(seed=1 + row * task.samples, **common) for row in range(len(prompts))]
