@@ -36,6 +36,7 @@ from reprise_kernels.interface import DeviceError, Limits
 from reprise_kernels.system import usable_cores
 
 _DEFAULT_LIMITS = {"cpu": (128, 512), "cuda": (512, 8192)}  # sequences, and tokens in a step
+_RESERVE_FROM = {"cpu": 16, "cuda": 256}  # about the rows whose arithmetic takes as long as reading the weights
 _DRAFT_ROWS = 768  # each has a row of logits, so they are bounded apart from the step's tokens
 _TOKENS_PER_SEQUENCE = 512  # of KV cache, for each sequence that a GPU takes by default
 _FEWEST_SEQUENCES = 16
@@ -123,11 +124,12 @@ def _runners(decoders: list[Decoder], engine: EngineConfig, device: str, share: 
     if device != "cpu" and engine.max_sequences is None:  # more would only preempt each other
         tokens_each = min(_TOKENS_PER_SEQUENCE, kernels.limits.context)
         capacity = min(capacity, max(shapes[0].tokens // tokens_each, _FEWEST_SEQUENCES))
-    runners = []
+    runners, reserve_from = [], engine.reserve_from or _RESERVE_FROM.get(device, _RESERVE_FROM["cpu"])
     for decoder, shape in zip(decoders, shapes, strict=True):
         decoder.allocate_cache(shape.blocks, shape.slots)
         sequences = Sequences(capacity, decoder.model.max_context, decoder.model.vocabulary)
-        runners.append(ModelRunner(decoder, BlockManager(sequences, shape, prefix_cache=engine.prefix_cache)))
+        manager = BlockManager(sequences, shape, prefix_cache=engine.prefix_cache, reserve_from=reserve_from)
+        runners.append(ModelRunner(decoder, manager))
     return runners
 
 

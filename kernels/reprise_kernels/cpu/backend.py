@@ -14,9 +14,9 @@ import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from reprise_kernels.compiling import compiled
 from reprise_kernels.cpu import attention, kv, rowwise, sampler
 from reprise_kernels.cpu.matrices import Packer, Run, record_product
+from reprise_kernels.cpu.plan import plan_step
 from reprise_kernels.cpu.program import ALL, Count, Program, Team
 from reprise_kernels.cpu.simd import LANES
 from reprise_kernels.cpu.storage import Activations, Cache, new_activations, new_cache, table
@@ -48,25 +48,6 @@ if TYPE_CHECKING:
 
 _GRAIN = 3  # rows in a task of the light kernels
 _SMALL_CACHE_BYTES = 3 << 29
-
-
-@compiled
-def _plan(
-    starts: np.ndarray, cached: np.ndarray, blocks: np.ndarray, threads: int, chunks: np.ndarray
-) -> tuple[np.ndarray, int]:
-    """Find each row's KV slots, and divide the rows into attention's chunks, enough for every thread. Counts them."""
-    slot_mapping = np.empty((blocks.shape[1], starts[-1]), np.int64)
-    count, size = 0, min((starts[-1] + threads - 1) // threads, attention.CHUNK)
-    for sequence in range(len(cached)):
-        first, stop = starts[sequence], starts[sequence + 1]
-        for row in range(first, stop):
-            index, offset = divmod(cached[sequence] + row - first, kv.BLOCK)
-            for group in range(blocks.shape[1]):
-                slot_mapping[group, row] = blocks[sequence, group, index] * kv.BLOCK + offset
-            if (row - first) % size == 0:
-                chunks[count, 0], chunks[count, 1], chunks[count, 2] = sequence, row, min(size, stop - row)
-                count += 1
-    return slot_mapping, count
 
 
 def _delta_net() -> ModuleType:
@@ -169,7 +150,7 @@ class CpuKernels:
             forward()
             self._programs[forward] = self._recording
         step, drawn = step._replace(blocks=np.ascontiguousarray(step.blocks)), len(step.outputs)
-        slot_mapping, chunks = _plan(step.starts, step.cached, step.blocks, self._threads, self._chunks)
+        slot_mapping, chunks = plan_step(step.starts, step.cached, step.blocks, self._threads, self._chunks)
         walks = plan_walks(step) if self._recurrent else NO_WALKS
         self._counts[:] = len(step.tokens), drawn, chunks, len(step.copies), walks.replays, walks.sequences
         # In the order of a View's fields. A step's last fields are `sampling` and `states`.
