@@ -2,6 +2,9 @@
 
 import linecache
 import re
+from pathlib import Path
+
+import reprise_kernels
 
 _FLOAT = r"\.(b?f16|f32|f64)(x2)?$"
 _FAULTS = {
@@ -14,13 +17,19 @@ _FAULTS = {
 }
 
 
+def _in_this_checkout(path):
+    """Triton's cache goes by a kernel's text, so its PTX may name a checkout that has since moved or changed."""
+    _, package, within = path.rpartition("/reprise_kernels/")
+    return str(Path(reprise_kernels.__file__).parent / within) if package else path
+
+
 def instructions(ptx):
     """Each opcode, with the line of Python that it was compiled from."""
     files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]+)"', ptx))
     source = ""
     for line in ptx.splitlines():
         if place := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
-            source = linecache.getline(files[place[1]], int(place[2])).strip()
+            source = linecache.getline(_in_this_checkout(files[place[1]]), int(place[2])).strip()
         else:
             for opcode in re.findall(r"(?:^|[;{])\s*(?:@!?%?\w+\s+)?([a-z]\w*(?:\.[\w:]+)+)", line.partition("//")[0]):
                 yield opcode, source
