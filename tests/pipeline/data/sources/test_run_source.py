@@ -64,7 +64,7 @@ def test_token_lists_and_grades_are_in_a_row_only_if_the_job_names_them(first, t
     give_scores(folder, {"a/0": [1, 2, 3, None], "b": [5, 6, 7, 8]})
     assert read(folder, prompt="text").inputs == before
     assert "logprobs" not in before[0]
-    prompts = read(folder, template="{{ score | default('none') }} {{ logprobs | length }} {{ row.token_ids }}").prompts
+    prompts = read(folder, template="{{ score | default('none') }} {{ logprobs | length }} {{ token_ids }}").prompts
     assert prompts[2:4] == [
         f"{score} {len(row['logprobs'])} {row['token_ids']}"
         for score, row in zip((3.0, "none"), first.rows[2:4], strict=True)

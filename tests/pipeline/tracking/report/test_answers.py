@@ -70,7 +70,7 @@ def test_twelve_samples_come_from_twelve_rows(jobs, shard_rows):
 
 
 def test_empty_and_cut_short_answers_are_counted_and_named_beside_the_errors(jobs):
-    settings = [{"choices": [" "]}, {"choices": ["yes"]}, {"ignore_eos": True, "regex": "a{99}"}, {"choices": ["no"]}]
+    settings = [{"choices": [" "]}, {"choices": ["yes"]}, {"regex": "a{99}"}, {"choices": ["no"]}]
     run = jobs.run([{"prompt": "a", "sampling": each} for each in settings], "sampling.n=2")
     shown = tiles(report(run.folder).read_text())
     assert [shown[label] for label in ("Empty", "Cut short", "Errors")] == ["2 25.0% 0", "2 25.0% 2", "0"]
