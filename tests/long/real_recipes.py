@@ -33,7 +33,8 @@ def test_mt_bench_is_answered_judged_and_scored_by_category(tmp_path):
     environment = os.environ | {"REPRISE_PYTHON": sys.executable, "PYTHONPATH": f"{ROOT}:{ROOT}/kernels"}
     for name, more in (("a", ()), ("b", OTHERWISE)):
         answer_keys = ["dataset.path=questions.jsonl", "sampling.max_tokens=40", *LOCAL, *more]
-        command = [ROOT / "jobs/mt-bench/run.sh", name, *answer_keys, "--", *LOCAL, *more]
+        judge_keys = ["sampling.temperature=1", *LOCAL, *more]  # without noise, this model rates every answer 1
+        command = [ROOT / "jobs/mt-bench/run.sh", name, *answer_keys, "--", *judge_keys]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
     for step in ("answers", "verdicts"):
@@ -42,6 +43,7 @@ def test_mt_bench_is_answered_judged_and_scored_by_category(tmp_path):
     verdicts = Result(tmp_path / "a/verdicts").rows
     ratings = {row["id"]: int(re.search(r"\nRating: \[\[(\d+)\]\]$", row["text"])[1]) for row in verdicts}
     assert list(ratings) == [f"{name}/0/{turn}" for name in (85, 112, 119) for turn in (0, 1)]
+    assert len(set(ratings.values())) > 2
     wanted = {"writing": mean(list(ratings.values())[:2]), "math": mean(list(ratings.values())[2:])}
     grades = json.loads((tmp_path / "a/answers/grades.json").read_text())
     assert {name: group["mean"] for name, group in grades["by_category"].items()} == pytest.approx(wanted)

@@ -69,7 +69,7 @@ def histogram(lengths: Mapping[str, Counter[int]], *, wide: bool = False) -> Fig
 
 
 def score_histogram(rows_by_score: Counter[float], scale: tuple[float, float], *, as_shares: bool) -> Figure:
-    """Bars are centred on the ends of the scale, where most scores lie."""
+    """The outer bars are centred on the ends of the scale, where most scores lie."""
     figure, axes = _new_figure(_HALF, 210)
     low, high = scale
     width = (high - low) / _SCORE_STEPS

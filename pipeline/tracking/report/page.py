@@ -50,7 +50,7 @@ def render(run: Run, tokenizer: Tokenizer | None, *, max_read: int | None = None
     scores = ScoreView(grades) if grades else None
     by_score = None
     if scores and scores.rows.rows_by_score:
-        by_score = charts.score_histogram(scores.rows.rows_by_score, scores.scale, as_shares=scores.rows.are_shares)
+        by_score = charts.score_histogram(scores.rows.rows_by_score, scores.scale, as_shares=scores.are_shares)
     shares = summary["acceptance_per_position"]
     lines = _throughput_lines(throughput.rates, len(charts.COLOURS))
     style = _asset("page.css")

@@ -37,11 +37,6 @@ class RowScores:
             self._add(row)
         self.best, self.worst = self._extremes()
 
-    @property
-    def are_shares(self) -> bool:
-        """Whether every score is from 0 to 1."""
-        return all(each.score <= 1 for each in self._high) and all(-each.score >= 0 for each in self._low)
-
     def _add(self, row: list[Grade]) -> None:
         scored = [(grade.score, grade) for grade in row if grade.score is not None]
         row_score = mean_score(score for score, _ in scored)

@@ -28,6 +28,8 @@ class ScoreView:
             if "@" in figure.name:
                 self.by_k.setdefault(figure.name.partition("@")[0], []).append(figure)
         self.rows = RowScores(grades)
+        # Only these graders' means are shares of right answers. A judge's mean of 1 may be its lowest rating.
+        self.are_shares = grades.summary["grader"]["kind"] in ("exact", "math")
         self.groups = {"Category": _groups(grades.summary["by_category"]), "Turn": _groups(grades.summary["by_turn"])}
         self.hidden_categories = len(grades.summary["by_category"]) - len(self.groups["Category"])
 
@@ -48,17 +50,17 @@ class ScoreView:
     @property
     def scale(self) -> tuple[float, float]:
         """The ends of the axis on which rows' scores and intervals are drawn."""
-        if self.rows.are_shares:
+        if self.are_shares:
             return 0.0, 1.0
-        low, high = min(self.rows.rows_by_score), max(self.rows.rows_by_score)
-        return (low, high) if low < high else (low - max(abs(low), 1), high + max(abs(high), 1))
+        low, high = min([0.0, *self.rows.rows_by_score]), max([0.0, *self.rows.rows_by_score])
+        return (low, high) if low < high else (0.0, 1.0)
 
     def shown(self, value: float | None, name: str = "mean") -> str:
         if value is None:
             return "none"
-        if name != "mean" or self.rows.are_shares:
+        if name != "mean" or self.are_shares:
             return f"{value:.1%}"
-        return f"{value:,.2f}" if 0.1 <= abs(value) < 1e9 else f"{value:.3g}"
+        return f"{value:,.2f}" if 1 <= abs(value) < 1e9 else f"{value:.3g}"
 
     def shown_interval(self, figure: Figure) -> str:
         return " to ".join(self.shown(end, figure.name) for end in figure.interval or ())

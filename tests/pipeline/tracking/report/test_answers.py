@@ -83,6 +83,8 @@ def test_ratings_are_shown_as_numbers_and_a_run_with_no_score_at_all_has_a_page(
     page = report(run.folder).read_text()
     assert tiles(page)["mean"].startswith("4.75 ")
     assert 'id="by-turn"' in page
+    give_scores(run.folder, {"q0": [1, 1], "q1": [1, 1]})
+    assert tiles(report(run.folder).read_text())["mean"].startswith("1.00 ")  # the lowest rating is not 100%
     give_scores(run.folder, {"q0": [None] * 2, "q1": [None] * 2})
     assert tiles(report(run.folder).read_text())["mean"] == "none"
 
@@ -108,7 +110,6 @@ def test_the_best_and_the_worst_are_extremes_of_different_rows_and_never_overlap
     given = {grade.score for row in rows for grade in row} - {None}
     shown = scores.best + scores.worst
     assert len({grade.row for grade in shown}) == len(shown) <= 8
-    assert scores.are_shares == all(0 <= score <= 1 for score in given)
     assert bool(shown) == (len(given) > 1)
     if shown:
         assert scores.best[0].score == max(given)
