@@ -16,7 +16,7 @@ def with_template_text(config: ColumnsConfig) -> ColumnsConfig:
     if config.template_file is None:
         return config
     file = Location.of(config.template_file)
-    text = _read(file).replace("\r\n", "\n").removesuffix("\n")  # editors end a file with a line break
+    text = _read(file).removesuffix("\n").removesuffix("\r")  # editors end a file with a line break
     try:
         compile_template(text)
     except UsageError as error:
