@@ -91,7 +91,7 @@ def test_repeats_of_a_sampled_request_differ_and_other_documents_do_not_change_t
 @pytest.mark.parametrize("as_id", [False, True])
 def test_stop_strings_count_only_after_the_reasoning(ours, as_id):
     think_end = ours.tok_encode("|", add_special_tokens=False)[0] if as_id else "|"
-    asked = request("Hi", {"until": ["."], "regex": r"So\. Hm\| Yes\. No"})
+    asked = request("Hi", {"until": ["."], "max_gen_toks": 30, "regex": r"So\. Hm\| Yes\. No"})
     assert ours.generate_until([asked]) == ["So"]
     assert RepriseLM(ours.llm, think_end_token=think_end).generate_until([asked]) == ["Yes"]
 
@@ -100,7 +100,7 @@ def test_an_evaluation_that_is_stopped_keeps_what_it_has_in_lm_evals_cache(ours,
     monkeypatch.setattr("pipeline.llm.lm_eval_model._REQUESTS_PER_SAVE", 2)
     good = [request("Hi", " a"), request("Hi", " b")]
     cached = CachingLM(RepriseLM(ours.llm), str(tmp_path / "cache.db"))
-    with pytest.raises(UsageError, match="context ends in '<|start|>Hi'. empty_continuation"):
+    with pytest.raises(UsageError, match=r"context ends in '.*Hi'\. empty_continuation"):
         cached.loglikelihood([*good, request("Hi", "")])
     expected = ours.loglikelihood(good)
     monkeypatch.delattr(cached.lm, "llm")
