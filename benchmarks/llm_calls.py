@@ -49,7 +49,9 @@ def time_calls(name: str) -> None:
         print(f"| The model's step, median | {1000 * statistics.median(passes):.1f} |")
         print(f"| Beyond it: the first call | {1000 * beyond[0]:.1f} |")
         print(f"| The second | {1000 * beyond[1]:.1f} |")
-        print(f"| Later ones: median, most | {1000 * statistics.median(beyond[2:]):.1f}, {1000 * max(beyond[2:]):.1f} |")
+        print(
+            f"| Later ones: median, most | {1000 * statistics.median(beyond[2:]):.1f}, {1000 * max(beyond[2:]):.1f} |"
+        )
         print("\n| `load_weights` from | Seconds, each time |\n|---|--:|")
         for dtype in (torch.float32, torch.bfloat16):
             weights = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).state_dict()

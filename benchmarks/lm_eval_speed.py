@@ -13,7 +13,7 @@ from typing import Any
 
 from lm_eval.models.huggingface import HFLM
 
-from benchmarks.lm_eval_tasks import TASKS, Turns, answers, make_task, mt_bench_turns
+from benchmarks.lm_eval_tasks import TASKS, Answers, Turns, answers, make_task, mt_bench_turns
 from pipeline.llm.llm import loaded_model_of
 from pipeline.llm.lm_eval_model import RepriseLM
 from pipeline.model.model_config import ModelConfig
@@ -21,15 +21,20 @@ from pipeline.model.model_config import ModelConfig
 _WARM_UP = [(f"Is {number} a number?", f"And {number + 1}?") for number in range(4)]
 
 
-def _timed(model: Any, name: str, questions: Sequence[Turns]) -> tuple[float, list[tuple[list[Any], Any]]]:
+def _timed(model: Any, name: str, questions: Sequence[Turns]) -> tuple[float, Answers]:
     task = make_task(name, questions)
     began = time.perf_counter()
     answered = answers(model, task)
     return time.perf_counter() - began, answered
 
 
+def difference_per_token(ours: RepriseLM, our_answers: Answers, their_answers: Answers) -> float:
+    """The largest of any request, in its log-likelihood. Two generated texts differ by 0 or by infinity."""
+    pairs = zip(our_answers, their_answers, strict=True)
+    return max(_difference(ours, arguments, mine, other) for (arguments, mine), (_, other) in pairs)
+
+
 def _difference(ours: RepriseLM, arguments: Sequence[Any], our_answer: Any, their_answer: Any) -> float:
-    """Of the log-likelihood, for each token. Two generated texts differ by 0 or by infinity."""
     if isinstance(our_answer, str):
         return 0.0 if our_answer == their_answer else math.inf
     if isinstance(our_answer, float):
@@ -61,8 +66,7 @@ def main() -> None:
             for size in options.batch_sizes:
                 model.batch_size_per_gpu = size
                 seconds, their_answers = _timed(model, name, questions)
-                pairs = zip(our_answers, their_answers, strict=True)
-                largest = max(_difference(ours, arguments, mine, other) for (arguments, mine), (_, other) in pairs)
+                largest = difference_per_token(ours, our_answers, their_answers)
                 figures = f"{seconds:.2f} | {seconds / our_seconds:.2f} | {largest:.4f}"
                 print(f"| {name} | hf, {dtype} | {size} | {figures} |", flush=True)
 

@@ -14,6 +14,7 @@ from lm_eval.evaluator import evaluate
 from pipeline.data.sources.mt_bench import fetch_questions
 
 Turns = Sequence[str]  # a question and its follow-up
+Answers = list[tuple[list[Any], Any]]  # each request's arguments, with what the back end answered
 
 _LETTERS = "ABCD"
 _CHOICE = {"output_type": "multiple_choice", "doc_to_target": "right", "metric_list": [{"metric": "acc"}]}
@@ -51,7 +52,9 @@ def documents(questions: Sequence[Turns]) -> list[dict[str, Any]]:
         right = draw.randrange(len(_LETTERS))
         options.insert(right, follow_up)
         listed = "\n".join(f"{letter}. {option}" for letter, option in zip(_LETTERS, options, strict=True))
-        rows.append({"question": question, "follow_up": follow_up, "options": options, "right": right, "listed": listed})
+        rows.append(
+            {"question": question, "follow_up": follow_up, "options": options, "right": right, "listed": listed}
+        )
     return rows
 
 
@@ -64,8 +67,8 @@ def make_task(name: str, questions: Sequence[Turns], **config: Any) -> Configura
     return task
 
 
-def answers(model: Any, task: ConfigurableTask, **options: Any) -> list[tuple[list[Any], Any]]:
-    """Evaluate a back end. Returns each request's arguments, with what the back end answered."""
+def answers(model: Any, task: ConfigurableTask, **options: Any) -> Answers:
+    """Evaluate a back end. `options` are those of lm-eval's `evaluate`."""
     tasks = {"tasks": {task.task_name: task}, "groups": {}}
     samples = evaluate(model, tasks, bootstrap_iters=0, **options)["samples"][task.task_name]
     return [

@@ -120,7 +120,10 @@ def test_the_results_record_the_template_and_the_model(ours, hf):
     assert ours.chat_template(True) == hf.chat_template(True)
     assert ours.apply_chat_template([user("Hi")]) == hf.apply_chat_template([user("Hi")])
     info = ours.get_model_info()
-    assert (info["numerics"], info["model_fingerprint"]["weights"]) == (ours.llm._loaded.numerics, ours.llm.weights_hash)
+    assert (info["numerics"], info["model_fingerprint"]["weights"]) == (
+        ours.llm._loaded.numerics,
+        ours.llm.weights_hash,
+    )
 
 
 def test_lm_evals_arguments_become_keys():
@@ -137,7 +140,11 @@ def test_lm_evals_arguments_become_keys():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"parallelize": True}, "no argument parallelize"), ({"device": "cuda:1"}, "CUDA_VISIBLE"), ({"batch_size": "x"}, "auto")],
+    [
+        ({"parallelize": True}, "no argument parallelize"),
+        ({"device": "cuda:1"}, "CUDA_VISIBLE"),
+        ({"batch_size": "x"}, "auto"),
+    ],
 )
 def test_an_argument_that_it_cannot_honour_is_refused(arguments, message, ours):
     with pytest.raises(UsageError, match=message):
