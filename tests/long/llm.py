@@ -1,4 +1,4 @@
-"""`LLM` and lm-eval on the real model, and a thousand calls on a tiny one: `pytest -s tests/long/llm.py`, two minutes."""
+"""`LLM` and lm-eval on the real model, and a thousand calls of a tiny one: `pytest -s tests/long/llm.py`."""
 
 import json
 import os

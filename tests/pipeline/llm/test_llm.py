@@ -107,7 +107,7 @@ def test_after_load_weights_it_is_a_fresh_model_on_those_weights(tiny_model, tmp
     weights = transformers.AutoModelForCausalLM.from_pretrained(other, dtype=torch.float32).state_dict()
     with LLM(tiny_model, keys=CPU) as llm, LLM(other, keys=CPU) as fresh:
         before, first_hash = outputs(llm), llm.weights_hash
-        with pytest.raises(UsageError, match="model.nothing"):
+        with pytest.raises(UsageError, match=r"model\.nothing"):
             llm.load_weights([*weights.items(), ("model.nothing", torch.zeros(2))])
         assert (outputs(llm), llm.weights_hash) == (before, first_hash)
         llm.load_weights(weights.items())
@@ -192,7 +192,7 @@ def test_a_handler_that_raises_nothing_lets_the_call_go_on(llm, monkeypatch):
 def test_a_sequence_that_outgrows_the_kv_cache_fails_its_call_only(tiny_model):
     with LLM(tiny_model, keys=CPU | {"engine.kv_cache_gb": 4e-5, "sampling.max_tokens": 8}) as llm:
         expected = llm.generate(PROMPTS, n=2)
-        with pytest.raises(JobError, match="Raise engine.kv_cache_gb"):
+        with pytest.raises(JobError, match=r"Raise engine\.kv_cache_gb"):
             llm.generate([*PROMPTS, [9] * 400], n=2)
         assert llm.generate(PROMPTS, n=2) == expected
 
