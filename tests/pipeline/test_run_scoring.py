@@ -40,12 +40,13 @@ def test_it_stores_what_transformers_gives_for_each_answer_to_a_chat(jobs):
     assert run.summary["output_tokens"] == sum(len(stored["token_ids"]) for stored in run.rows)
 
 
-def test_the_score_of_a_generated_answer_has_the_bits_that_its_job_stored(jobs):
-    rows = questions(3)
-    generated = jobs.run(rows, "sampling.n=2", "sampling.logprobs=2", "sampling.temperature=2").rows
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_the_score_of_a_generated_answer_has_the_bits_that_its_job_stored(jobs, quantize):
+    rows, words = questions(3), ("sampling.logprobs=2", f"model.quantize={quantize}")
+    generated = jobs.run(rows, *words, "sampling.n=2", "sampling.temperature=2").rows
     for row in rows:
         row["choices"] = [stored["token_ids"] for stored in generated if stored["id"] == row["id"]]
-    scored = jobs.run(rows, SCORE, "sampling.logprobs=2").rows
+    scored = jobs.run(rows, SCORE, *words).rows
     for column in ("prompt", "token_ids", "logprobs", "top_logprobs"):
         assert [stored[column] for stored in scored] == [stored[column] for stored in generated]
 
@@ -119,7 +120,7 @@ def test_sampling_keys_are_warned_of_and_change_nothing(jobs, caplog):
 
 
 def test_whole_documents_are_scored_after_a_start_token(jobs):
-    keys = ("dataset.chat=false", "dataset.continuations=text", "dataset.template='<|start|>'")
+    keys = ("dataset.chat=false", "dataset.continuations=text", "dataset.template=<|start|>")
     [stored] = jobs.run([{"text": "these trees"}], *keys).rows
     assert [0, *stored["token_ids"]] == opened(jobs.model)[1].encode("these trees")
     assert stored["prompt_tokens"] == 1
