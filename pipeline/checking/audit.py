@@ -19,7 +19,7 @@ from pipeline.data.sample import Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.digest import digest, record_sum
 from pipeline.data.store.manifest import FROM_PROTOCOL
-from pipeline.data.store.parts import RECORD_COLUMNS, Record, part_schema
+from pipeline.data.store.parts import PARSED_COLUMNS, RECORD_COLUMNS, Record, part_schema
 from pipeline.data.store.reader import Run
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import UsageError
@@ -84,10 +84,10 @@ class Audit:
         in_use = {f"sampling.{key}": value for key, value in settings.items()}
         in_use |= {"seed": manifest.seed, "input.rows": manifest.rows}
         in_use["model.template_args"] = manifest.model.get("template_args")
-        for key, stated in manifest.identity.items():
+        for key, stated in (dict.fromkeys(f"sampling.{key}" for key in settings) | manifest.identity).items():
             from_dataset = stated == FROM_PROTOCOL and key.removeprefix("sampling.") not in manifest.sampling
-            if key in in_use and in_use[key] != stated and not from_dataset:
-                self._report(f"manifest.json: {key} is {in_use[key]!r:.80}, but {stated!r:.80} in its identity")
+            if in_use.get(key, None if key.startswith("sampling.") else stated) != stated and not from_dataset:
+                self._report(f"manifest.json: {key} is {in_use.get(key)!r:.80}, but {stated!r:.80} in its identity")
 
     def _shards(self) -> list[int]:
         folder = self._run.folder
@@ -146,6 +146,7 @@ class Audit:
         for record in records:
             self.counts["completions"] += 1
             self.counts["errors"] += record.error is not None
+            self.counts["unparsed"] += record.is_unparsed
             self.counts["prompt_tokens"] += record.prompt_tokens
             self.counts["output_tokens"] += len(record.token_ids)
         return record_sum(records)
@@ -199,6 +200,8 @@ class Audit:
 
     def _check_summary(self, summary: dict[str, Any]) -> None:
         found = {key: self.counts[key] for key in ("completions", "errors", "prompt_tokens", "output_tokens")}
+        if self._manifest.parses:
+            found["unparsed"] = self.counts["unparsed"]
         if summary.get("reused"):  # copied tokens are not counted, and nothing says which they are
             del found["output_tokens"]
         for key, value in {"digest": self.digest, **found}.items():
@@ -222,10 +225,12 @@ def _read_part(run: Run, shard: int) -> _Part:
     last_row = input_type = None
     for group in run.row_groups(shard):
         input_type = group["input"].type
-        schema = part_schema(input_type)
+        schema = part_schema(input_type, parsed=run.manifest.parses)
+        if set(PARSED_COLUMNS).intersection(group.column_names).difference(schema.names):
+            raise ValueError("graders and exports would take these columns, which the job did not make")
         group = group.select(schema.names).cast(schema)
         group.validate(full=True)
-        groups.append(group.select(RECORD_COLUMNS))
+        groups.append(group.drop_columns("input"))
         for row, stored in zip(group["row"].to_pylist(), group["input"], strict=True):
             value = stored.as_py()
             inputs.append(inputs[-1] if inputs and row == last_row and _same(value, inputs[-1]) else value)

@@ -12,7 +12,8 @@ from pipeline.checking.teacher_forcing import Mismatch, TeacherForcer
 from pipeline.data.chat import Renderer
 from pipeline.data.store.manifest import Manifest
 from pipeline.engine.request import Completion, Request
-from pipeline.generation.conversation import Conversation, key_of
+from pipeline.generation.conversation import Conversation, key_of, text_for_next_turn
+from pipeline.generation.parsing.parser import ResponseParser
 
 _MAX_OPEN_ROWS = 4096  # a finished row waits for the earlier ones, so that differences are reported in order
 
@@ -34,17 +35,20 @@ class Recomputation:
         manifest: Manifest,
         forcer: TeacherForcer,
         renderer: Renderer,
+        parser: ResponseParser | None,
         checker: RecordChecker,
         on_step: Callable[[], None],
     ) -> None:
-        self._manifest, self._forcer, self._renderer = manifest, forcer, renderer
+        self._manifest, self._forcer, self._renderer, self._parser = manifest, forcer, renderer, parser
         self._checker, self._on_step = checker, on_step
         self._rows: OrderedDict[int, _OpenRow] = OrderedDict()  # by number
 
     def add(self, stored: StoredRow, chosen: Container[tuple[int, int]]) -> None:
         """Check these (child, turn) of a row. Returns once the batch has room for more."""
         manifest = self._manifest
-        conversation = Conversation(stored.number, stored.sample, manifest.seed, manifest.sampling, self._renderer)
+        conversation = Conversation(
+            stored.number, stored.sample, manifest.seed, manifest.sampling, self._renderer, parser=self._parser
+        )
         row = self._rows[stored.number] = _OpenRow(stored, chosen, conversation)
         for request in conversation.begin():
             self._submit(row, request, urgent=False)
@@ -67,7 +71,9 @@ class Recomputation:
                 row.running += 1
                 self._forcer.submit(request, record.token_ids if record else (), urgent=urgent)
                 return
-            as_stored = Completion(key, record.finish_reason, text=record.text, error=record.error)
+            as_stored = Completion(
+                key, record.finish_reason, text=text_for_next_turn(record._asdict()), error=record.error
+            )
             request = row.conversation.proceed(as_stored)
 
     def _step(self) -> None:
@@ -77,7 +83,8 @@ class Recomputation:
             row.running -= 1
             row.mismatches[key.child, key.turn] = mismatches
             if self._checker.first_wrong(mismatches):  # later turns saw the stored text, and need not be wrong too
-                completion = replace(completion, text=row.stored.records[key.child, key.turn].text, error=None)
+                text = text_for_next_turn(row.stored.records[key.child, key.turn]._asdict())
+                completion = replace(completion, token_ids=[], text=text, error=None)
             self._submit(row, row.conversation.proceed(completion), urgent=True)
         self._check_finished_rows()
         self._on_step()

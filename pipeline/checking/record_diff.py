@@ -6,10 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from pipeline.data.store.parts import Record
+from pipeline.data.store.parts import PARSED_COLUMNS, Record
 
 _CONTEXT = 24  # characters shown on each side of the first that differs
-_ITEM_NAMES = {"token_ids": "token", "logprobs": "log-probability", "top_logprobs": "top_logprobs entry"}
+_ITEM_NAMES = {
+    "token_ids": "token",
+    "logprobs": "log-probability",
+    "top_logprobs": "top_logprobs entry",
+    "tool_calls": "tool call",
+}
 _COLUMNS = ("seed", "prompt", "prompt_tokens", "error", "token_ids", "text", "finish_reason")  # causes before effects
 _FLOAT_COLUMNS = ("logprobs", "top_logprobs")
 
@@ -27,12 +32,12 @@ def completion_name(sample_id: str, child: int, turn: int) -> str:
 
 def diff_records(first: Record, second: Record) -> Iterator[ColumnDiff]:
     """The first difference in each column of the content."""
-    for column in (*_COLUMNS, *_FLOAT_COLUMNS):
+    for column in (*_COLUMNS, *_FLOAT_COLUMNS, *PARSED_COLUMNS):
         a, b = getattr(first, column), getattr(second, column)
         equal = repr(a) == repr(b) if column in _FLOAT_COLUMNS else a == b  # `==` is wrong for NaN, and for -0.0
         if equal:
             continue
-        if column in ("prompt", "text"):
+        if column in ("prompt", "text", "reasoning", "answer") and None not in (a, b):
             at = _first_difference(a, b, str)
             yield ColumnDiff(column, f"{column} at character {at}", _excerpt(a, at), _excerpt(b, at))
         elif isinstance(a, list) and isinstance(b, list):

@@ -37,6 +37,7 @@ class RunStatus:
     # The rest is of the committed completions.
     empty: int = 0
     cut_short: int = 0
+    unparsed: int | None = None  # with a malformed tool call; None if the run does not parse
     errors: dict[str, int] = field(default_factory=dict)  # by code
     examples: dict[str, dict[str, str]] = field(default_factory=dict)  # by code: messages by id
 
@@ -52,6 +53,8 @@ class RunStatus:
         yield f"Of the {self.committed:,} completions in parts:"
         yield f"  Empty: {self.empty:,}"
         yield f"  Cut short by max_tokens or the context: {self.cut_short:,}"
+        if self.unparsed is not None:
+            yield f"  Unparsed, for a malformed tool call: {self.unparsed:,}"
         yield f"  Errors: {sum(self.errors.values()):,}"
         for code, count in self.errors.items():
             name, message = next(iter(self.examples[code].items()))
@@ -87,6 +90,7 @@ def read_status(address: str) -> RunStatus:
         committed_shards=len(committed),
         empty=finishes.empty,
         cut_short=finishes.reasons["length"],
+        unparsed=finishes.unparsed if run.manifest.parses else None,
         errors=dict(finishes.errors.most_common()),
         examples=dict(finishes.examples),
     )

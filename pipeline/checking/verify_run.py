@@ -27,6 +27,7 @@ from pipeline.engine.sampling.grammar import library_version
 from pipeline.engine.speculation.drafter_config import DrafterConfig
 from pipeline.errors import UsageError
 from pipeline.generation.conversation import numerics_key
+from pipeline.generation.parsing.parser import ResponseParser
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
@@ -58,7 +59,7 @@ def verify(run: Run, options: VerifyOptions) -> int:
         differences += 1
         print_line(line)
 
-    forcer, renderer = _load(run, options)
+    forcer, renderer, parser = _load(run, options)
     ours = numerics_key(forcer.engine.numerics, forcer.engine.probe)
     theirs = numerics_key(manifest.numerics, manifest.probe)
     exact = ours == theirs
@@ -72,7 +73,7 @@ def verify(run: Run, options: VerifyOptions) -> int:
     crashed = 0
     began = time.monotonic()
     with closing(_Progress(checker, math.ceil(stored * options.sample))) as progress:
-        recomputation = Recomputation(manifest, forcer, renderer, checker, progress.show)
+        recomputation = Recomputation(manifest, forcer, renderer, parser, checker, progress.show)
         for row in audit.rows():
             chosen = {key for key in row.keys if next(in_sample) and key in row.records}
             if row.records and all((record.error or "").startswith("crashed:") for record in row.records.values()):
@@ -104,7 +105,7 @@ def verify(run: Run, options: VerifyOptions) -> int:
     return 0 if options.partial else 2
 
 
-def _load(run: Run, options: VerifyOptions) -> tuple[TeacherForcer, Renderer]:
+def _load(run: Run, options: VerifyOptions) -> tuple[TeacherForcer, Renderer, ResponseParser | None]:
     device = options.device or resolve_device("cpu" if run.manifest.numerics.startswith("cpu") else "auto")
     sequences = _CPU_SEQUENCES if device == "cpu" else None
     config = EngineConfig(device, max_sequences=sequences, kv_cache_gb=options.kv_cache_gb)
@@ -114,9 +115,9 @@ def _load(run: Run, options: VerifyOptions) -> tuple[TeacherForcer, Renderer]:
     engine = load_engine(checkpoint, tokenizer, config, DrafterConfig())
     print(f"Verifying with {engine.description}", file=sys.stderr)
     forcer = TeacherForcer(engine, ParamsCompiler(checkpoint, tokenizer), tokenizer)
-    return forcer, Renderer(
-        tokenizer, model.template_args, RULES_BY_VERSION[run.manifest.rules], checkpoint.max_context
-    )
+    rules = RULES_BY_VERSION[run.manifest.rules]
+    parser = ResponseParser(tokenizer, model.template_args, rules) if run.manifest.parses else None
+    return forcer, Renderer(tokenizer, model.template_args, rules, checkpoint.max_context), parser
 
 
 def _checkpoint(run: Run, model: ModelConfig, moved: str | None) -> Checkpoint:

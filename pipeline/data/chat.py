@@ -36,6 +36,7 @@ _PIECE_CHARS = 1 << 15  # a long prompt's tokens are first counted in pieces of 
 _TOKENS_PER_CUT = 64  # far more than a cut between two pieces adds to that count
 _USUAL_CHARS_PER_TOKEN = 4
 _LARGEST_ID = 2**31 - 1
+_CUT = "\ufdd1"  # a noncharacter, which shows where a begun message ends in what the template writes
 
 
 class Prompt(NamedTuple):
@@ -141,7 +142,28 @@ class Renderer:
         return Prompt(text, self.encode(text, sample))
 
     def chat_text(self, messages: Sequence[Message], sample: Sample = _PLAIN) -> str:
-        row_args = sample.template_args
+        if sample.continue_final:
+            return self._continued_text(messages, sample)
+        return self._render(messages, sample, sample.template_args)
+
+    def _continued_text(self, messages: Sequence[Message], sample: Sample) -> str:
+        """The chat up to the end of its last message's text. A message that has only reasoning ends with that."""
+        *earlier, last = messages
+        reasoning_fields = [name for name in REASONING_FIELDS if isinstance(last.get(name), str) and last[name]]
+        fields = reasoning_fields if reasoning_fields and not last["content"] else ["content"]
+        # The space tells whether the template strips the message. If it does, so must the prompt.
+        marked = last | {name: f"{last[name]}{_CUT} " for name in fields}
+        row_args = sample.template_args | {"add_generation_prompt": False}
+        text, cut, rest = self._render([*earlier, marked], sample, row_args).rpartition(_CUT)
+        if not cut:
+            raise RowError(
+                "bad_chat",
+                f"the model's chat template leaves out the last message's `{fields[0]}`, so it cannot be continued. "
+                "Write the start of the answer, with its tags, into `content`.",
+            )
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _render(self, messages: Sequence[Message], sample: Sample, row_args: dict[str, Any]) -> str:
         template = self._template([*self._arguments, *row_args]).compiled
         if self._rules.whole_chats:
             messages = for_template(messages)

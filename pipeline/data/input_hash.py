@@ -37,6 +37,8 @@ class InputHash:
             meaning.append(["token_ids", sample.token_ids])
         if sample.continuations is not None:
             meaning.append(["continuations", sample.continuations])
+        if sample.continue_final:
+            meaning.append("continue_final")
         self._hasher.update(_line([meaning, stored]))
 
     def hexdigest(self) -> str:

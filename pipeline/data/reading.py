@@ -18,14 +18,15 @@ from pipeline.data.sample import Message, Sample
 from pipeline.data.seeds import own_seed
 from pipeline.data.template import compile_template
 from pipeline.data.token_ids import TOKEN_PROMPT_COLUMN, prompt_token_ids
-from pipeline.data.turns import turns_of
+from pipeline.data.tool_choice import apply_tool_choice
+from pipeline.data.turns import require_begun_answer, turns_of
 from pipeline.errors import RowError, UsageError
 from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION, Rules
 
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "turns")  # rows of one file may each use another
 OTHER_PROMPT_COLUMNS = ("instruction", "question", "text")  # in this order, if there is none of those
 _LIST_COLUMNS = PROMPT_COLUMNS[1:]
-_TEXT_SETTINGS = ("stop", "bad_words", "regex", "choices", "json_schema", "seed")
+_TEXT_SETTINGS = ("stop", "bad_words", "regex", "choices", "json_schema", "required_call", "seed")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,20})(\.[0-9]+)?([eE][+-]?[0-9]+)?")  # for a setting that was saved as text
 _Turns = list[list[Message]]
 
@@ -50,6 +51,7 @@ class Reading:
     split_special_tokens: bool = False
     rules_version: int = 1  # manifests of version 1 lack the key
     continuations: str | None = None  # the column to score
+    continue_final: bool = False
 
     @property
     def rules(self) -> Rules:
@@ -113,7 +115,13 @@ class Reading:
         self._read_settings(openai_request.sampling_keys_of(body, self.rules, chat=chat), fields)
         if chat:
             fields["turns"] = _with_system([openai_request.messages_of(body, self.rules)], self.system)
-            fields["template_args"] = template_args_of(given_chat_columns(body, typed=False))
+            arguments = template_args_of(given_chat_columns(body, typed=False))
+            fields["template_args"], required_call = apply_tool_choice(body, arguments)
+            if required_call:  # `response_format` is for an answer, and there will be none
+                fields["sampling"] |= {"json_schema": None, "required_call": required_call}
+            if openai_request.continues_final(body):
+                require_begun_answer(fields["turns"])
+                fields["continue_final"] = True
         else:
             fields |= {"text": openai_request.text_of(body), "protocol": openai_request.TEXT_PROTOCOL}
 
@@ -134,6 +142,9 @@ class Reading:
                 f"the row has {len(turns)} turns to answer, but continuations follow one prompt. Set dataset.turns=1, "
                 "or give the chat as messages with dataset.regenerate=last.",
             )
+        if self.continue_final:
+            require_begun_answer(turns)
+            fields["continue_final"] = True
         if self.chat:
             fields["turns"] = _with_system(turns, self.system)
         elif len(turns) > 1:
@@ -222,7 +233,8 @@ class Reading:
             raise RowError("bad_prompt", "the row is a conversation, but dataset.chat is false.")
         if nested:  # a list of messages for each turn, as in the Berkeley function-calling data
             return [turns_of(self._messages(turn, typed), "last", self.rules)[0] for turn in items[: self.turns]]
-        return turns_of(self._messages(items, typed), self.regenerate, self.rules)
+        messages = self._messages(items, typed)
+        return [messages] if self.continue_final else turns_of(messages, self.regenerate, self.rules)
 
     def _messages(self, items: list[Any], typed: bool) -> list[Message]:
         if self.rules.whole_chats:

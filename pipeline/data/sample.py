@@ -27,6 +27,7 @@ class Sample:
     split_special_tokens: bool = False  # the name of a special token in the row is only text
     token_ids: list[int] | None = None  # instead of turns or text: a prompt that is encoded already
     continuations: list[Continuation] | None = None  # to score, one for each child, in place of sampling
+    continue_final: bool = False  # the prompt ends within the chat's last message, which is the assistant's
 
     @property
     def answers(self) -> int:

@@ -20,16 +20,29 @@ class CallForm(Enum):
 
 def call_form(body: Mapping[str, Any]) -> CallForm:
     """Of a request that offers tools."""
-    if not body.get("tools"):
+    if body.get("functions") and not body.get("tools"):
         return CallForm.FUNCTION
     return CallForm.SINGLE if body.get("parallel_tool_calls") is False else CallForm.PARALLEL
 
 
-def apply_tool_choice(body: Mapping[str, Any], tools: list[Any]) -> tuple[list[Any], dict[str, Any] | None]:
-    """The tools that the model is shown, and the row's `sampling.required_call` if it must call one."""
+def apply_tool_choice(
+    body: Mapping[str, Any], template_args: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The template's variables, with the tools that the model is shown; and any `sampling.required_call`."""
+    tools = template_args.get("tools")
+    if not isinstance(tools, list):
+        tools = []
+    shown, required_call = _choose(body, tools)
+    if shown == tools:
+        return template_args, required_call
+    others = {name: value for name, value in template_args.items() if name != "tools"}
+    return others | ({"tools": shown} if shown else {}), required_call
+
+
+def _choose(body: Mapping[str, Any], tools: list[Any]) -> tuple[list[Any], dict[str, Any] | None]:
     key = "tool_choice" if "tool_choice" in body else "function_call"
     choice = body.get(key, "auto")
-    if body.get("function_call", choice) != choice:
+    if tools and body.get("function_call", choice) != choice:
         raise RowError("bad_request", "tool_choice and function_call differ. Keep one.")
     if choice == "auto":
         return tools, None

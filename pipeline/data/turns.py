@@ -28,6 +28,19 @@ def turns_of(messages: list[Message], regenerate: str, rules: Rules) -> list[lis
     return turns
 
 
+def require_begun_answer(turns: list[list[Message]]) -> None:
+    """Raise RowError unless the chat ends with an answer that can be continued."""
+    *earlier, last = turns[0]
+    if len(turns) > 1 or not earlier or last["role"] != "assistant":
+        raise RowError(
+            "bad_prompt",
+            "the chat's last message is to be continued, so it must be the assistant's, and follow another. "
+            "End the chat with the start of an answer.",
+        )
+    if last.get("tool_calls"):
+        raise RowError("bad_prompt", "the chat's last message has tool calls, and only text can be continued.")
+
+
 def _can_be_answered(message: Message, rules: Rules) -> bool:
     if rules.whole_chats and message["role"] == "tool":  # a tool may return nothing
         return True

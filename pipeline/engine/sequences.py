@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.engine.sampling.compiled_params import CompiledParams, EditParams
-from pipeline.engine.sampling.grammar import GrammarCursor
+from pipeline.engine.sampling.masks import MaskCursor
 
 _ROW_PADDING = 80  # rows a power of two apart would all compete for the same few cache sets
 _MIN_TEMPERATURE = 1e-30  # keeps a positive temperature, and its inverse, normal in float32
@@ -34,7 +34,7 @@ class Sequences:
         self.logprobs = np.zeros(capacity, np.int32)
         # Only the sequences that use these are here, and only they cost any Python in a step.
         self.edits: dict[int, EditParams] = {}
-        self.grammars: dict[int, GrammarCursor] = {}
+        self.grammars: dict[int, MaskCursor] = {}  # for a constraint, or a thinking budget
         self.scoring: set[int] = set()
 
     def open(self, seq_id: int, prompt: Sequence[int] | np.ndarray, seed: int, compiled: CompiledParams) -> None:
@@ -53,8 +53,8 @@ class Sequences:
         self.logprobs[seq_id] = -1 if params.logprobs is None else params.logprobs
         if compiled.edits is not None:
             self.edits[seq_id] = compiled.edits
-        if compiled.grammar is not None:
-            self.grammars[seq_id] = GrammarCursor(compiled.grammar, compiled.grammar_min_tokens, compiled.end_tokens)
+        if cursor := compiled.cursor(prompt):
+            self.grammars[seq_id] = cursor
 
     def score(self, seq_id: int, continuation: np.ndarray) -> None:
         """Have a sequence that was just opened score these tokens, and sample none.

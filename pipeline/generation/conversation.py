@@ -16,6 +16,7 @@ from pipeline.data.store.parts import Record
 from pipeline.engine.request import Completion, Request
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import RowError
+from pipeline.generation.parsing.parser import ResponseParser
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,11 @@ def children_of(sample: Sample, job_sampling: Mapping[str, Any]) -> int:
     return 1
 
 
+def text_for_next_turn(columns: Mapping[str, Any]) -> str:
+    """Of a record's columns. A parsed answer goes without its reasoning, unless the chat would lose its tool calls."""
+    return str(columns["answer"] if columns.get("tool_calls") == [] else columns["text"])
+
+
 def next_turn_messages(messages: list[Message], answer: str, turn: list[Message]) -> list[Message]:
     """The chat that the next turn sees."""
     return [*messages, {"role": "assistant", "content": answer.strip()}, *turn]
@@ -92,10 +98,12 @@ class Conversation:
         task: int = 0,
         *,
         crashed: bool = False,
+        parser: ResponseParser | None = None,
     ) -> None:
         self.row, self.sample = row, sample
         self.records: list[Record] = []
         self._task, self._run_seed, self._job_sampling, self._renderer = task, run_seed, job_sampling, renderer
+        self._parser = parser
         self._children = children_of(sample, job_sampling)
         self._error = CRASHED if crashed else sample.error  # that all its records get
         self._first_prompt: Prompt | None = None
@@ -140,7 +148,10 @@ class Conversation:
         return [request for request in requests if request is not None]
 
     def proceed(self, completion: Completion) -> Request | None:
-        """Record an answer, and return its child's next request, if there is one."""
+        """Record an answer, and return its child's next request, if there is one.
+
+        A turn that is stored already needs no tokens, but only its `text_for_next_turn` as the text.
+        """
         return self._skip_reusable(self._close_turn(completion))
 
     def _skip_reusable(self, request: Request | None) -> Request | None:
@@ -178,14 +189,14 @@ class Conversation:
         key, prompt, messages, scored_text = self._open_turns.pop(key_of(completion).child)
         if scored_text is not None and completion.error is None:
             completion = replace(completion, text=scored_text)
-        self._record(key.child, key.turn, prompt, completion)
+        record = self._record(key.child, key.turn, prompt, completion)
         next_turn = key.turn + 1
         if next_turn == self.sample.answers:
             return None
         if completion.error is not None:
             self._fail(key.child, range(next_turn, self.sample.answers), _EARLIER_TURN)
             return None
-        messages = next_turn_messages(messages, completion.text, self.sample.turns[next_turn])
+        messages = next_turn_messages(messages, text_for_next_turn(record._asdict()), self.sample.turns[next_turn])
         try:
             return self._open_turn(key.child, next_turn, self._renderer.chat(messages, self.sample), messages)
         except RowError as error:
@@ -205,7 +216,7 @@ class Conversation:
         for turn in turns:
             self._record(child, turn, _NO_PROMPT, Completion(None, "error", error=error))
 
-    def _record(self, child: int, turn: int, prompt: Prompt, completion: Completion) -> None:
+    def _record(self, child: int, turn: int, prompt: Prompt, completion: Completion) -> Record:
         top_logprobs = None
         if completion.top_logprobs is not None:
             top_logprobs = [[{"token_id": t, "logprob": p} for t, p in top] for top in completion.top_logprobs]
@@ -226,7 +237,10 @@ class Conversation:
             error=completion.error and completion.error.encode(errors="backslashreplace").decode(),
             prompt_token_ids=None if prompt is _NO_PROMPT else list(prompt.tokens),
         )
+        if self._parser and completion.token_ids:
+            record = record._replace(**self._parser.parse(self.sample, prompt, completion, self._params)._asdict())
         self.records.append(record)
+        return record
 
 
 def _as_completion(key: RequestKey, stored: dict[str, Any]) -> Completion:

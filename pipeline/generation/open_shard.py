@@ -13,13 +13,14 @@ from functools import cache, partial
 import pyarrow as pa
 
 from pipeline.data.chat import Renderer
-from pipeline.data.store.parts import write_part
+from pipeline.data.store.parts import PARSED_COLUMNS, write_part
 from pipeline.data.store.saved import SavedCompletions
 from pipeline.data.store.scratch import scratch_file, scratch_space
 from pipeline.data.store.spool import read_shard
 from pipeline.data.store.stats import ShardStats
 from pipeline.engine.request import Completion, Request
-from pipeline.generation.conversation import CRASHED, Conversation, RequestKey, key_of
+from pipeline.generation.conversation import CRASHED, Conversation, RequestKey, key_of, text_for_next_turn
+from pipeline.generation.parsing.parser import ResponseParser
 from pipeline.generation.prompt_prefetch import PrefetchQueue
 from pipeline.generation.record_buffer import RecordBuffer, RecordKey, Span
 from pipeline.generation.shard_figures import ShardFigures
@@ -27,13 +28,17 @@ from pipeline.generation.task import JobSpec, ShardTask
 
 
 class OpenShard:
-    def __init__(self, task: ShardTask, spec: JobSpec, renderer: Renderer, prompt_thread: Executor) -> None:
+    def __init__(
+        self, task: ShardTask, spec: JobSpec, renderer: Renderer, parser: ResponseParser | None, prompt_thread: Executor
+    ) -> None:
         """Read the shard's rows, and what is saved of it. Only this, `save` and `commit` wait for storage."""
         self.task = task
         self._spec = spec
         self._first_row, samples, self._inputs = read_shard(spec.folder, task.shard)
         self._conversations = {
-            row: Conversation(row, sample, spec.seed, spec.sampling, renderer, task.number, crashed=row in task.crashed)
+            row: Conversation(
+                row, sample, spec.seed, spec.sampling, renderer, task.number, crashed=row in task.crashed, parser=parser
+            )
             for row, sample in enumerate(samples, self._first_row)
             if task.trial_rows is None or row in task.trial_rows
         }
@@ -45,7 +50,7 @@ class OpenShard:
         self.advanced = False  # and has saved one
         self._started = self._ended = 0.0  # Unix times of its first and its latest work
         self._storing = threading.RLock()  # one save or commit at a time
-        self._records = RecordBuffer()
+        self._records = RecordBuffer(parsed=spec.parse)
         self._saved_turns: dict[RecordKey, tuple[str, str | None]] = {}  # text and error of those that another follows
         self._saved = SavedCompletions(spec.folder, spec.run_id)
         for piece in self._saved.pieces(task.shard):
@@ -129,10 +134,14 @@ class OpenShard:
     def _restore(self, piece: bytes) -> None:
         """A row is crashed as a whole, and only if this attempt has found it so."""
         table = self._records.restore(piece, lambda row, error: row not in self.task.crashed and error != CRASHED)
-        for saved in table.select(["row", "child", "turn", "text", "error"]).to_pylist():
+        columns = ["row", "child", "turn", "text", "error", *(PARSED_COLUMNS if self._spec.parse else ())]
+        for saved in table.select(columns).to_pylist():
             conversation = self._conversations.get(saved["row"])
             if conversation and saved["turn"] + 1 < conversation.sample.answers:
-                self._saved_turns[saved["row"], saved["child"], saved["turn"]] = saved["text"], saved["error"]
+                self._saved_turns[saved["row"], saved["child"], saved["turn"]] = (
+                    text_for_next_turn(saved),
+                    saved["error"],
+                )
 
     def _begin_row(self, numerics: str) -> None:
         conversation = self._waiting.pop()
@@ -179,7 +188,7 @@ class OpenShard:
 
         with scratch_file() as part:
             with scratch_space():
-                write_part(part, groups(), self._inputs, self._first_row)
+                write_part(part, groups(), self._inputs, self._first_row, parsed=self._spec.parse)
                 part.seek(0)
             stats = ShardStats(
                 shard=self.task.shard,

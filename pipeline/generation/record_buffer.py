@@ -17,7 +17,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from pipeline.data.store.digest import record_hash
-from pipeline.data.store.parts import RECORD_COLUMNS, RECORD_SCHEMA, Record, record_bytes, row_groups
+from pipeline.data.store.parts import Record, record_bytes, record_schema, row_groups
 from pipeline.data.store.scratch import scratch_file, scratch_space
 from pipeline.data.store.spool import encode_table
 from pipeline.engine.request import SpecDecodeStats
@@ -39,13 +39,10 @@ _SPEC_STATS = pa.struct(
         ("drafted", pa.list_(pa.int32())),
     ]
 )
-_PIECE_SCHEMA = pa.schema(
-    [
-        *RECORD_SCHEMA,
-        ("spec_stats", _SPEC_STATS),  # null for an error, and for a copy from an earlier run
-        ("hash", pa.binary()),  # the record's share of the digest
-        ("bytes", pa.int64()),
-    ]
+_PIECE_FIELDS = (  # beside the record's own
+    ("spec_stats", _SPEC_STATS),  # null for an error, and for a copy from an earlier run
+    ("hash", pa.binary()),  # the record's share of the digest
+    ("bytes", pa.int64()),
 )
 
 RecordKey = tuple[int, int, int]  # row, child, turn
@@ -70,7 +67,9 @@ class _Place(NamedTuple):
 class RecordBuffer:
     """One thread may `add` while another uses the other methods."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, parsed: bool = False) -> None:
+        self._record_columns = record_schema(parsed=parsed).names
+        self._schema = pa.schema([*record_schema(parsed=parsed), *_PIECE_FIELDS])
         self.has_answer = False  # a record without an error
         self._earlier_spans: dict[tuple[int, float], Span] = {}
         self._keys: set[RecordKey] = set()
@@ -171,13 +170,13 @@ class RecordBuffer:
             return
         records = [record for record, _ in self._unpacked]
         columns = [
-            *([getattr(record, name) for record in records] for name in RECORD_COLUMNS),
+            *([getattr(record, name) for record in records] for name in self._record_columns),
             [spec_stats and vars(spec_stats) for _, spec_stats in self._unpacked],
             list(map(record_hash, records)),
             list(map(record_bytes, records)),
         ]
-        arrays = [pa.array(values, field.type) for values, field in zip(columns, _PIECE_SCHEMA, strict=True)]
-        self._batches.append(pa.record_batch(arrays, _PIECE_SCHEMA))
+        arrays = [pa.array(values, field.type) for values, field in zip(columns, self._schema, strict=True)]
+        self._batches.append(pa.record_batch(arrays, self._schema))
         self._unpacked, self._unpacked_bytes = [], 0
 
     def _spill(self, piece: bytes, table: pa.Table) -> list[tuple[RecordKey, _Place]]:

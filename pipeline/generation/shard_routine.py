@@ -14,6 +14,7 @@ from pipeline.data.store.stats import ShardStats
 from pipeline.engine.request import Completion
 from pipeline.generation.conversation import key_of, numerics_key
 from pipeline.generation.open_shard import OpenShard
+from pipeline.generation.parsing.parser import ResponseParser
 from pipeline.generation.task import JobSpec, ShardTask
 from pipeline.model.tokenizer import Tokenizer
 
@@ -38,6 +39,7 @@ class ShardRoutine:
     def __init__(self, spec: JobSpec, engine: Engine, tokenizer: Tokenizer, worker: str) -> None:
         self._spec, self._engine, self._worker = spec, engine, worker
         self._renderer = Renderer(tokenizer, spec.model.template_args, spec.rules, engine.context)
+        self._parser = ResponseParser(tokenizer, spec.model.template_args, spec.rules) if spec.parse else None
         self._numerics = numerics_key(engine.numerics, engine.probe)
         self._lookahead = max(engine.room // 2, 1)  # completions kept ready beyond the batch, to cover a read
         self._storage = ThreadPoolExecutor(_STORAGE_THREADS, thread_name_prefix="storage")
@@ -96,7 +98,9 @@ class ShardRoutine:
                 self._engine.cancel(shard.in_flight)
         for number, task in wanted.items():
             if number not in self._assigned:
-                self._reading[number] = self._storage.submit(OpenShard, task, self._spec, self._renderer, self._prompts)
+                self._reading[number] = self._storage.submit(
+                    OpenShard, task, self._spec, self._renderer, self._parser, self._prompts
+                )
         self._assigned = set(wanted)
 
     def step(self) -> None:

@@ -25,6 +25,7 @@ class JobSpec:
     attempt: int = 0
     rules: Rules = CURRENT_RULES
     run_id: str = ""  # the manifest's
+    parse: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,13 @@ from pipeline.job.scan import Scan
 
 
 def identity_of(
-    seed: int, scanned: Scan, fingerprint: dict[str, Any], template_args: dict[str, Any], sampling: SamplingConfig
+    seed: int,
+    scanned: Scan,
+    fingerprint: dict[str, Any],
+    template_args: dict[str, Any],
+    sampling: SamplingConfig,
+    *,
+    parse: bool,
 ) -> dict[str, Any]:
     """Sampling keys count by their effect: to spell out a default does not make another job."""
     given = sampling.given()
@@ -29,6 +35,8 @@ def identity_of(
         "model.template_args": template_args,
         **{f"sampling.{key}": value for key, value in params.items()},
     }
+    if parse:
+        identity["output.parse"] = True
     if scanned.constrained or any(key in given for key in CONSTRAINTS):
         from pipeline.engine.sampling.grammar import library_version
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -73,6 +73,11 @@ class JobConfig:
         if is_too_deep(self.model.template_args):
             raise UsageError(f"model.template_args may nest up to {MAX_NESTING} levels. Flatten it.")
         refuse_grading_scores(self.grader, getattr(self.dataset, "continuations", None))
+        if self.output.parse:
+            if getattr(self.dataset, "continuations", None):
+                raise UsageError("A job with dataset.continuations writes no answers to parse. Drop output.parse.")
+            if self.sampling.constrain_after_reasoning is None:
+                self.sampling = replace(self.sampling, constrain_after_reasoning=True)
         ranked = [format for format in self.output.export if format in GRADED_FORMATS]
         if ranked and type(self.grader) is NoGrader:
             raise UsageError(

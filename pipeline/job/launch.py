@@ -64,6 +64,8 @@ def run_and_report(config: JobConfig, folder: RunFolder) -> tuple[str, int]:
         f"{summary['output_tokens']:,} tokens in {summary['seconds']:,.1f} s "
         f"({summary['tokens_per_s']:,.0f} tokens/s, {summary['tokens_per_step']:.2f} tokens per step)"
     ]
+    if summary.get("unparsed"):
+        lines.append(f"Unparsed: {summary['unparsed']:,} of the completions have a malformed tool call, left in `text`")
     if summary.get("reused"):
         lines.append(f"Reused: {summary['reused']:,} of the completions, whose tokens are not counted above")
     if summary["errors"]:

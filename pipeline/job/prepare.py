@@ -38,6 +38,7 @@ from pipeline.job.identity import identity_of, refuse_another_job, stored_manife
 from pipeline.job.job_config import JobConfig
 from pipeline.job.job_model import JobModel
 from pipeline.job.literal_values import warn_of_literal_values
+from pipeline.job.parsing import must_answer_with_calls, parser_of, warn_of_unknown_format
 from pipeline.job.reuse import reusing
 from pipeline.job.scan import Scan, scan
 from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
@@ -70,7 +71,8 @@ def prepare(
     model = JobModel(config.model, rules, fetch_weights=not config.dry_run or bool(stored or reuse))
 
     with Spool(source.input_type) as spool:
-        with reusing(reuse, model, seed, sampling) as attach_reusable:
+        reuse_parser = parser_of(model, config) if reuse and config.output.parse else None
+        with reusing(reuse, model, seed, sampling, reuse_parser) as attach_reusable:
 
             def visit(sample: Sample) -> Sample:
                 check_sample(config.output.export, sample)
@@ -81,6 +83,9 @@ def prepare(
             scanned = scan(source, sampling, spool, visit)
         check_grader(config.grader, spool.inputs())
         check_model(model, scanned, config.sampling.params())
+        if config.output.parse:
+            warn_of_unknown_format(parser_of(model, config), config, scanned)
+        parse = config.output.parse or must_answer_with_calls(model, config, scanned, stored)
         if scanned.chats and not config.dataset.split_special_tokens:  # the scan ran before the tokenizer was fetched
             model.warn_of_special_tokens(spool.samples())
         _check_device(config.engine.device, config.executor, model.checkpoint.exact)
@@ -90,7 +95,9 @@ def prepare(
             id=secrets.token_hex(16),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             job=replace(config, output=replace(config.output, dir=folder.root.address)).redacted(),
-            identity=identity_of(seed, scanned, model.fingerprint, config.model.template_args, config.sampling),
+            identity=identity_of(
+                seed, scanned, model.fingerprint, config.model.template_args, config.sampling, parse=parse
+            ),
             seed=seed,
             seed_drawn=config.seed is None,
             rows=scanned.rows,
@@ -106,7 +113,7 @@ def prepare(
         if stored:
             refuse_another_job(folder, stored, manifest)
         drafter = _with_absolute_path(config.drafter)
-        spec = JobSpec(folder, seed, sampling, model.pinned(), config.engine, drafter, rules=rules)
+        spec = JobSpec(folder, seed, sampling, model.pinned(), config.engine, drafter, rules=rules, parse=parse)
         yield Job(spec, stored or manifest, spool, model.fingerprint, model.tokenizer, warm_from)
 
 

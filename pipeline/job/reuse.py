@@ -21,16 +21,24 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from pipeline.data.chat import Renderer
+from pipeline.data.chat import Prompt, Renderer
 from pipeline.data.reading import Reading
 from pipeline.data.sample import Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.manifest import differences
 from pipeline.data.store.reader import Run
+from pipeline.engine.request import Completion
 from pipeline.engine.sampling.grammar import library_version
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import JobError, RowError
-from pipeline.generation.conversation import children_of, next_turn_messages, numerics_key, sampling_params_of
+from pipeline.generation.conversation import (
+    children_of,
+    next_turn_messages,
+    numerics_key,
+    sampling_params_of,
+    text_for_next_turn,
+)
+from pipeline.generation.parsing.parser import ResponseParser
 from pipeline.job.job_model import JobModel
 from pipeline.model.tokenizer import byte_fallback
 from pipeline.rules import RULES_BY_VERSION
@@ -46,13 +54,13 @@ _Outdated = Callable[[SamplingParams, Mapping[str, Any]], bool]
 
 @contextmanager
 def reusing(
-    runs: Sequence[Run], model: JobModel, seed: int, sampling: Mapping[str, Any]
+    runs: Sequence[Run], model: JobModel, seed: int, sampling: Mapping[str, Any], parser: ResponseParser | None
 ) -> Iterator[Callable[[Sample], Sample]]:
     """Gives a function that attaches to a sample the completions that these runs have for it."""
     if not runs:
         yield lambda sample: sample
         return
-    with closing(ReuseIndex(model.renderer, seed, sampling)) as index:
+    with closing(ReuseIndex(model.renderer, seed, sampling, parser)) as index:
         for run in runs:
             index.add(run, model)
         yield index.attach
@@ -62,10 +70,13 @@ def reusing(
 class ReuseIndex:
     """The completions of earlier runs, on disk so that memory does not grow with the runs."""
 
-    def __init__(self, renderer: Renderer, seed: int, sampling: Mapping[str, Any]) -> None:
+    def __init__(
+        self, renderer: Renderer, seed: int, sampling: Mapping[str, Any], parser: ResponseParser | None
+    ) -> None:
         self.wanted = 0  # completions of the samples so far
         self.found = 0  # those of them that can be copied
         self._renderer, self._seed, self._sampling = renderer, seed, sampling
+        self._parser = parser
         self._grammar = library_version()
         self._numerics: dict[str, None] = {}
         self._index = sqlite3.connect("")  # a temporary file, which SQLite deletes itself
@@ -123,11 +134,20 @@ class ReuseIndex:
             content = json.loads(stored[0])
             yield {"child": child, "turn": turn, **content}
             if turn + 1 < sample.answers:
-                messages = next_turn_messages(messages, content["text"], sample.turns[turn + 1])
                 try:
+                    answer = self._text_for_next_turn(content, params, sample, prompt)
+                    messages = next_turn_messages(messages, answer, sample.turns[turn + 1])
                     prompt = self._renderer.chat_text(messages, sample)
                 except RowError:
                     return
+
+    def _text_for_next_turn(self, content: dict[str, Any], params: SamplingParams, sample: Sample, prompt: str) -> str:
+        """The earlier run may not have parsed it."""
+        if self._parser:
+            completion = Completion(None, content["finish_reason"], content["token_ids"], content["text"])
+            encoded = Prompt(prompt, self._renderer.encode(prompt, sample))
+            content = content | self._parser.parse(sample, encoded, completion, params)._asdict()
+        return text_for_next_turn(content)
 
 
 def _outdated_by_rules(run: Run, model: JobModel) -> _Outdated:
@@ -174,7 +194,8 @@ def _context(numerics: str, sample: Sample, params: SamplingParams, grammar: str
     """The part of the key that all completions of a row share."""
     raw = sample.text is not None  # a raw prompt may get a start token that the same text from a chat lacks
     constrained = params.constraint is not None
-    settings = replace(params, n=1, max_tokens=1).as_json()
+    waits = params.constrains_only_the_answer  # without a constraint, that key changes nothing
+    settings = replace(params, n=1, max_tokens=1, constrain_after_reasoning=waits).as_json()
     return json.dumps([numerics, raw, sample.token_ids, settings, constrained and grammar])  # ids may share a text
 
 

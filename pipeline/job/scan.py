@@ -20,7 +20,7 @@ from pipeline.generation.conversation import children_of
 
 _MODELS_NAMED = 5
 _ROLES_TRIED = 20
-_SAMPLING_KEYS = SamplingParams().as_json().keys()
+_SAMPLING_KEYS = vars(SamplingParams()).keys()
 
 
 @dataclass
@@ -37,6 +37,7 @@ class Scan:
     template_args: set[str] = field(default_factory=set)  # that some row gives the chat template
     message_fields: set[str] = field(default_factory=set)  # that some message fills
     roles: set[str] = field(default_factory=set)  # the first few that the messages have
+    requests_with_tools: bool = False  # some request of a batch file shows the model tools
     unused_sampling: set[str] = field(default_factory=set)  # keys that are set for rows which are only scored
 
     def count(self, sample: Sample, sampling: Mapping[str, Any]) -> None:
@@ -72,7 +73,9 @@ def scan(source: Source, sampling: Mapping[str, Any], spool: Spool, visit: Calla
             scanned.count(sample, sampling)
             columns.add(row.values, sample)
             outdated = outdated or source.reading.is_outdated_for(row.values)
-            model = source.reading.rows == "openai" and cell(row.values, "body.model")
+            is_request = source.reading.rows == "openai"
+            scanned.requests_with_tools |= is_request and "tools" in sample.template_args
+            model = is_request and cell(row.values, "body.model")
             if model and len(scanned.models) < _MODELS_NAMED:
                 scanned.models[str(model)[:80]] = None
             samples.append(visit(sample))

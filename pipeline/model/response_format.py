@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+import numpy as np
+
 from pipeline.model.tokenizer import Tokenizer
+
+Tokens = Sequence[int] | np.ndarray
 
 
 class CallSyntax(Enum):
@@ -68,7 +72,7 @@ class ReasoningTokens:
     special: frozenset[int]
     harmony: bool  # the response is a series of messages, any of which may be reasoning
 
-    def phase_after(self, prompt: Sequence[int]) -> Phase:
+    def phase_after(self, prompt: Tokens) -> Phase:
         """A chat template may open the reasoning itself, or close it to turn it off.
 
         Only the last tag counts, and only if no other special token has begun a new message since.
@@ -119,6 +123,6 @@ class ResponseFormat:
         return None
 
 
-def ends_with(tokens: Sequence[int], length: int, suffix: tuple[int, ...]) -> bool:
+def ends_with(tokens: Tokens, length: int, suffix: tuple[int, ...]) -> bool:
     """Whether the first `length` tokens end with these."""
     return length >= len(suffix) and tuple(tokens[length - len(suffix) : length]) == suffix

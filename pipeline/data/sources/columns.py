@@ -50,6 +50,7 @@ def choose_columns(
         rows=kind,
         chat_columns=config.chat_columns,
         continuations=config.continuations,
+        continue_final=config.continue_final,
     )
     if config.continuations is not None:
         found.require(config.continuations, "dataset.continuations")

@@ -6,6 +6,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Iterable
+from typing import Any
 
 from pipeline.data.store.parts import RECORD_COLUMNS, Record
 
@@ -28,7 +29,9 @@ def digest(total: int) -> str:
 
 def record_hash(record: Record) -> bytes:
     tops = record.top_logprobs
-    plain = record._replace(logprobs=None, top_logprobs=None)[: len(RECORD_COLUMNS)]
+    plain: tuple[Any, ...] = record._replace(logprobs=None, top_logprobs=None)[: len(RECORD_COLUMNS)]
+    if record.answer is not None:
+        plain = (*plain, record.reasoning, record.answer, record.tool_calls)
     scores = [*(record.logprobs or ()), *(top["logprob"] for position in tops or () for top in position)]
     shape = [
         None if record.logprobs is None else len(record.logprobs),

@@ -42,6 +42,11 @@ class Manifest:
         return -(-self.rows // self.shard_rows)
 
     @property
+    def parses(self) -> bool:
+        """Whether the parts have the columns of `output.parse`."""
+        return bool(self.identity.get("output.parse"))
+
+    @property
     def fingerprint(self) -> str:
         covered = json.dumps([self.identity, self.numerics, self.probe], sort_keys=True)
         return hashlib.sha256(covered.encode()).hexdigest()
@@ -74,4 +79,6 @@ def decisive_differences(old: Manifest, new: Manifest) -> dict[str, tuple[Any, A
     if "model.quantize" in changed:  # an identity has it only where it rounds the weights
         was, now = changed["model.quantize"]
         changed["model.quantize"] = was or "none", now or "none"
+    if "output.parse" in changed:  # and this one only where it is on
+        changed["output.parse"] = old.parses, new.parses
     return changed

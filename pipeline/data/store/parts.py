@@ -30,7 +30,12 @@ class Record(NamedTuple):
     # Each of these is None unless it is known.
     prompt_token_ids: list[int] | None = None  # no part stores them
     reasoning: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # beside an `answer`, None says that a call is malformed
+    answer: str | None = None
+
+    @property
+    def is_unparsed(self) -> bool:
+        return self.answer is not None and self.tool_calls is None
 
 
 _FIELDS = (
@@ -51,15 +56,28 @@ _FIELDS = (
 RECORD_SCHEMA = pa.schema(_FIELDS)
 RECORD_COLUMNS = tuple(RECORD_SCHEMA.names)  # the first fields of a `Record`, which every part has
 
+_FUNCTION = pa.struct([("name", pa.string()), ("arguments", pa.string())])
+_PARSED_FIELDS = (
+    pa.field("reasoning", pa.string()),
+    pa.field("answer", pa.string()),
+    pa.field("tool_calls", pa.list_(pa.struct([("type", pa.string()), ("function", _FUNCTION)]))),
+)
+PARSED_COLUMNS = tuple(field.name for field in _PARSED_FIELDS)  # only the parts of a job that parses have these
 
-def part_schema(input_type: pa.DataType) -> pa.Schema:
-    return pa.schema([*_FIELDS, pa.field("input", input_type)])
+
+def record_schema(*, parsed: bool) -> pa.Schema:
+    return pa.schema([*_FIELDS, *_PARSED_FIELDS]) if parsed else RECORD_SCHEMA
+
+
+def part_schema(input_type: pa.DataType, *, parsed: bool = False) -> pa.Schema:
+    return record_schema(parsed=parsed).append(pa.field("input", input_type))
 
 
 def record_bytes(record: Record) -> int:
     """About the size of its data."""
     numbers = len(record.token_ids) + len(record.logprobs or ()) + 2 * sum(map(len, record.top_logprobs or ()))
-    return len(record.id) + len(record.prompt) + len(record.text) + 4 * numbers
+    text = len(record.text) * (1 if record.answer is None else 2)  # the parsed columns hold it again
+    return len(record.id) + len(record.prompt) + text + 4 * numbers
 
 
 def row_groups(sizes: Sequence[int], max_bytes: int) -> Iterator[slice]:
@@ -73,12 +91,14 @@ def row_groups(sizes: Sequence[int], max_bytes: int) -> Iterator[slice]:
     yield slice(start, len(sizes))
 
 
-def write_part(file: IO[bytes], groups: Iterable[pa.Table], inputs: pa.ChunkedArray, first_row: int) -> None:
+def write_part(
+    file: IO[bytes], groups: Iterable[pa.Table], inputs: pa.ChunkedArray, first_row: int, *, parsed: bool = False
+) -> None:
     """Write a shard's sorted records, a row group at a time. `inputs` has the source row of each of its samples.
 
     Each table is contiguous and every option is fixed, so the bytes depend on the records and on pyarrow alone.
     """
-    schema = part_schema(inputs.type)
+    schema = part_schema(inputs.type, parsed=parsed)
     with pq.ParquetWriter(
         file,
         schema,
@@ -93,5 +113,5 @@ def write_part(file: IO[bytes], groups: Iterable[pa.Table], inputs: pa.ChunkedAr
     ) as writer:
         for group in groups:
             sources = inputs.take([row - first_row for row in group["row"].to_pylist()])
-            columns = [*group.select(RECORD_COLUMNS).columns, sources]
+            columns = [*group.select(record_schema(parsed=parsed).names).columns, sources]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema).combine_chunks())

@@ -183,10 +183,10 @@ def _gemma_value(grammar: _Lark, tool: ToolSchema, schema: Any, depth: int) -> s
     properties, assertions = tool.properties(schema), tool.assertions(schema)
     if depth and properties and all(re.fullmatch(r"[\w.$-]+", one.name) for one in properties):
         return _gemma_object(grammar, tool, properties, depth)
-    if depth and assertions.keys() == {"type", "items"} and assertions["type"] == "array":
-        if isinstance(assertions["items"], dict):
-            item = _gemma_value(grammar, tool, assertions["items"], depth - 1)
-            return grammar.rule(f'"[" ({item} ("," {item})*)? "]"')
+    items = assertions.get("items")
+    if depth and isinstance(items, dict) and assertions == {"type": "array", "items": items}:
+        item = _gemma_value(grammar, tool, items, depth - 1)
+        return grammar.rule(f'"[" ({item} ("," {item})*)? "]"')
     return grammar.json(tool.standalone(schema), tool)
 
 

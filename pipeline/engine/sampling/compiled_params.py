@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from pipeline.engine.sampling.masks import MaskCursor
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.engine.sampling.reasoning import ReasoningCursor, ReasoningParams
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.response_format import ResponseFormat
+from pipeline.model.response_format import ResponseFormat, Tokens
 from pipeline.model.tokenizer import Tokenizer
 
 
@@ -41,7 +40,7 @@ class CompiledParams:
     grammar_min_tokens: int  # `min_tokens`, if the grammar's masks apply it in place of the edits
     reasoning: ReasoningParams | None  # None if no mask depends on where the reasoning ends
 
-    def cursor(self, prompt: Sequence[int]) -> MaskCursor | None:
+    def cursor(self, prompt: Tokens) -> MaskCursor | None:
         """The source of one sequence's masks, if it needs any."""
         answer = self.grammar and GrammarCursor(self.grammar, self.grammar_min_tokens, self.end_tokens)
         return ReasoningCursor(self.reasoning, prompt, answer, self.end_tokens) if self.reasoning else answer

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from pipeline.engine.sampling.grammar import GrammarCursor
 from pipeline.engine.sampling.masks import MaskCursor, with_tokens, without_tokens
-from pipeline.model.response_format import Phase, ReasoningTokens, ends_with
+from pipeline.model.response_format import Phase, ReasoningTokens, Tokens, ends_with
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class ReasoningCursor(MaskCursor):
     """Without a constraint, a budget that is not reached masks nothing."""
 
     def __init__(
-        self, params: ReasoningParams, prompt: Sequence[int], answer: GrammarCursor | None, end_tokens: np.ndarray
+        self, params: ReasoningParams, prompt: Tokens, answer: GrammarCursor | None, end_tokens: np.ndarray
     ) -> None:
         super().__init__(end_tokens)
         self._params, self._tokens, self._answer = params, params.tokens, answer

@@ -50,9 +50,22 @@ class ResponseParser:
 
     def parse(self, sample: Sample, prompt: Prompt, completion: Completion, params: SamplingParams) -> ParsedResponse:
         """Of a completion without an error. An answer under a schema, a regex or choices is given as it is."""
-        is_literal = params.constraint not in (None, "required_call")
         tags = self._format.reasoning
-        if is_literal and not (tags and params.constrains_only_the_answer):
+        phase = tags.phase_after(prompt.tokens) if tags else Phase.START
+        parsed = self._parse(sample, prompt, phase, completion, params)
+        if not sample.continue_final:
+            return parsed
+        # The white space that joins the output to the begun message is kept.
+        joint = completion.text.removesuffix(completion.text.lstrip())
+        if parsed.reasoning is None:
+            return parsed._replace(answer=parsed.answer and joint + parsed.answer.lstrip())
+        return parsed._replace(reasoning=joint + parsed.reasoning) if phase is Phase.REASONING else parsed
+
+    def _parse(
+        self, sample: Sample, prompt: Prompt, phase: Phase, completion: Completion, params: SamplingParams
+    ) -> ParsedResponse:
+        is_literal = params.constraint not in (None, "required_call")
+        if is_literal and not (self._format.reasoning and params.constrains_only_the_answer):
             return ParsedResponse(None, completion.text, [])
         output = Output(self._decoder, prompt.tokens[-1], completion, params)
         tools = sample.template_args.get("tools", self._template_args.get("tools"))
@@ -60,7 +73,6 @@ class ResponseParser:
             tools = json.loads(params.required_call)["tools"]
         if self._response_template and not is_literal:
             return self._parse_by_template(prompt, output, tools)
-        phase = tags.phase_after(prompt.tokens) if tags else Phase.START
         if self._format.calls is CallSyntax.HARMONY:
             return parse_harmony(output, phase, self._format, strip=not is_literal)
         reasoning, answer_start = self._split_reasoning(output, phase, constrained=params.constraint is not None)

@@ -5,6 +5,7 @@ from pipeline.rules import CURRENT_RULES
 from tests.support.sources import assistant, user
 
 READING = Reading("custom_id", rows="openai", rules_version=CURRENT_RULES.version)
+F, G = ({"type": "function", "function": {"name": name}} for name in "fg")
 
 
 def chat(**body):
@@ -22,6 +23,8 @@ def text(url="/v1/completions", **body):
         ({"max_completion_tokens": 5, "stop": "x", "top_k": 3}, {"max_tokens": 5, "stop": "x", "top_k": 3}),
         ({"store": True, "service_tier": "flex", "prompt_cache_retention": "24h"}, {}),
         ({"function_call": "none", "skip_special_tokens": True}, {}),
+        ({"skip_special_tokens": False}, {"keep_special_tokens": True}),
+        ({"thinking_token_budget": 0}, {"thinking_budget": 0}),
         ({"top_p": 0}, {"top_p": 1, "top_k": 1}),
         ({"top_p": 0.0, "top_k": 40}, {"top_p": 1, "top_k": 1}),
         ({"logprobs": True}, {"logprobs": 0}),
@@ -37,6 +40,33 @@ def text(url="/v1/completions", **body):
 def test_a_requests_fields_become_its_settings(body, sampling):
     sample = chat(seed=7, **body)
     assert (sample.error, sample.seed, sample.sampling) == (None, 7, sampling)
+
+
+def allowing(mode):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [G]}}
+
+
+@pytest.mark.parametrize(
+    ("body", "shown", "required"),
+    [
+        ({}, [F, G], None),
+        ({"tool_choice": "none"}, None, None),
+        ({"tool_choice": "required"}, [F, G], {"tools": [F, G], "parallel": True}),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, [F, G], {"tools": [F, G], "parallel": False}),
+        ({"tool_choice": G}, [F, G], {"tools": [G], "parallel": False}),
+        ({"tool_choice": allowing("auto")}, [G], None),
+        ({"tool_choice": allowing("required")}, [F, G], {"tools": [G], "parallel": True}),
+        (
+            {"tools": None, "functions": [{"name": "f"}], "function_call": {"name": "f"}},
+            [F],
+            {"tools": [F], "parallel": False},
+        ),
+    ],
+)
+def test_tool_choice_says_which_tools_are_shown_and_which_must_be_called(body, shown, required):
+    sample = chat(**{"tools": [F, G]} | body)
+    assert sample.error is None
+    assert (sample.template_args.get("tools"), sample.sampling.get("required_call")) == (shown, required)
 
 
 def test_a_completion_request_is_a_raw_prompt_with_that_endpoints_default_length():
@@ -59,9 +89,14 @@ def test_a_chat_is_answered_as_it_stands():
 @pytest.mark.parametrize(
     ("sample", "named"),
     [
-        (chat(tools=[{"type": "function"}], tool_choice="required"), "body.tool_choice"),
+        (chat(tool_choice="required"), "body.tool_choice asks for a call, but the request has no tools"),
+        (chat(tools=[F], tool_choice="any"), "body.tool_choice must be"),
+        (chat(tools=[F], tool_choice=G), "names 'g', which is none"),
+        (chat(tools=[F], tool_choice="none", function_call="auto"), "differ"),
         (chat(function_call={"name": "f"}), "body.function_call"),
-        (chat(skip_special_tokens=False), "body.skip_special_tokens"),
+        (chat(skip_special_tokens="no"), "body.skip_special_tokens"),
+        (chat(continue_final_message=True), "must be the assistant's"),
+        (chat(add_generation_prompt=False), "body.add_generation_prompt"),
         (text(chat_template_kwargs={"a": 1}), "body.chat_template_kwargs"),
         (chat(stream=True), "body.stream"),
         (chat(reasoning_effort="low"), "body.reasoning_effort"),

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
-from pipeline.engine.sampling.masks import allows
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from tests.support.engines import opened
 from tests.support.responses import FAMILIES, family_model, tool
@@ -70,7 +69,7 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_tool(model):
         for _ in range(3):
             output = random_output(model, params.cursor(model.prompt().tokens), draws)
             parsed = model.parse(output, required_call={"tools": tools})
-            assert parsed.tool_calls and not parsed.answer, model.tokenizer.decode(output)
+            assert (bool(parsed.tool_calls), parsed.answer) == (True, ""), model.tokenizer.decode(output)
             for call in parsed.tool_calls:
                 name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
                 assert name in [one["function"]["name"] for one in tools]

@@ -56,7 +56,8 @@ def test_a_budget_leaves_an_answer_alone_but_bars_a_second_reasoning_once_it_is_
         assert allowed_after(model, text, thinking_budget=2) is None
     assert allowed_after(model, "<think>xxxxx", {"enable_thinking": False}, thinking_budget=2) is None
     later = allowed_after(model, "<think>xx</think>x", thinking_budget=2)
-    assert {"x", "<|im_end|>"} <= later and "<think>" not in later
+    assert {"x", "<|im_end|>"} <= later
+    assert "<think>" not in later
 
 
 @pytest.mark.parametrize("name", ["gptoss"])
@@ -64,7 +65,8 @@ def test_harmonys_messages_share_one_budget(model):
     first = "<|channel|>analysis<|message|>xx<|end|><|start|>assistant<|channel|>"
     assert allowed_after(model, first + "analysis<|message|>x", thinking_budget=3) == {"<|end|>"}
     channels = allowed_after(model, first, thinking_budget=2)
-    assert "final" in channels and "analysis" not in channels
+    assert "final" in channels
+    assert "analysis" not in channels
 
 
 @pytest.mark.parametrize("name", ["smollm3"])  # its system message has both tags
@@ -74,7 +76,8 @@ def test_a_constraint_waits_only_if_it_is_asked_to_and_the_model_may_reason(mode
     assert allowed_after(model, "", {"enable_thinking": False}, **waiting) == {"1", "2"}
     assert allowed_after(model, "", **waiting) == {"1", "2", "<think>"}
     reasoning = allowed_after(model, "<think>x", **waiting)
-    assert {"x", "</think>"} <= reasoning and "<|im_end|>" not in reasoning
+    assert {"x", "</think>"} <= reasoning
+    assert "<|im_end|>" not in reasoning
     assert allowed_after(model, "<think>x</think>", **waiting) == {"1", "2", "\n", "\n\n"}
     assert allowed_after(model, "<think>x</think>\n", **waiting) == {"1", "2"}
     assert allowed_after(model, "<think>x</think>1", **waiting) == {"<|im_end|>"}
@@ -120,7 +123,8 @@ def test_budgets_and_waiting_constraints_hold_under_every_kind_of_draft(model, n
     itself = make_engine(model.folder, DraftModelConfig(name=str(model.folder), adaptive=False, max_draft=4))
     for engine in (trees, itself):
         assert content(generate(engine, requests)) == expected
-        assert engine.drafter is not None and engine.counters.accepted_tokens
+        assert engine.drafter is not None
+        assert engine.counters.accepted_tokens
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think"])
