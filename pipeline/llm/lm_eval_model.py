@@ -141,7 +141,7 @@ class RepriseLM(TemplateLM):
         scores = self.llm.score(zip(contexts, (continuation for _, continuation in pairs), strict=True))
         for (context, _), score in zip(pairs, scores, strict=True):
             self._refuse_error(score.error, context)
-        return [(math.fsum(score.logprobs), score.greedy) for score in scores]
+        return [(math.fsum(score.logprobs or ()), score.greedy) for score in scores]
 
     # Generation
 
