@@ -8,9 +8,11 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from pipeline.data.dataset_config import ColumnsConfig
 from pipeline.data.seeds import draw_seed
+from pipeline.data.sources.template_file import with_template_text
 from pipeline.data.store.parts import Record
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.engine.speculation.drafter_factory import check_drafter
@@ -52,6 +54,7 @@ class LoadedModel:
         """The weights load at `load` or in the first call, once its prompts have been checked."""
         warn_of_literal_values(config)
         self._config, self._shows_progress = config, progress
+        self._dataset = with_template_text(cast(ColumnsConfig, config.dataset))
         self._model: JobModel | None = JobModel(config.model, CURRENT_RULES, fetch_weights=True)  # None once closed
         self._loaded: _Loaded | None = None
         self._last_checked: tuple[Scan, SamplingParams] | None = None
@@ -76,11 +79,12 @@ class LoadedModel:
         model = self.model
         if not lines:
             return []
-        samples, scanned = read_samples(lines, config)
+        sampling = config.sampling.given()
+        samples, scanned = read_samples(lines, self._dataset, sampling)
         self._check(scanned, config)
-        if scanned.chats and not config.dataset.split_special_tokens:
+        if scanned.chats and not self._dataset.split_special_tokens:
             model.warn_of_special_tokens(samples)
-        seed, sampling = draw_seed() if config.seed is None else config.seed, config.sampling.given()
+        seed = draw_seed() if config.seed is None else config.seed
         conversations = [
             Conversation(row, sample, seed, sampling, model.renderer) for row, sample in enumerate(samples)
         ]
@@ -91,7 +95,7 @@ class LoadedModel:
         return [record._replace(prompt_token_ids=record.prompt_token_ids or []) for record in records]
 
     def score(self, pairs: Iterable[Pair]) -> list[Score]:
-        split_special_tokens = self._config.dataset.split_special_tokens
+        split_special_tokens = self._dataset.split_special_tokens
         contexts = scored_contexts(pairs, self.model.renderer, split_special_tokens=split_special_tokens)
         self._run(contexts)
         return scores_in_order(contexts)

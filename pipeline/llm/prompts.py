@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.data.dataset_config import DatasetConfig
 from pipeline.data.sample import Sample
 from pipeline.data.sources.batch import in_batches
 from pipeline.data.sources.columns import choose_columns
@@ -17,7 +18,6 @@ from pipeline.data.sources.json_rows import read_json
 from pipeline.data.sources.source import Source
 from pipeline.data.store.spool import Spool
 from pipeline.errors import UsageError
-from pipeline.job.job_config import JobConfig
 from pipeline.job.scan import Scan, scan
 from pipeline.rules import CURRENT_RULES
 
@@ -60,14 +60,16 @@ def _array_as_list(value: Any) -> Any:
     return value.tolist()
 
 
-def read_samples(lines: Sequence[str], config: JobConfig) -> tuple[list[Sample], Scan]:
+def read_samples(
+    lines: Sequence[str], dataset: DatasetConfig, sampling: Mapping[str, Any]
+) -> tuple[list[Sample], Scan]:
     """What a job's workers would get of these lines, of which there is at least one."""
-    rows = islice(read_json(io.StringIO("".join(lines)), "the prompts"), config.dataset.limit)
+    rows = islice(read_json(io.StringIO("".join(lines)), "the prompts"), dataset.limit)
     placed = (row._replace(place=f"prompt {number}") for number, row in enumerate(rows))
     batches = in_batches(placed, pa.string())
     first = next(batches)
-    reading = choose_columns(config.dataset, "json", [row.values for row in first.rows], _SOURCE_NAME, CURRENT_RULES)
+    reading = choose_columns(dataset, "json", [row.values for row in first.rows], _SOURCE_NAME, CURRENT_RULES)
     source = Source(chain([first], batches), reading, pa.string())
     with Spool(source.input_type) as spool:
-        scanned = scan(source, config.sampling.given(), spool, lambda sample: sample)
+        scanned = scan(source, sampling, spool, lambda sample: sample)
         return list(spool.samples()), scanned

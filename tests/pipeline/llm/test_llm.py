@@ -75,9 +75,12 @@ def test_each_seed_has_its_own_completions_and_none_draws_one(llm):
     assert len(set(outputs)) == 4
 
 
-def test_a_calls_sampling_keys_hold_over_those_of_the_model_for_that_call_only(tiny_model):
-    keys = CPU | {"sampling": {"n": 2, "choices": ["yes"]}, "dataset.chat": False, "dataset.template": "Q: {{ q }}"}
+def test_a_calls_sampling_keys_hold_over_those_of_the_model_for_that_call_only(tiny_model, tmp_path):
+    template = tmp_path / "question.jinja"
+    template.write_text("Q: {{ q }}\n")
+    keys = CPU | {"sampling": {"n": 2, "choices": ["yes"]}, "dataset": {"chat": False, "template_file": template}}
     with LLM(tiny_model, keys=keys) as llm:
+        template.unlink()
         assert [record.text for record in llm.generate([{"q": "Hi"}], regex="no", n=1)] == ["no"]
         assert [(record.prompt, record.text) for record in llm.generate([{"q": "Hi"}])] == [("Q: Hi", "yes")] * 2
 
