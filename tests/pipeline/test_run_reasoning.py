@@ -1,6 +1,7 @@
 """Whole jobs that reason, call tools and continue answers, on tiny models with published chat templates."""
 
 import json
+from datetime import UTC, datetime
 
 import jsonschema
 import pytest
@@ -121,16 +122,14 @@ def test_requests_with_tools_are_answered_with_calls_that_the_openai_library_rea
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("begun", ["It is", "It is ", "1.\n"])
-def test_a_continued_chat_has_the_prompt_that_transformers_gives(tmp_path_factory, name, begun):
-    model, chat = family_model(tmp_path_factory, name), [user("Hi"), assistant(begun)]
-    theirs = AutoTokenizer.from_pretrained(model.folder).apply_chat_template(
-        chat, continue_final_message=True, tokenize=False, strftime_now=lambda _: "today"
-    )
-    ours = Renderer(model.tokenizer, {"strftime_now": lambda _: "today"}).chat_text(
-        chat, Sample("", continue_final=True)
-    )
-    assert ours == theirs
+def test_a_continued_chat_has_the_prompt_that_transformers_gives(tmp_path_factory, name):
+    model = family_model(tmp_path_factory, name)
+    theirs = AutoTokenizer.from_pretrained(model.folder)
+    ours = Renderer(model.tokenizer, {"now": datetime.now(UTC).astimezone().isoformat()})  # theirs reads the clock
+    for begun in ("It is", "It is ", "1.\n"):
+        chat = [user("Hi"), assistant(begun)]
+        expected = theirs.apply_chat_template(chat, continue_final_message=True, tokenize=False)
+        assert ours.chat_text(chat, Sample("", continue_final=True)) == expected
 
 
 def test_a_job_continues_an_answer_or_its_reasoning(jobs):

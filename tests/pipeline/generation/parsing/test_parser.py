@@ -163,33 +163,9 @@ def test_harmony_as_the_model_writes_it_with_a_preamble(model):
 
 @pytest.mark.parametrize("syntax", [syntax for syntax in CallSyntax if syntax is not CallSyntax.HARMONY])
 def test_any_text_is_read_or_is_malformed(syntax):
-    pieces = [
-        "<tool_call>",
-        "</tool_call>",
-        "<function=f>",
-        "</function>",
-        "<parameter=a>",
-        "</parameter>",
-        '{"name":"f"',
-        "[ARGS]",
-        "{",
-        "}",
-    ]
-    pieces += [
-        "<|tool_call>call:f",
-        "<tool_call|>",
-        '<|"|>',
-        "[TOOL_CALLS]",
-        "<|python_tag|>",
-        "[",
-        "]",
-        '"',
-        "a:",
-        ",",
-        "1",
-        "\\",
-        "f",
-    ]
+    tags = "<tool_call> </tool_call> <function=f> </function> <parameter=a> </parameter> [TOOL_CALLS] [ARGS]"
+    others = '<|tool_call>call:f <tool_call|> <|"|> <|python_tag|> {"name":"f" { } [ ] " a: , 1 \\ f'
+    pieces = tags.split() + others.split()
     draws, malformed = random.Random(0), 0
     for _ in range(1500):
         try:
