@@ -74,11 +74,11 @@ def resident_bytes_by_call(llm: LLM, weights: dict[str, torch.Tensor], calls: in
     return readings
 
 
-def watch_memory(name: str, calls: int, kv_cache_gb: float | None) -> None:
+def watch_memory(name: str, calls: int) -> None:
     weights = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).state_dict()
     process = psutil.Process()
     before = process.memory_info().rss
-    with LLM(name, keys={"engine.device": "cpu", "engine.kv_cache_gb": kv_cache_gb}, progress=False) as llm:
+    with LLM(name, keys={"engine.device": "cpu"}, progress=False) as llm:
         readings = resident_bytes_by_call(llm, weights, calls)
     stages = {"Before `LLM`": before}
     for done in range(calls // _READINGS, calls + 1, calls // _READINGS):
@@ -94,12 +94,11 @@ def main() -> None:
     parser.add_argument("measure", choices=["time", "memory"])
     parser.add_argument("--model", default=ModelConfig().name)
     parser.add_argument("--calls", type=int, default=1000, help="for memory")
-    parser.add_argument("--kv-cache-gb", type=float, help="for memory; the cache takes it as it fills")
     options = parser.parse_args()
     if options.measure == "time":
         time_calls(options.model)
     else:
-        watch_memory(options.model, options.calls, options.kv_cache_gb)
+        watch_memory(options.model, options.calls)
 
 
 if __name__ == "__main__":
