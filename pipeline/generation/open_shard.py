@@ -198,6 +198,7 @@ class OpenShard:
                 started=self._started,
                 ended=self._ended,
                 earlier_spans=[list(span) for span in self._records.earlier_spans],
+                parses=self._spec.parse,
                 **figures.fields(),
             )
             self._spec.folder.commit(part, stats)

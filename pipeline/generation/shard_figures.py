@@ -23,7 +23,7 @@ class ShardFigures:
         """`categories` has that of each row."""
         self._categories = categories
         self._completions = self._errors = self._crashed = self._reused = self._prompt_tokens = self._record_sum = 0
-        self._unparsed: int | None = None
+        self._unparsed = 0
         self._first_errors: dict[str, str] = {}
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._drafted: list[dict[str, Any]] = []
@@ -33,7 +33,7 @@ class ShardFigures:
         self._completions += len(group)
         self._record_sum = hash_sum(group["hash"].to_pylist(), self._record_sum)
         if "answer" in group.column_names:  # an error has neither an answer nor calls
-            self._unparsed = (self._unparsed or 0) + group["tool_calls"].null_count - group["answer"].null_count
+            self._unparsed += group["tool_calls"].null_count - group["answer"].null_count
         records = group.select(["row", "id", "child", "turn", "prompt_tokens", "error", "spec_stats"]).to_pylist()
         for record, tokens in zip(records, pc.list_value_length(group["token_ids"]).to_pylist(), strict=True):
             self._prompt_tokens += record["prompt_tokens"]

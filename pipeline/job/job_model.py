@@ -12,6 +12,7 @@ from typing import Any
 from pipeline.data.chat import Renderer
 from pipeline.data.sample import Sample
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
+from pipeline.generation.parsing.parser import ResponseParser
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import Tokenizer, load_tokenizer
@@ -39,6 +40,10 @@ class JobModel:
     @cached_property
     def renderer(self) -> Renderer:
         return Renderer(self.tokenizer, self._config.template_args, self._rules, self.checkpoint.max_context)
+
+    @cached_property
+    def parser(self) -> ResponseParser:
+        return ResponseParser(self.tokenizer, self._config.template_args, self._rules)
 
     @cached_property
     def params_compiler(self) -> ParamsCompiler:

@@ -1,4 +1,4 @@
-"""Whether a job parses its outputs, and with what."""
+"""Whether a job parses its outputs, and what it is told of a format that is not known."""
 
 from __future__ import annotations
 
@@ -13,15 +13,11 @@ from pipeline.job.scan import Scan
 log = logging.getLogger(__name__)
 
 
-def parser_of(model: JobModel, config: JobConfig) -> ResponseParser:
-    return ResponseParser(model.tokenizer, config.model.template_args, model.checkpoint.rules)
-
-
-def must_answer_with_calls(model: JobModel, config: JobConfig, scanned: Scan, stored: Manifest | None) -> bool:
+def must_answer_with_calls(model: JobModel, scanned: Scan, stored: Manifest | None) -> bool:
     """Whether requests with tools turn parsing on. A run that began without it goes on so."""
     if not scanned.requests_with_tools or (stored and not stored.parses):
         return False
-    if not parser_of(model, config).reads_calls:
+    if not model.parser.reads_calls:
         log.warning("Some requests have tools, but this model's syntax of calls is not known. Its calls stay text.")
         return False
     log.info("Some requests have tools, so all outputs are parsed into reasoning, answer and tool_calls.")

@@ -38,7 +38,7 @@ from pipeline.job.identity import identity_of, refuse_another_job, stored_manife
 from pipeline.job.job_config import JobConfig
 from pipeline.job.job_model import JobModel
 from pipeline.job.literal_values import warn_of_literal_values
-from pipeline.job.parsing import must_answer_with_calls, parser_of, warn_of_unknown_format
+from pipeline.job.parsing import must_answer_with_calls, warn_of_unknown_format
 from pipeline.job.reuse import reusing
 from pipeline.job.scan import Scan, scan
 from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
@@ -71,7 +71,7 @@ def prepare(
     model = JobModel(config.model, rules, fetch_weights=not config.dry_run or bool(stored or reuse))
 
     with Spool(source.input_type) as spool:
-        reuse_parser = parser_of(model, config) if reuse and config.output.parse else None
+        reuse_parser = model.parser if reuse and config.output.parse else None
         with reusing(reuse, model, seed, sampling, reuse_parser) as attach_reusable:
 
             def visit(sample: Sample) -> Sample:
@@ -84,8 +84,8 @@ def prepare(
         check_grader(config.grader, spool.inputs())
         check_model(model, scanned, config.sampling.params())
         if config.output.parse:
-            warn_of_unknown_format(parser_of(model, config), config, scanned)
-        parse = config.output.parse or must_answer_with_calls(model, config, scanned, stored)
+            warn_of_unknown_format(model.parser, config, scanned)
+        parse = config.output.parse or must_answer_with_calls(model, scanned, stored)
         if scanned.chats and not config.dataset.split_special_tokens:  # the scan ran before the tokenizer was fetched
             model.warn_of_special_tokens(spool.samples())
         _check_device(config.engine.device, config.executor, model.checkpoint.exact)

@@ -21,6 +21,7 @@ from pipeline.generation.conversation import Conversation
 from pipeline.job.job_config import JobConfig
 from pipeline.job.job_model import JobModel
 from pipeline.job.literal_values import warn_of_literal_values
+from pipeline.job.parsing import warn_of_unknown_format
 from pipeline.job.prepare import check_model
 from pipeline.job.scan import Scan
 from pipeline.llm.call import Call
@@ -85,8 +86,10 @@ class LoadedModel:
         if scanned.chats and not self._dataset.split_special_tokens:
             model.warn_of_special_tokens(samples)
         seed = draw_seed() if config.seed is None else config.seed
+        parser = model.parser if config.output.parse else None
         conversations = [
-            Conversation(row, sample, seed, sampling, model.renderer) for row, sample in enumerate(samples)
+            Conversation(row, sample, seed, sampling, model.renderer, parser=parser)
+            for row, sample in enumerate(samples)
         ]
         self._run(conversations)
         records = [record for conversation in conversations for record in conversation.records]
@@ -141,6 +144,8 @@ class LoadedModel:
         kind = replace(scanned, sha256="", rows=0, completions=0), config.sampling.params()
         if kind != self._last_checked:
             check_model(self.model, scanned, config.sampling.params())
+            if config.output.parse:
+                warn_of_unknown_format(self.model.parser, config, scanned)
             self._last_checked = kind
 
     def _run(self, conversations: Sequence[Conversation]) -> None:

@@ -88,7 +88,7 @@ def test_the_public_surface_is_the_released_one_and_the_manual_names_all_of_it()
         "JobError",
         "JobResult(folder, summary)",
         "Record(row, id, child, turn, seed, prompt, prompt_tokens, text, token_ids, logprobs, top_logprobs, "
-        "finish_reason, error, prompt_token_ids=None, reasoning=None, tool_calls=None)",
+        "finish_reason, error, prompt_token_ids=None, reasoning=None, tool_calls=None, answer=None)",
         "Score(token_ids, logprobs, greedy, error)",
         "UsageError",
         "generate(prompts, *, model=None, seed=0, keys=None, **sampling)",

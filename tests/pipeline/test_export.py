@@ -58,7 +58,7 @@ def test_the_openai_packages_own_types_take_every_response_body(jobs, capsys):
         request("own score", messages=[user("Hi")], logprobs=True, logit_bias={"1": 100}),
         request("text", "/v1/completions", prompt="Hi"),
         request("scored text", "/v1/completions", prompt="Hi", logprobs=2, max_tokens=3, ignore_eos=True),
-        request("tools", messages=[user("Hi")], tools=[{"type": "function"}], tool_choice="required"),
+        request("tools", messages=[user("Hi")], tools=[{"type": "function"}], tool_choice="any"),
         request("hot", messages=[user("Hi")], temperature=-1),
     ]
     run = jobs.run(rows, "dataset=openai-batch", expect=3)

@@ -11,10 +11,12 @@ from transformers import AutoTokenizer
 from pipeline import status, verify
 from pipeline.data.chat import Renderer
 from pipeline.data.sample import Sample
+from reprise import LLM
 from tests.support.forging import copied, edit_manifest, forge
 from tests.support.jobs import Jobs
 from tests.support.responses import FAMILIES, family_model, tool
 from tests.support.sources import assistant, user
+from tests.support.stopping import generating
 
 ROWS = [
     {"id": "chat", "turns": ["Hi", "And?"]},
@@ -62,6 +64,26 @@ def test_parts_are_the_same_without_a_drafter_and_when_copied_from_a_run_that_di
     assert again.parts == parsed.parts
     assert again.summary["reused"] >= 4
     jobs.run(ROWS, *KEYS, folder=plain.folder, expect=2)
+
+
+def test_a_job_that_is_stopped_between_turns_resumes_to_the_same_parts(jobs, parsed):
+    with generating(stop_after=1):
+        stopped = jobs.run(ROWS, *KEYS, "engine.max_sequences=1", expect=143)
+    with generating() as made:
+        assert jobs.run(ROWS, *KEYS, folder=stopped.folder, expect=3).parts == parsed.parts
+    assert (0, 0, 0) not in made
+    assert (0, 0, 1) in made
+
+
+def test_an_llm_gives_the_columns_of_a_job(model, parsed):
+    with LLM(model.folder, keys={"output.parse": True, "engine.device": "cpu"}, progress=False) as llm:
+        records = llm.generate(ROWS, thinking_budget=5, n=2, temperature=3, max_tokens=24)
+        [called] = llm.generate(["Hi"], thinking_budget=0, required_call={"tools": TOOLS[1:]})
+    columns = ("text", "reasoning", "answer", "tool_calls")
+    assert [[getattr(one, name) for name in columns] for one in records] == [
+        [row[name] for name in columns] for row in parsed.rows
+    ]
+    assert [call["function"]["name"] for call in called.tool_calls] == ["g"]
 
 
 def test_a_default_that_is_spelled_out_is_no_part_of_the_identity(jobs):

@@ -31,7 +31,7 @@ def test_a_finished_run_has_its_errors_and_its_empty_and_cut_answers_counted(job
     found, text = status(capsys, run.folder, "--json"), status(capsys, run.folder)
     assert list(found.pop("examples")["prompt_too_long"]) == ["\x1b[2J"]
     sizes = {"total": 8, "committed": 8, "saved": 0, "shards": 3, "committed_shards": 3}
-    flaws = {"empty": 2, "cut_short": 3, "errors": {"prompt_too_long": 2}}
+    flaws = {"empty": 2, "cut_short": 3, "unparsed": None, "errors": {"prompt_too_long": 2}}
     assert found == {"state": "finished", "driver": None} | sizes | flaws
     assert "Completions: 8 of 8 (100%)" in text
     assert "prompt_too_long: 2, such as id '\\x1b[2J'" in text

@@ -73,7 +73,8 @@ class ShardStats:
     drafted: list[dict[str, Any]]  # for a few completions: row, child, turn, and `places`: drafted indices
     reused: int = 0  # completions copied from earlier runs, which the tallies leave out
     earlier_spans: list[list[Any]] = field(default_factory=list)  # attempt, start and end of the work that was saved
-    unparsed: int | None = None  # completions with a malformed tool call, in a job that parses
+    parses: bool = False  # its part has the columns of `output.parse`
+    unparsed: int = 0  # completions with a malformed tool call
 
     def check(self) -> None:
         """Raise ValueError or TypeError for figures that cannot be added up."""
@@ -90,7 +91,7 @@ class Totals:
         self.tally = Tally()
         self.by_category: defaultdict[str, Tally] = defaultdict(Tally)
         self.by_worker: defaultdict[str, Tally] = defaultdict(Tally)
-        self._unparsed: int | None = None
+        self._parses, self._unparsed = False, 0
         self._record_sum = 0
         self._spans: dict[int, tuple[float, float]] = {}
         self._first_errors: list[tuple[int, list[str]]] = []
@@ -100,8 +101,8 @@ class Totals:
         self.errors += stats.errors
         self.reused += stats.reused
         self.prompt_tokens += stats.prompt_tokens
-        if stats.unparsed is not None:
-            self._unparsed = (self._unparsed or 0) + stats.unparsed
+        self._parses |= stats.parses
+        self._unparsed += stats.unparsed
         self._record_sum += int(stats.record_sum, 16)
         for category, counts in stats.tallies.items():
             self.tally.count(**counts)
@@ -121,7 +122,7 @@ class Totals:
             "completions": self.completions,
             "errors": self.errors,
             "reused": self.reused,
-            **({} if self._unparsed is None else {"unparsed": self._unparsed}),
+            **({"unparsed": self._unparsed} if self._parses else {}),
             "prompt_tokens": self.prompt_tokens,
             "seconds": seconds,
             "tokens_per_s": self.tally.output_tokens / seconds if seconds > 0 else 0.0,
