@@ -11,7 +11,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from pipeline import api, export, run
-from tests.support.jobs import ROOT, Result
+from tests.support.jobs import ROOT, Jobs, Result
 from tests.support.keys import compose_job
 from tests.support.sources import Read
 
@@ -123,10 +123,10 @@ def test_the_spreadsheet(follow, here):
     assert "Is this review of Café positive or negative? Fine, 5" in row["prompt"]
 
 
-def test_the_judges_prompt_has_the_chat_so_far_and_that_turns_reference(jobs, monkeypatch):
+def test_the_judges_prompt_has_the_chat_so_far_and_that_turns_reference(tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     rows = [{"turns": ["One?", "Two?"], "reference": ["Uno", ""]}, {"turns": ["Three?"]}]
-    answers = jobs.run(rows, "sampling.choices=[Yes]")
+    answers = Jobs(tiny_model, tmp_path).run(rows, "sampling.choices=[Yes]")
     judge = compose_job(["job=jobs/mt-bench/judge.yaml", f"dataset.path={answers.folder}"])
     first, second, third = Read(judge.dataset).prompts
     assert "<user>\nOne?\n</user>\n\n<assistant>\nYes\n</assistant>\n\nA correct" in first

@@ -21,11 +21,6 @@ class Answers(NamedTuple):
     id: str
     input: Any
     children: list[list[Record]]  # each child's turns
-    parsed: dict[tuple[int, int], str]  # the `answer` column by child and turn, if the run has one
-
-    def answer(self, record: Record) -> str:
-        """Its text, less the reasoning and the tool calls that `output.parse` has split off."""
-        return self.parsed.get((record.child, record.turn), record.text)
 
     @property
     def error(self) -> str | None:
@@ -36,6 +31,11 @@ class Answers(NamedTuple):
         """A name that follows from the content, for the formats that want a unique one."""
         content = [self.id, [(record.seed, record.token_ids) for turns in self.children for record in turns]]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
+
+
+def answer_of(record: Record, *, unparsed: bool = False) -> str:
+    """Its text, less the reasoning and the tool calls that `output.parse` has split off. `unparsed` leaves them in."""
+    return record.text if unparsed or record.answer is None else record.answer
 
 
 def committed_shards(run: Run) -> Sequence[int]:
@@ -57,14 +57,10 @@ def answers_of(
         left_out["rows that are not finished"] = run.manifest.rows - committed
     for shard in shards:
         run.require_intact(shard)
-        for first, completions in run.rows([*columns, "answer", "input"], [shard]):
-            records, parsed = [], {}
-            for stored in completions:
-                records.append(record_of(stored))
-                if stored.get("answer") is not None:
-                    parsed[stored["child"], stored["turn"]] = stored["answer"]
+        for first, stored in run.rows([*columns, "input"], [shard]):
+            records = map(record_of, stored)
             children = [list(turns) for _, turns in groupby(records, key=lambda record: record.child)]
-            yield Answers(first["row"], first["id"], first["input"], children, parsed)
+            yield Answers(first["row"], first["id"], first["input"], children)
 
 
 def model_name(run: Run) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.data.exports.answers import Answers
-from pipeline.data.messages import read_messages
+from pipeline.data.exports.answers import Answers, answer_of
+from pipeline.data.messages import REASONING_FIELDS
 from pipeline.data.reading import Reading
 from pipeline.data.sample import Message
 from pipeline.data.store.parts import Record
@@ -49,20 +49,18 @@ class RowChats:
         return [{"role": "user", "content": self.sample.text or record.prompt}]
 
     def _reply(self, record: Record, begun: Message | None = None) -> Message:
-        is_split = not self._unparsed and bool(record.reasoning or record.tool_calls)
-        content = record.text if self._unparsed else self._answers.answer(record)
-        if begun is not None:
-            content = content if is_split else record.text  # which has the space at the joint
-            content = (begun["content"] + content).rstrip()
-        elif self.sample.turns:  # stripped, it is what the next turn saw; a raw prompt's continuation keeps its spaces
-            content = content.strip()
-        reply = (begun or {"role": "assistant"}) | {"content": content}
-        if not is_split:
+        """Stripped, an answer is what the next turn saw. A raw prompt's continuation keeps its spaces."""
+        reply = dict(begun or {"role": "assistant", "content": ""})
+        reply["content"] += answer_of(record, unparsed=self._unparsed)
+        if self.sample.turns:
+            reply["content"] = reply["content"].strip()
+        if self._unparsed:
             return reply
         if record.reasoning:
-            reply["reasoning_content"] = record.reasoning
+            begun_reasoning = [reply.pop(name, "") for name in REASONING_FIELDS]
+            reply["reasoning_content"] = next(filter(None, begun_reasoning), "") + record.reasoning
         if record.tool_calls:
-            reply = read_messages([reply | {"tool_calls": record.tool_calls}])[0]
+            reply["tool_calls"] = record.tool_calls
         return reply
 
 

@@ -8,10 +8,10 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from operator import attrgetter
 from typing import Any
 
-from pipeline.data.exports.answers import TIMESTAMP, answers_of, model_name
+from pipeline.data.exports.answers import TIMESTAMP, answer_of, answers_of, model_name
+from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import Run
 from pipeline.errors import UsageError
 
@@ -33,9 +33,8 @@ def lines(run: Run, failed: Counter[str], *, unparsed: bool) -> Iterator[dict[st
             check(answers.id)
             if answers.error:
                 failed[f"questions with a turn that reads {_FAILED}"] += 1
-            text_of = attrgetter("text") if unparsed else answers.answer
             choices = [
-                {"index": index, "turns": [_FAILED if turn.error else text_of(turn).strip() for turn in turns]}
+                {"index": index, "turns": [_text_of(turn, unparsed) for turn in turns]}
                 for index, turns in enumerate(answers.children)
             ]
             line = {
@@ -47,3 +46,7 @@ def lines(run: Run, failed: Counter[str], *, unparsed: bool) -> Iterator[dict[st
             }
             sorter.execute("INSERT INTO answers VALUES (?, ?)", (int(answers.id), json.dumps(line)))
         yield from (json.loads(line) for (line,) in sorter.execute("SELECT line FROM answers ORDER BY id"))
+
+
+def _text_of(turn: Record, unparsed: bool) -> str:
+    return _FAILED if turn.error else answer_of(turn, unparsed=unparsed).strip()

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.data.dataset_config import ColumnsConfig
-from pipeline.data.exports.answers import Answers, answers_of
+from pipeline.data.exports.answers import Answers, answer_of, answers_of
 from pipeline.data.exports.chats import RowChats
 from pipeline.data.exports.json_lines import input_object, json_line
 from pipeline.data.limits import MAX_ROW_CHARS, too_large
@@ -64,7 +64,7 @@ def _completions(answers: Answers, chats: RowChats, grades: Iterator[Grade] | No
             columns = {
                 ID_COLUMN: f"{record.id}/{record.child}/{record.turn}",
                 **record._asdict(),
-                "answer": answers.answer(record),
+                "answer": answer_of(record),
                 "messages": [] if chats.sample.error else chats.messages(turns[: record.turn + 1]),
             }
             if grades is not None:

@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
+from pipeline.data.exports.answers import answer_of
 from pipeline.data.reading import Reading
 from pipeline.data.store.grades import Grade, Grades
 from pipeline.data.store.parts import Record
@@ -62,7 +63,7 @@ def _read(run: Run, shard: int, keys: set[Key]) -> dict[Key, dict[str, Any]]:
     """Those of the completions that this shard has."""
     found = {}
     columns = [name for name in Record._fields if name != "top_logprobs"]
-    for group in run.row_groups(shard, [*columns, "answer", "input"]):
+    for group in run.row_groups(shard, [*columns, "input"]):
         for position, key in enumerate(map(Key, *(group[name].to_pylist() for name in Key._fields))):
             if key in keys and key not in found:
                 found[key] = group.slice(position, 1).to_pylist()[0]
@@ -72,7 +73,7 @@ def _read(run: Run, shard: int, keys: set[Key]) -> dict[Key, dict[str, Any]]:
 def _view(run: Run, stored: Mapping[str, Any], places: list[int] | None, tokenizer: Tokenizer | None) -> SampleView:
     record = record_of(stored)
     is_split = bool(record.reasoning or record.tool_calls)  # the marks are for the whole text
-    answer = stored["answer"] if is_split else record.text
+    answer = answer_of(record, unparsed=not is_split)
     spans = _spans(record, set(places), tokenizer) if places and tokenizer is not None and not is_split else []
     spans = spans or [(answer[:_TEXT_CHARS], False)]
     turns = Reading(**run.manifest.reading).sample(record.row, stored["input"]).turns
