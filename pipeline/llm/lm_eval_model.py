@@ -92,7 +92,7 @@ class RepriseLM(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """`--cache_requests` files rendered chats under it, so it follows the template and its arguments."""
-        fingerprint = self._model.fingerprint
+        fingerprint = loaded_model_of(self.llm).fingerprint()
         rendering = [fingerprint["tokenizer"], fingerprint["chat_template"], self._model.pinned().template_args]
         return "reprise-" + hashlib.sha256(json.dumps(rendering, sort_keys=True).encode()).hexdigest()[:16]
 
