@@ -8,9 +8,11 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from pipeline.data.dataset_config import ColumnsConfig
 from pipeline.data.seeds import draw_seed
+from pipeline.data.sources.template_file import with_template_text
 from pipeline.data.store.parts import Record
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.engine.speculation.drafter_factory import check_drafter
@@ -19,6 +21,7 @@ from pipeline.generation.conversation import Conversation
 from pipeline.job.job_config import JobConfig
 from pipeline.job.job_model import JobModel
 from pipeline.job.literal_values import warn_of_literal_values
+from pipeline.job.parsing import warn_of_unknown_format
 from pipeline.job.prepare import check_model
 from pipeline.job.scan import Scan
 from pipeline.llm.call import Call
@@ -52,6 +55,7 @@ class LoadedModel:
         """The weights load at `load` or in the first call, once its prompts have been checked."""
         warn_of_literal_values(config)
         self._config, self._shows_progress = config, progress
+        self._dataset = with_template_text(cast(ColumnsConfig, config.dataset))
         self._model: JobModel | None = JobModel(config.model, CURRENT_RULES, fetch_weights=True)  # None once closed
         self._loaded: _Loaded | None = None
         self._last_checked: tuple[Scan, SamplingParams] | None = None
@@ -76,13 +80,16 @@ class LoadedModel:
         model = self.model
         if not lines:
             return []
-        samples, scanned = read_samples(lines, config)
+        sampling = config.sampling.given()
+        samples, scanned = read_samples(lines, self._dataset, sampling)
         self._check(scanned, config)
-        if scanned.chats and not config.dataset.split_special_tokens:
+        if scanned.chats and not self._dataset.split_special_tokens:
             model.warn_of_special_tokens(samples)
-        seed, sampling = draw_seed() if config.seed is None else config.seed, config.sampling.given()
+        seed = draw_seed() if config.seed is None else config.seed
+        parser = model.parser if config.output.parse else None
         conversations = [
-            Conversation(row, sample, seed, sampling, model.renderer) for row, sample in enumerate(samples)
+            Conversation(row, sample, seed, sampling, model.renderer, parser=parser)
+            for row, sample in enumerate(samples)
         ]
         self._run(conversations)
         records = [record for conversation in conversations for record in conversation.records]
@@ -91,7 +98,7 @@ class LoadedModel:
         return [record._replace(prompt_token_ids=record.prompt_token_ids or []) for record in records]
 
     def score(self, pairs: Iterable[Pair]) -> list[Score]:
-        split_special_tokens = self._config.dataset.split_special_tokens
+        split_special_tokens = self._dataset.split_special_tokens
         contexts = scored_contexts(pairs, self.model.renderer, split_special_tokens=split_special_tokens)
         self._run(contexts)
         return scores_in_order(contexts)
@@ -137,6 +144,8 @@ class LoadedModel:
         kind = replace(scanned, sha256="", rows=0, completions=0), config.sampling.params()
         if kind != self._last_checked:
             check_model(self.model, scanned, config.sampling.params())
+            if config.output.parse:
+                warn_of_unknown_format(self.model.parser, config, scanned)
             self._last_checked = kind
 
     def _run(self, conversations: Sequence[Conversation]) -> None:
