@@ -22,14 +22,14 @@ class RowChats:
     def prompt(self) -> list[Message]:
         """The messages before the first answer, which all children share."""
         asked = self._asked(self._answers.children[0][0])
-        return asked[:-1] if _is_continued(asked) else asked
+        return asked[:-1] if self.sample.continue_final else asked
 
     def messages(self, turns: Sequence[Record]) -> list[Message]:
         """The chat of one child, up to and with the last of these turns."""
         messages = []
         for record in turns:
             asked = self._asked(record)
-            if _is_continued(asked):
+            if self.sample.continue_final:
                 messages += [*asked[:-1], self._reply(record, begun=asked[-1])]
             else:
                 messages += [*asked, self._reply(record)]
@@ -51,10 +51,12 @@ class RowChats:
     def _reply(self, record: Record, begun: Message | None = None) -> Message:
         """Stripped, an answer is what the next turn saw. A raw prompt's continuation keeps its spaces."""
         reply = dict(begun or {"role": "assistant", "content": ""})
-        reply["content"] += answer_of(record, unparsed=self._unparsed)
+        # Reasoning that a begun content has opened, as with "<think>Let me", must go on and end in that content.
+        unparsed = self._unparsed or bool(reply["content"] and record.reasoning)
+        reply["content"] += answer_of(record, unparsed=unparsed)
         if self.sample.turns:
             reply["content"] = reply["content"].strip()
-        if self._unparsed:
+        if unparsed:
             return reply
         if record.reasoning:
             begun_reasoning = [reply.pop(name, "") for name in REASONING_FIELDS]
@@ -62,8 +64,3 @@ class RowChats:
         if record.tool_calls:
             reply["tool_calls"] = record.tool_calls
         return reply
-
-
-def _is_continued(asked: list[Message]) -> bool:
-    """Under `dataset.continue_final`, the model goes on with an answer that the row began."""
-    return bool(asked[-1]["role"] == "assistant")

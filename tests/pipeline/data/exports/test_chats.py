@@ -62,7 +62,7 @@ def test_a_judge_sees_the_parsed_columns(run):
 
 def test_the_report_counts_a_broken_call_and_reasoning_with_no_answer_but_not_a_call_with_no_text(run):
     page = report(run.folder).read_text()
-    assert [tiles(page)[label] for label in ("Unparsed tool calls", "Empty")] == ["1 25.0% 2", "1 25.0% 3"]
+    assert [tiles(page)[label] for label in ("Unparsed calls", "Empty")] == ["1 25.0% id 2", "1 25.0% id 3"]
     assert (page.count("<summary>Reasoning"), page.count('"text call">f({')) == (4, 1)
     assert '"text output">yes<' in page
 
@@ -82,3 +82,17 @@ def test_a_continued_answer_or_reasoning_is_one_message(jobs):
     ]
     reasoning = "Let me" + run.rows[-1]["reasoning"]
     assert exported(run, "messages")[-1]["messages"] == [user("Hi"), assistant("no") | {"reasoning_content": reasoning}]
+
+
+def test_reasoning_that_a_begun_content_opened_stays_in_that_content(tmp_path_factory, tmp_path):
+    jobs = Jobs(family_model(tmp_path_factory, "smollm3").folder, tmp_path)
+    run = jobs.run([{"messages": [user("Hi"), assistant("<think>Let me")]}], *PARSE, "dataset.continue_final=true")
+    [row], [chat] = run.rows, exported(run, "messages")
+    assert row["reasoning"]
+    assert chat["messages"] == [user("Hi"), assistant(f"<think>Let me{row['text']}".strip())]
+
+
+def test_a_request_that_ends_with_an_answer_keeps_it_as_a_message_of_its_own(jobs):
+    chat = [user("Hi"), assistant("Hello")]
+    run = jobs.run([{"url": "/v1/chat/completions", "body": {"messages": chat}}], "dataset=openai-batch")
+    assert exported(run, "messages")[0]["messages"] == [*chat, assistant(run.rows[0]["text"].strip())]

@@ -111,3 +111,8 @@ def test_a_second_job_outlives_its_source_and_does_not_depend_on_where_or_how_th
     assert (third.ids[1], third.prompts[1]) == ("q0/1/0/0/0", questions(1)[0]["turns"][0])
     shutil.rmtree(sources[0].folder)
     assert verify.main([str(second.folder)]) == 0
+
+
+def test_another_job_scores_the_stored_answers_in_their_own_chats(jobs, first):
+    scored = jobs.run(first.folder, "dataset=run", "dataset.continuations=text")
+    assert [(row["prompt"], row["text"]) for row in scored.rows] == [(row["prompt"], row["text"]) for row in first.rows]

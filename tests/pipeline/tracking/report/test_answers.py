@@ -73,8 +73,8 @@ def test_empty_and_cut_short_answers_are_counted_and_named_beside_the_errors(job
     settings = [{"choices": [" "]}, {"choices": ["yes"]}, {"regex": "a{99}"}, {"choices": ["no"]}]
     run = jobs.run([{"prompt": "a", "sampling": each} for each in settings], "sampling.n=2")
     shown = tiles(report(run.folder).read_text())
-    assert [shown[label] for label in ("Empty", "Cut short", "Errors")] == ["2 25.0% 0", "2 25.0% 2", "0"]
-    assert not shown.keys() & {"mean", "Not graded", "Unparsed tool calls"}
+    assert [shown[label] for label in ("Empty", "Cut short", "Errors")] == ["2 25.0% id 0", "2 25.0% id 2", "0"]
+    assert not shown.keys() & {"mean", "Not graded", "Unparsed calls"}
 
 
 def test_ratings_are_shown_as_numbers_and_a_run_with_no_score_at_all_has_a_page(jobs):
@@ -93,7 +93,9 @@ def test_a_scoring_run_leads_with_its_perplexity(jobs):
     run = jobs.run([{"prompt": "Is it?", "choices": [" ", "yes indeed"]}], "dataset.continuations=choices")
     logprobs = [logprob for row in run.rows for logprob in row["logprobs"]]
     page = report(run.folder).read_text()
-    assert float(tiles(page)["Perplexity"]) == pytest.approx(math.exp(-sum(logprobs) / len(logprobs)), rel=1e-3)
+    assert float(tiles(page)["Perplexity"].replace(",", "")) == pytest.approx(
+        math.exp(-sum(logprobs) / len(logprobs)), rel=1e-3
+    )
     assert (">scored 2<" in page, "Empty" in tiles(page), "Acceptance" in page) == (True, False, False)
 
 
