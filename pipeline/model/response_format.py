@@ -45,13 +45,14 @@ class _ReasoningTags(NamedTuple):
     closing: str
     channel: str = ""  # follows `first`, which may also begin something else
     rest: str = ""  # of the opening
+    closes_on_new_line: bool = False
 
 
 _HARMONY_TAGS = _ReasoningTags("<|channel|>", "<|end|>", channel="analysis", rest="<|message|>")
 _OTHER_TAGS = (
-    _ReasoningTags("<think>", "</think>"),
+    _ReasoningTags("<think>", "</think>", closes_on_new_line=True),
     _ReasoningTags("[THINK]", "[/THINK]"),
-    _ReasoningTags("<|channel>", "<channel|>", rest="thought\n"),
+    _ReasoningTags("<|channel>", "<channel|>", rest="thought\n", closes_on_new_line=True),
 )
 
 
@@ -68,6 +69,7 @@ class ReasoningTokens:
     opening: tuple[int, ...]
     trigger: tuple[int, ...]  # the start of the opening, after which it is certain that reasoning follows
     closing: int
+    before_closing: tuple[int, ...]  # the line break that the model writes there, if any
     line_breaks: frozenset[int]  # they may stand before the reasoning, and between it and the answer
     special: frozenset[int]
     harmony: bool  # the response is a series of messages, any of which may be reasoning
@@ -116,6 +118,7 @@ class ResponseFormat:
                     opening=self.encode(tags.first + tags.channel + tags.rest),
                     trigger=self.encode(tags.first + tags.channel),
                     closing=self.added[tags.closing],
+                    before_closing=self.encode("\n")[-1:] if tags.closes_on_new_line else (),
                     line_breaks=frozenset(tokens[-1] for tokens in line_breaks if tokens),
                     special=frozenset(self.special.values()),
                     harmony=harmony,

@@ -83,8 +83,13 @@ class ReasoningCursor(MaskCursor):
         return []
 
     def _due(self, state: _State) -> tuple[int, ...]:
-        out_of_budget = state.phase is Phase.REASONING and state.spent >= self._budget
-        return state.due or ((self._tokens.closing,) if out_of_budget else ())
+        """The budget's last token is a line break: SmolLM3 reasons on past a closing tag within a line."""
+        if state.due or state.phase is not Phase.REASONING:
+            return state.due
+        tokens, left = self._tokens, self._budget - state.spent
+        if left <= 0:
+            return (tokens.closing,)
+        return (*tokens.before_closing, tokens.closing) if left == len(tokens.before_closing) else ()
 
     def _state_after(self, output: list[int]) -> _State:
         state = self._state

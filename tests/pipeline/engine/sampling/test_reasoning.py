@@ -46,7 +46,8 @@ def allowed_after(model, text, variables=(), **settings):
 def test_the_closing_token_is_forced_after_exactly_the_budget(model, name, budget):
     opening, closing = TAGS[name]
     for spent in range(budget):
-        assert allowed_after(model, opening + "x" * spent, thinking_budget=budget) is None
+        ends_line = spent == budget - 1 and name != "gptoss"
+        assert allowed_after(model, opening + "x" * spent, thinking_budget=budget) == ({"\n"} if ends_line else None)
     assert allowed_after(model, opening + "x" * budget, thinking_budget=budget) == {closing}
 
 
@@ -139,7 +140,7 @@ def test_teacher_forcing_finds_reasoning_that_passes_its_budget(model):
     found = {}
     while not forcer.engine.idle:
         found |= {one.completion.key: one.mismatches[:1] for one in forcer.step()}
-    assert found == {within.key: [], "longer": [(3, model.token("</think>"), np.inf)]}
+    assert found == {within.key: [], "longer": [(2, model.token("\n"), np.inf)]}
 
 
 def test_a_budget_is_refused_for_a_model_that_has_no_tags(tiny_model):
