@@ -42,7 +42,7 @@ class CompiledParams:
 
     def cursor(self, prompt: Tokens) -> MaskCursor | None:
         """The source of one sequence's masks, if it needs any."""
-        answer = self.grammar and GrammarCursor(self.grammar, self.grammar_min_tokens, self.end_tokens)
+        answer = GrammarCursor(self.grammar, self.grammar_min_tokens, self.end_tokens) if self.grammar else None
         return ReasoningCursor(self.reasoning, prompt, answer, self.end_tokens) if self.reasoning else answer
 
 

@@ -57,9 +57,11 @@ class ResponseParser:
             return parsed
         # The white space that joins the output to the begun message is kept.
         joint = completion.text.removesuffix(completion.text.lstrip())
-        if parsed.reasoning is None:
-            return parsed._replace(answer=parsed.answer and joint + parsed.answer.lstrip())
-        return parsed._replace(reasoning=joint + parsed.reasoning) if phase is Phase.REASONING else parsed
+        if phase is Phase.REASONING:
+            return parsed._replace(reasoning=parsed.reasoning and joint + parsed.reasoning)
+        if parsed.reasoning is None and parsed.answer:
+            return parsed._replace(answer=joint + parsed.answer.lstrip())
+        return parsed
 
     def _parse(
         self, sample: Sample, prompt: Prompt, phase: Phase, completion: Completion, params: SamplingParams
