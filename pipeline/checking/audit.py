@@ -84,7 +84,9 @@ class Audit:
         in_use = {f"sampling.{key}": value for key, value in settings.items()}
         in_use |= {"seed": manifest.seed, "input.rows": manifest.rows}
         in_use["model.template_args"] = manifest.model.get("template_args")
-        for key, stated in (dict.fromkeys(f"sampling.{key}" for key in settings) | manifest.identity).items():
+        # A later sampling key is on either side only if it is set, so its absence counts too.
+        absent = {key: None for key in in_use if key.startswith("sampling.") and key not in manifest.identity}
+        for key, stated in (manifest.identity | absent).items():
             from_dataset = stated == FROM_PROTOCOL and key.removeprefix("sampling.") not in manifest.sampling
             if in_use.get(key, None if key.startswith("sampling.") else stated) != stated and not from_dataset:
                 self._report(f"manifest.json: {key} is {in_use.get(key)!r:.80}, but {stated!r:.80} in its identity")

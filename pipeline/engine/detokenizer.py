@@ -8,7 +8,6 @@ from itertools import groupby
 
 from tokenizers import decoders
 
-from pipeline.engine.byte_level import ByteLevelDecoder
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.model.tokenizer import Tokenizer, byte_fallback
 from pipeline.rules import CURRENT_RULES, Rules
@@ -20,6 +19,8 @@ class TextDecoder:
     """Turns tokens into text. Special tokens are left out, unless they are to be kept."""
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules = CURRENT_RULES) -> None:
+        from pipeline.engine.byte_level import ByteLevelDecoder  # it imports numba, which a driver does without
+
         backend = tokenizer.backend_tokenizer
         self._is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
         self._decode = ByteLevelDecoder(backend).decode if self._is_byte_level else backend.decode
