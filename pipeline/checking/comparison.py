@@ -51,7 +51,12 @@ def compare(a: Run, b: Run, show: int) -> int:
     if a.summary is None or b.summary is None:
         print_line("The runs are equal so far, but not both are finished. Run the job again to resume it.")
         return 2
-    print_line("The runs are equal" + (", in another row order, so their digests differ." if counts.moved else "."))
+    if counts.moved:
+        print_line("The runs are equal, in another row order, so their digests differ.")
+    elif a.manifest.parses != b.manifest.parses:
+        print_line("The runs are equal, but only one has the columns of output.parse, so their digests differ.")
+    else:
+        print_line("The runs are equal.")
     return 0
 
 

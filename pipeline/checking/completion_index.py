@@ -13,14 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.command import command_line
-from pipeline.data.store.parts import RECORD_COLUMNS, part_schema
+from pipeline.data.store.parts import RECORD_SCHEMA, record_schema
 from pipeline.data.store.reader import Run
 from pipeline.errors import JobError, UsageError
 
 _KEY = ("id", "child", "turn")
-_SCHEMA = pa.schema(field for field in part_schema(pa.string()) if field.name != "input")
-_LISTS = [field.name for field in _SCHEMA if pa.types.is_list(field.type)]
-_SCALARS = [column for column in RECORD_COLUMNS if column not in (*_KEY, "row", *_LISTS)]
+_NUMBER_LISTS = [field.name for field in RECORD_SCHEMA if pa.types.is_list(field.type)]
 _BOTH = "FROM run0 a JOIN run1 b USING (id, child, turn)"
 
 
@@ -41,6 +39,7 @@ class CompletionIndex:
 
     def __init__(self, a: Run, b: Run) -> None:
         self._database = sqlite3.connect("")  # a temporary file, which SQLite removes
+        self._schema = record_schema(parsed=a.manifest.parses and b.manifest.parses)  # the columns that both have
         try:
             self._sizes = [self._add(side, run) for side, run in enumerate((a, b))]
         except sqlite3.OperationalError as error:
@@ -72,7 +71,7 @@ class CompletionIndex:
     def _add(self, side: int, run: Run) -> int:
         self._database.execute(f"CREATE TABLE run{side} (id, child, turn, row, shard, part_row, content)")
         added = self._database.executemany(
-            f"INSERT INTO run{side} VALUES (?, ?, ?, ?, ?, ?, ?)", _entries(run)
+            f"INSERT INTO run{side} VALUES (?, ?, ?, ?, ?, ?, ?)", _entries(run, self._schema)
         ).rowcount
         try:
             self._database.execute(f"CREATE UNIQUE INDEX key{side} ON run{side} (id, child, turn)")
@@ -82,11 +81,11 @@ class CompletionIndex:
         return max(added, 0)
 
 
-def _entries(run: Run) -> Iterator[tuple[Any, ...]]:
+def _entries(run: Run, schema: pa.Schema) -> Iterator[tuple[Any, ...]]:
     """A row of the index for each completion."""
     for shard in run.shards:
         try:
-            table = run.table(shard, RECORD_COLUMNS).select(RECORD_COLUMNS).cast(_SCHEMA)
+            table = run.table(shard, schema.names).select(schema.names).cast(schema)
             table.validate(full=True)
         except (KeyError, ValueError, pa.ArrowException):
             raise UsageError(f"{run.folder.part(shard)} does not have the columns of a part.") from None
@@ -100,9 +99,10 @@ def _rows(table: pa.Table | pa.RecordBatch, columns: list[str]) -> Iterator[tupl
 
 
 def _content_hashes(batch: pa.RecordBatch) -> list[bytes]:
-    """Lists are hashed as Arrow holds them, since to make Python numbers of them would take most of the time."""
-    hashes = [hashlib.sha256(repr(values).encode()) for values in _rows(batch, _SCALARS)]
-    for column in _LISTS:
+    """Lists of numbers are hashed as Arrow holds them, since to make Python's of them would take most of the time."""
+    others = [column for column in batch.column_names if column not in (*_KEY, "row", *_NUMBER_LISTS)]
+    hashes = [hashlib.sha256(repr(values).encode()) for values in _rows(batch, others)]
+    for column in _NUMBER_LISTS:
         for numbers, bounds in _flat_arrays(batch[column], np.arange(len(batch) + 1)):
             for row_hash, (start, stop) in zip(hashes, pairwise(bounds.tolist()), strict=True):
                 row_hash.update(numbers[start:stop].tobytes())

@@ -8,7 +8,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from transformers import AutoTokenizer
 
-from pipeline import status, verify
+from pipeline import diff, status, verify
 from pipeline.data.chat import Renderer
 from pipeline.data.sample import Sample
 from reprise import LLM
@@ -64,6 +64,29 @@ def test_parts_are_the_same_without_a_drafter_and_when_copied_from_a_run_that_di
     assert again.parts == parsed.parts
     assert again.summary["reused"] >= 4
     jobs.run(ROWS, *KEYS, folder=plain.folder, expect=2)
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [
+        ("reasoning", "other"),
+        ("answer", "other"),
+        ("tool_calls", None),
+        ("tool_calls", [{"type": "function", "function": {"name": "f", "arguments": "{}"}}]),
+    ],
+)
+def test_diff_finds_a_difference_in_the_parsed_columns_alone(parsed, tmp_path, capsys, column, value):
+    other = copied(parsed.folder, tmp_path / "other")
+    assert diff.main([str(parsed.folder), str(other)]) == 0
+    forge(other, 0, lambda rows: rows[0].update({column: value}), cover=False)
+    assert diff.main([str(parsed.folder), str(other)]) == 1
+    assert "1 different" in capsys.readouterr().out
+
+
+def test_diff_says_why_equal_runs_have_two_digests_if_only_one_parses(jobs, capsys):
+    plain, split = (jobs.run(ROWS[1:2], "sampling.thinking_budget=5", f"output.parse={on}") for on in (False, True))
+    assert diff.main([str(plain.folder), str(split.folder)]) == 0
+    assert "only one has the columns of output.parse" in capsys.readouterr().out
 
 
 def test_a_job_that_is_stopped_between_turns_resumes_to_the_same_parts(jobs, parsed):
