@@ -9,6 +9,7 @@ from pipeline.data import messages_v1
 from pipeline.data.messages import REASONING_FIELDS, read_messages
 from pipeline.data.row import parse_if_json
 from pipeline.data.sample import Message
+from pipeline.data.token_ids import looks_like_token_ids, read_token_ids
 from pipeline.errors import RowError
 from pipeline.rules import Rules
 
@@ -132,11 +133,19 @@ def messages_of(body: Mapping[str, Any], rules: Rules) -> list[Message]:
     return messages
 
 
-def text_of(body: Mapping[str, Any]) -> str:
+def prompt_of(body: Mapping[str, Any], rules: Rules) -> str | list[int]:
+    """A text or token ids. As in the API, either may stand in a list."""
     prompt = body.get("prompt", "")
-    if isinstance(prompt, list) and len(prompt) == 1:
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
         (prompt,) = prompt
+    if rules.whole_chats and looks_like_token_ids(prompt):
+        return read_token_ids(prompt, "body.prompt")
     if not isinstance(prompt, str):
+        if rules.whole_chats:
+            raise RowError(
+                "unsupported", "the prompt must be one text or one list of token ids. Make a request of each."
+            )
+        # A released run holds this very message.
         raise RowError("unsupported", "the prompt must be one text, not token ids or several. Make a request of each.")
     if not prompt:
         raise RowError("empty_prompt", "the prompt is empty.")

@@ -123,7 +123,9 @@ class Reading:
                 require_begun_answer(fields["turns"])
                 fields["continue_final"] = True
         else:
-            fields |= {"text": openai_request.text_of(body), "protocol": openai_request.TEXT_PROTOCOL}
+            prompt = openai_request.prompt_of(body, self.rules)
+            fields["text" if isinstance(prompt, str) else "token_ids"] = prompt
+            fields["protocol"] = openai_request.TEXT_PROTOCOL
 
     def _read_columns(self, row: Mapping[str, Any], fields: dict[str, Any]) -> None:
         settings = parse_if_json(cell(row, "sampling"))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from pipeline.data.reading import Reading
@@ -111,8 +113,18 @@ def test_a_chat_is_answered_as_it_stands():
         (text(echo=True), "body.echo"),
         (text(best_of=2), "body.best_of"),
         (text(prompt=["a", "b"]), "one text"),
+        (text(prompt=[[1], [2]]), "one list of token ids"),
         (text(url="/v1/embeddings"), "/v1/embeddings"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_that_rows_error(sample, named):
     assert named in sample.error
+
+
+@pytest.mark.parametrize(("prompt", "token_ids"), [([5, 6], [5, 6]), ([[5, 6]], [5, 6]), ([5], [5]), ([[5]], [5])])
+def test_a_completion_request_may_give_token_ids_unless_a_released_run_refused_them(prompt, token_ids):
+    sample = text(prompt=prompt)
+    assert (sample.token_ids, sample.text, sample.protocol, sample.error) == (token_ids, None, {"max_tokens": 16}, None)
+    request = {"custom_id": "c", "url": "/v1/completions", "body": {"prompt": prompt}}
+    refusal = "unsupported: the prompt must be one text, not token ids or several. Make a request of each."
+    assert replace(READING, rules_version=1).sample(0, request).error == refusal
