@@ -90,8 +90,14 @@ class _Columns:
         return UsageError(f"{self._source} {problem}. It has: {listed}. {remedy}.")
 
     def require(self, column: str, key: str) -> None:
-        if not find_column(column, self.names) and all(cell(row, column) is None for row in self._rows):
-            raise UsageError(f"{key} names {column!r}, but {self.error('has no such column', 'Name one of them')}")
+        if find_column(column, self.names) or self._is_filled(column):
+            return
+        field = next(filter(self._is_filled, (f"{name}.{column}" for name in self.names)), None)
+        remedy = f"Name one of them, or the field {field:.120}" if field else "Name one of them"
+        raise UsageError(f"{key} names {column!r}, but {self.error('has no such column', remedy)}")
+
+    def _is_filled(self, column: str) -> bool:
+        return any(cell(row, column) is not None for row in self._rows)
 
     def id(self, wanted: str | None, usual: Sequence[str]) -> str | None:
         if wanted is None:

@@ -43,6 +43,13 @@ def test_each_completion_is_a_row_that_leads_back_to_it(first):
         assert (stored["input"], stored["answer"]) == (json.loads(source["input"]), source["text"])
 
 
+def test_a_template_that_names_a_column_of_the_source_is_told_where_that_is(first):
+    with pytest.raises(UsageError, match=r"or the field input\.price\.$"):
+        read(first.folder, template="{{ price }}")
+    with pytest.raises(UsageError, match=r"Name one of them\.$"):
+        read(first.folder, template="{{ cost }}")
+
+
 def test_messages_are_the_chat_up_to_and_with_the_answer(first):
     said = [assistant(row["text"].strip()) for row in first.rows]
     chats = list(map(json.loads, read(first.folder, template="{{ messages }}").prompts))
