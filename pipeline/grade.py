@@ -82,7 +82,8 @@ def _earlier_keys(run: Run) -> list[Setting]:
     try:
         keys = keys_of(stored_grader(run))
     except UsageError as error:
-        raise UsageError(f"{error} Name one, as in `grader=math grader.answer=COLUMN`. See --help.") from None
+        examples = "`grader=math grader.answer=COLUMN` or `grader=python grader.function=MODULE:NAME`"
+        raise UsageError(f"{error} Name the grader with its keys, as in {examples}. See --help.") from None
     return [PythonKey("grader" if key == "kind" else f"grader.{key}", value) for key, value in keys.items()]
 
 

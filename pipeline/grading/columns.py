@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
 from pipeline.data.row import JSON, cell, nan_as_null
+from pipeline.data.sources.run import ID_COLUMN
 from pipeline.errors import UsageError
 from pipeline.grading.grader_config import AnswerConfig, GraderConfig
+
+log = logging.getLogger(__name__)
 
 _GSM8K_ENDING = re.compile(r"\n#### (.+)\Z")  # its worked solutions end with the answer, on a line of this form
 _COLUMNS_NAMED = 20
@@ -38,7 +42,7 @@ def check_columns(config: GraderConfig, inputs: Iterable[Mapping[str, Any] | str
     columns: dict[str, None] = {}
     for row in map(values_of, inputs if missing else ()):
         if "answer" in missing and right_answers(row, missing["answer"]):
-            del missing["answer"]
+            _warn_of_generated_answers(row, missing.pop("answer"))
         if "category" in missing and category_of(row, config):
             del missing["category"]
         if not missing:
@@ -50,6 +54,15 @@ def check_columns(config: GraderConfig, inputs: Iterable[Mapping[str, Any] | str
         raise UsageError(
             f"grader.{key} names the column `{column}`, but no row has a text or a number there. "
             f"Set it to one of the input's columns ({known}), or to a field in one, as in meta.{key}."
+        )
+
+
+def _warn_of_generated_answers(row: Mapping[str, Any], column: str) -> None:
+    """A `dataset=run` row has a column of the key's default name. It serves to measure agreement, so is no error."""
+    if column == "answer" and ID_COLUMN in row:
+        log.warning(
+            "The rows are completions of an earlier run, so `answer` is what that run wrote, and the scores measure "
+            "agreement with it. For the right answers of its own input, set grader.answer=input.COLUMN."
         )
 
 

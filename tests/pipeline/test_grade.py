@@ -91,6 +91,18 @@ def test_a_table_of_typed_columns_is_graded(jobs, tmp_path):
     assert column(result.folder, "score") == [1, None]
 
 
+def test_a_run_over_a_run_is_warned_that_its_column_answer_is_not_the_right_answer(jobs, caplog):
+    first = jobs.run([{"prompt": "a", "answer": 2}], "sampling.choices=[1]", "grader=exact")
+    assert "agreement" not in caplog.text
+    second = jobs.run(first.folder, "dataset.template=Correct {{ answer }}", "sampling.choices=[2]", "grader=exact")
+    assert "grader.answer=input.COLUMN" in caplog.text
+    assert column(second.folder, "score") == [0]
+    caplog.clear()
+    assert grade(second.folder, "grader.answer=input.answer") == 0
+    assert "agreement" not in caplog.text
+    assert column(second.folder, "score") == [1]
+
+
 def test_it_starts_from_the_last_keys_and_shows_what_it_could_not_grade(run, capsys):
     assert grade(run, "grader=exact", "grader.category=topic") == 0
     assert summary_of(run)["mean"] == 0.5
@@ -107,7 +119,9 @@ def test_a_function_that_only_the_folder_names_is_not_imported(run, tmp_path, mo
     assert grade(run, "grader=python", "grader.function=own:score") == 0
     (tmp_path / "imported").unlink()
     assert grade(run) == 2
-    assert "never taken from a folder" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "never taken from a folder" in said
+    assert "`grader=python grader.function=" in said
     assert not (tmp_path / "imported").exists()
 
 
