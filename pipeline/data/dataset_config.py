@@ -47,6 +47,11 @@ class ColumnsConfig(DatasetConfig):
             raise UsageError(
                 "dataset.continue_final keeps a chat's answers, and dataset.regenerate=all drops them. Drop one key."
             )
+        if self.continue_final and (self.template is not None or self.template_file is not None):
+            raise UsageError(
+                "dataset.continue_final needs chats that end in a begun answer, and a template makes only the user's "
+                "message. Give the rows `messages`, or drop one key."
+            )
         given = [f"dataset.{key}" for key in ("prompt", "template", "template_file") if getattr(self, key) is not None]
         if len(given) > 1:
             raise UsageError(f"{given[0]} and {given[1]} each say what the prompt is. Drop one of them.")

@@ -89,6 +89,12 @@ def test_diff_says_why_equal_runs_have_two_digests_if_only_one_parses(jobs, caps
     assert "only one has the columns of output.parse" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("template", ["dataset.template={{ prompt }}", "dataset.template_file=prompt.jinja"])
+def test_a_template_has_no_answer_to_continue(jobs, capsys, template):
+    assert not jobs.run(ROWS, template, "dataset.continue_final=true", expect=2).folder.exists()
+    assert "a template makes only the user's message" in capsys.readouterr().err
+
+
 def test_a_job_that_is_stopped_between_turns_resumes_to_the_same_parts(jobs, parsed):
     with generating(stop_after=1):
         stopped = jobs.run(ROWS, *KEYS, "engine.max_sequences=1", expect=143)
