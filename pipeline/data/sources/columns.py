@@ -126,5 +126,7 @@ class _Columns:
             return reading, f"`{column}`"
         if {"custom_id", "body"} <= set(self.names):
             remedy = "For a file of requests, use dataset=openai-batch"
+        elif {"role", "content"} <= set(self.names):
+            remedy = "If these rows are the messages of one chat, put them in a list, as one row's `messages`"
         unused = [name for name in _USUAL_PROMPTS if not (scored and find_column(name, [scored]))]
         raise self.error(f"has no column named {', '.join(unused)}", remedy)

@@ -147,6 +147,7 @@ def test_a_key_that_it_cannot_honour_is_refused_by_name(keys, named, tiny_model)
         (torch.tensor([5, 6]), {}, "token ids in brackets"),
         (["Hi", {"prompt": {1, 2}}], {}, "Prompt 1 .* set"),
         ([{"nothing": "Hi"}], {}, "no column named prompt"),
+        ([{"role": "user", "content": "Hi"}], {}, "messages of one chat, put them in a list"),
         (["Hi"], {"temprature": 1}, "Did you mean sampling.temperature"),
         (["Hi"], {"max_tokens": 0}, "sampling.max_tokens must be"),
         (["Hi"], {"regex": "("}, "sampling.regex"),
