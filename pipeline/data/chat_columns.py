@@ -11,6 +11,7 @@ from pipeline.data.sample import Message
 from pipeline.errors import RowError
 
 CHAT_COLUMNS = ("system", "history", "tools", "functions", "chat_template_kwargs")
+_ONLY_DATA = "If the column is only data, set dataset.chat_columns=false."
 
 
 def given_chat_columns(row: Mapping[str, Any], *, typed: bool) -> dict[str, Any]:
@@ -48,17 +49,18 @@ def history_of(given: Mapping[str, Any]) -> list[Message]:
     return read_messages([{"role": role, "content": text} for pair in pairs for role, text in pair])
 
 
-def template_args_of(given: Mapping[str, Any], *, sharegpt: bool = False) -> dict[str, Any]:
-    """The row's variables for the chat template, with its `tools` among them."""
+def template_args_of(given: Mapping[str, Any], *, sharegpt: bool = False, request: bool = False) -> dict[str, Any]:
+    """The row's variables for the chat template, with its `tools` among them. A `request` is of a batch file."""
+    remedy = "Correct the request's body." if request else _ONLY_DATA
     arguments = given.get("chat_template_kwargs", {})
     if not isinstance(arguments, dict) or "messages" in arguments:
-        raise _malformed("chat_template_kwargs", "an object without `messages`", arguments)
+        raise _malformed("chat_template_kwargs", "an object without `messages`", arguments, remedy)
     tools = []
     for name in ("tools", "functions"):
         listed = given.get(name, [])
         listed = list(map(json_value, listed)) if isinstance(listed, list) else listed
         if not _is_list_of(listed, dict):
-            raise _malformed(name, "a list of objects", listed)
+            raise _malformed(name, "a list of objects", listed, remedy)
         bare = sharegpt or name == "functions"  # these formats list functions without the wrapper that templates expect
         tools += [
             {"type": "function", "function": tool} if bare and "function" not in tool else tool for tool in listed
@@ -70,6 +72,5 @@ def _is_list_of(value: Any, kind: type) -> bool:
     return isinstance(value, list) and all(isinstance(item, kind) for item in value)
 
 
-def _malformed(name: str, wanted: str, value: Any) -> RowError:
-    remedy = "If the column is only data, set dataset.chat_columns=false."
+def _malformed(name: str, wanted: str, value: Any, remedy: str = _ONLY_DATA) -> RowError:
     return RowError("bad_prompt", f"`{name}` must be {wanted}, not {value!r:.60}. {remedy}")

@@ -115,7 +115,7 @@ class Reading:
         self._read_settings(openai_request.sampling_keys_of(body, self.rules, chat=chat), fields)
         if chat:
             fields["turns"] = _with_system([openai_request.messages_of(body, self.rules)], self.system)
-            arguments = template_args_of(given_chat_columns(body, typed=False))
+            arguments = template_args_of(given_chat_columns(body, typed=False), request=True)
             fields["template_args"], required_call = apply_tool_choice(body, arguments)
             if required_call:  # `response_format` is for an answer, and there will be none
                 fields["sampling"] |= {"json_schema": None, "required_call": required_call}

@@ -96,6 +96,8 @@ def test_a_chat_is_answered_as_it_stands():
         (chat(tools=[F], tool_choice=G), "names 'g', which is none"),
         (chat(tools=[F], tool_choice="none", function_call="auto"), "differ"),
         (chat(function_call={"name": "f"}), "body.function_call"),
+        (chat(tools=["f"]), "Correct the request's body"),
+        (chat(chat_template_kwargs=[1]), "Correct the request's body"),
         (chat(skip_special_tokens="no"), "body.skip_special_tokens"),
         (chat(continue_final_message=True), "must be the assistant's"),
         (chat(add_generation_prompt=False), "body.add_generation_prompt"),
