@@ -63,6 +63,12 @@ def test_with_no_prompt_named_the_same_chats_are_answered_anew_also_as_a_file(fi
     assert read(first.folder, chat=False).prompts == [row["prompt"] for row in first.rows]
 
 
+def test_the_stored_tokens_after_the_stored_prompts_score_as_they_were_sampled(first, jobs):
+    scored = jobs.run(first.folder, "dataset.chat=false", "dataset.continuations=token_ids").rows
+    for column in ("prompt", "prompt_tokens", "token_ids", "logprobs"):
+        assert [row[column] for row in scored] == [row[column] for row in first.rows]
+
+
 def test_token_lists_and_grades_are_in_a_row_only_if_the_job_names_them(first, tmp_path):
     folder = copied(first.folder, tmp_path / "copy")
     with pytest.raises(UsageError, match="has no grades"):
