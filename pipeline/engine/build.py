@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from drafters.best_of import BestOfDrafter
 from drafters.model import ModelDrafter
 from drafters.protocol import Drafter, DrafterError
 from pipeline.engine.detokenizer import TextDecoder
@@ -22,13 +23,21 @@ from pipeline.engine.speculation.drafter_config import (
     DrafterConfig,
     DraftingConfig,
     DraftModelConfig,
-    NgramConfig,
+    HeadConfig,
 )
-from pipeline.engine.speculation.drafter_factory import draft_checkpoint, make_drafter, make_model_free_drafter
+from pipeline.engine.speculation.drafter_factory import (
+    draft_checkpoint,
+    find_head,
+    make_drafter,
+    make_model_free_drafter,
+    make_ngram_drafter,
+)
+from pipeline.engine.speculation.head_drafter import HeadDrafter
 from pipeline.engine.speculation.spec_decoder import SpecDecoder
 from pipeline.errors import UsageError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.decoder import Decoder
+from pipeline.model.heads.head_decoder import HeadDecoder
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.weights import Weights
 from reprise_kernels.devices import open_kernels, resolve_device
@@ -66,7 +75,10 @@ def assemble(
         memory_share = share if device == "cpu" else 1.0
         proof = prove_numerics(checkpoint, device, threads)
         limits = _limits(engine, device, checkpoint.max_context)
-        decoder = _load(checkpoint, weights, device, limits, threads)
+        stored_head = find_head(checkpoint, drafting) if isinstance(drafting, HeadConfig) else None
+        target = stored_head.attached_to(checkpoint) if stored_head else checkpoint
+        decoder = _load(target, weights, device, limits, threads)
+        head_decoder = HeadDecoder(decoder, stored_head) if stored_head else None
         compiler = ParamsCompiler(checkpoint, tokenizer)
         text_decoder = TextDecoder(tokenizer, compiler.rules)
         drafter: Drafter | None
@@ -80,18 +92,28 @@ def assemble(
         else:
             drafter = make(checkpoint, drafting, limits.sequences, device)  # first, as it may take device memory
             [runner] = _runners([decoder], engine, device, memory_share)
-        _warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
+        head = None
+        if head_decoder:
+            head = HeadDrafter(runner, head_decoder)
+            drafter = BestOfDrafter(head, drafter) if drafter else head
+            for _ in range(2):  # a GPU records a pass at its second run, and a warm-up drafts only once
+                throwaway = HeadDrafter(runner, head_decoder)
+                both = BestOfDrafter(throwaway, _throwaway_drafter(drafting))
+                _warm_up(runner, compiler, text_decoder, both, throwaway)
+        else:
+            _warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
     if not isinstance(drafting, DraftingConfig):
         drafting = DraftingConfig()
-    spec_decoder = SpecDecoder(runner, drafter, drafting.max_draft, adaptive=drafting.adaptive)
+    spec_decoder = SpecDecoder(runner, drafter, drafting.max_draft, adaptive=drafting.adaptive, head=head)
     kernels = decoder.kernels
     description = (
         f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.describe_weights()}; "
         f"{_describe_cache(runner.block_manager.shape)}; up to {runner.block_manager.max_running} sequences"
     )
-    return Engine(runner, spec_decoder, compiler, text_decoder, proof, description, _overlap(engine, device, drafter))
+    overlap = _overlap(engine, device, reads_hidden=bool(head or (drafter and drafter.wants_hidden)))
+    return Engine(runner, spec_decoder, compiler, text_decoder, proof, description, overlap)
 
 
 def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
@@ -101,12 +123,12 @@ def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
     return Limits(tokens, min(sequences + _DRAFT_ROWS, tokens), sequences, context)
 
 
-def _overlap(engine: EngineConfig, device: str, drafter: Drafter | None) -> Overlap | None:
+def _overlap(engine: EngineConfig, device: str, *, reads_hidden: bool) -> Overlap | None:
     wanted = device != "cpu" if engine.overlap is None else engine.overlap
     if not wanted:
         return None
     # A second step in flight would overwrite the hidden states of the first.
-    return Overlap(split_from=None if drafter and drafter.wants_hidden else engine.split_from)
+    return Overlap(split_from=None if reads_hidden else engine.split_from)
 
 
 def _load(checkpoint: Checkpoint, weights: Weights, device: str, limits: Limits, threads: int) -> Decoder:
@@ -139,14 +161,20 @@ def _describe_cache(shape: CacheShape) -> str:
     return tokens + windows + (f"; {shape.slots:,} recurrent states" if shape.slots else "")
 
 
-def _throwaway_drafter(config: DrafterConfig) -> Drafter | None:
+def _throwaway_drafter(config: DrafterConfig) -> Drafter:
     """For the warm-up, whose tokens the job's drafter must not learn. N-grams stand in for a drafter with weights."""
-    return make_model_free_drafter(config, 1) or make_model_free_drafter(NgramConfig(), 1)
+    return make_model_free_drafter(config, 1) or make_ngram_drafter(1)
 
 
-def _warm_up(runner: ModelRunner, compiler: ParamsCompiler, text_decoder: TextDecoder, drafter: Drafter | None) -> None:
+def _warm_up(
+    runner: ModelRunner,
+    compiler: ParamsCompiler,
+    text_decoder: TextDecoder,
+    drafter: Drafter | None,
+    head: HeadDrafter | None = None,
+) -> None:
     """Load or compile what a step needs, so that neither a run's clock nor the cost of a step counts it."""
-    engine = Engine(runner, SpecDecoder(runner, drafter, 1, adaptive=True), compiler, text_decoder, "", "")
+    engine = Engine(runner, SpecDecoder(runner, drafter, 1, adaptive=True, head=head), compiler, text_decoder, "", "")
     engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
     while not engine.idle:
         engine.step()

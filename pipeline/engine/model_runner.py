@@ -9,17 +9,19 @@ import numpy as np
 
 from drafters.protocol import Drafts
 from pipeline.engine.kv.block_manager import BlockManager
-from pipeline.engine.sampling.logit_edits import NO_EDITS, write_edits
+from pipeline.engine.sampling.logit_edits import NO_EDITS, LogitEdits, write_edits
 from pipeline.engine.scheduler import SchedulerOutput
 from pipeline.engine.scoring import forcing_edits
 from pipeline.errors import RowError
 from reprise_kernels.compiling import compiled
-from reprise_kernels.interface import SamplerOutput, SamplingMetadata, Step
+from reprise_kernels.interface import NO_STATE_SLOTS, SamplerOutput, SamplingMetadata, Step
+from reprise_kernels.steps import Piece, plain_step
 
 if TYPE_CHECKING:
     from pipeline.model.decoder import Decoder
 
 _FORBIDDEN = -1  # replaces a drafted token that must not be accepted
+_NO_DRAFT = np.empty(0, np.int32)
 
 
 class ModelRunnerOutput(NamedTuple):
@@ -30,6 +32,19 @@ class ModelRunnerOutput(NamedTuple):
     )  # [S + 1] each sequence's output rows: its last token's, and then its draft's; or scored ones
     drafts: Drafts  # to verify: those that were run, without the tokens that a grammar forbids
     grammar_errors: dict[int, RowError]  # by seq_id: why no token could be allowed
+
+
+class _StepEdits(NamedTuple):
+    starts: np.ndarray  # all three as SamplingMetadata's `edit_` fields
+    tokens: np.ndarray
+    values: np.ndarray
+
+
+def _joined(counts: np.ndarray, parts: list[LogitEdits]) -> _StepEdits:
+    """`counts` is a zero, and then the number of edits of each output row."""
+    tokens = np.concatenate([edits.tokens for edits in parts])
+    values = np.concatenate([edits.values for edits in parts])
+    return _StepEdits(counts.cumsum(dtype=np.int32), tokens, values)
 
 
 class _GrammarMasks(NamedTuple):
@@ -79,6 +94,7 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, block_manager: BlockManager) -> None:
         self.decoder, self.block_manager, self.sequences = decoder, block_manager, block_manager.sequences
         self._edit_scratch = np.full(self.sequences.vocabulary, -1, np.int32)
+        self._no_masks = np.empty((0, -(-self.sequences.vocabulary // 32)), np.int32)
 
     def submit(self, scheduled: SchedulerOutput, drafts: Drafts) -> SubmittedStep:
         manager, sequences = self.block_manager, self.sequences
@@ -86,22 +102,9 @@ class ModelRunner:
         tokens, positions, parents, starts, outputs, output_seq_ids, output_starts = _flatten(
             scheduled, drafts, cached, sequences.tokens
         )
-        edit_starts, edit_tokens, edit_values = self._logit_edits(scheduled, drafts, output_starts)
+        edits = self._logit_edits(scheduled, drafts, output_starts)
         grammar = self._grammar_masks(scheduled, drafts, output_starts)
-        sampling = SamplingMetadata(
-            seeds=sequences.seeds[output_seq_ids],
-            indices=positions[outputs] + 1 - sequences.prompt_length[output_seq_ids],
-            temperature=sequences.temperature[output_seq_ids],
-            top_k=sequences.top_k[output_seq_ids],
-            top_p=sequences.top_p[output_seq_ids],
-            min_p=sequences.min_p[output_seq_ids],
-            logprobs=sequences.logprobs[output_seq_ids],
-            edit_starts=edit_starts,
-            edit_tokens=edit_tokens,
-            edit_values=edit_values,
-            mask_rows=grammar.mask_rows,
-            masks=grammar.masks,
-        )
+        sampling = self._sampling(output_seq_ids, positions[outputs], edits, grammar.mask_rows, grammar.masks)
         max_outputs = self.decoder.kernels.limits.outputs
         blocks, copies, states = manager.begin_step(scheduled.seq_ids, scheduled.counts, starts, max_outputs)
         step = Step(tokens, positions, parents, starts, cached, blocks, outputs, copies, sampling, states)
@@ -109,16 +112,61 @@ class ModelRunner:
 
     def wait(self, submitted: SubmittedStep) -> ModelRunnerOutput:
         _, step, output_starts, grammar, wait = submitted
-        return ModelRunnerOutput(step, wait(), output_starts, grammar.drafts, grammar.errors)
+        sampled = wait()
+        if self.decoder.model.draft_head:  # whose steps reuse these arrays before the engine is done with them
+            sampled = SamplerOutput._make(array.copy() for array in sampled)
+        return ModelRunnerOutput(step, sampled, output_starts, grammar.drafts, grammar.errors)
 
-    def _logit_edits(
-        self, scheduled: SchedulerOutput, drafts: Drafts, output_starts: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """SamplingMetadata's `edit_starts`, `edit_tokens` and `edit_values`."""
+    def apply_copies(self) -> None:
+        """Run the KV copies that the next step would begin with. No step may be in flight."""
+        if len(copies := self.block_manager.take_copies()):
+            step = plain_step([Piece([0])], outputs=[], groups=self.block_manager.groups)
+            self.decoder.copy_slots(step._replace(copies=copies, states=NO_STATE_SLOTS))
+
+    def sampling_after(self, seq_ids: np.ndarray, paths: np.ndarray) -> SamplingMetadata:
+        """How the target would sample after each of these drafted paths [S, depth], but without any constraint.
+
+        It asks for the log-probability of each pick.
+        """
+        sequences, counts, parts = self.sequences, np.zeros(len(seq_ids) + 1, np.int32), [NO_EDITS]
+        for i, seq_id in enumerate(seq_ids.tolist() if sequences.edits else ()):
+            if params := sequences.edits.get(seq_id):
+                known, prompt_length = (
+                    np.append(sequences.all_tokens(seq_id), paths[i]),
+                    sequences.prompt_length[seq_id],
+                )
+                parts.append(write_edits(params, known, prompt_length, _NO_DRAFT, _NO_DRAFT, self._edit_scratch))
+                counts[i + 1] = parts[-1].counts[0]
+        positions = sequences.length[seq_ids] - 1 + paths.shape[1]
+        no_rows = np.full(len(seq_ids), -1, np.int32)
+        sampling = self._sampling(seq_ids, positions, _joined(counts, parts), no_rows, self._no_masks)
+        return sampling._replace(logprobs=np.zeros(len(seq_ids), np.int32))
+
+    def _sampling(
+        self, seq_ids: np.ndarray, positions: np.ndarray, edits: _StepEdits, mask_rows: np.ndarray, masks: np.ndarray
+    ) -> SamplingMetadata:
+        """For output rows of these sequences, at these positions."""
+        sequences = self.sequences
+        return SamplingMetadata(
+            seeds=sequences.seeds[seq_ids],
+            indices=positions + 1 - sequences.prompt_length[seq_ids],
+            temperature=sequences.temperature[seq_ids],
+            top_k=sequences.top_k[seq_ids],
+            top_p=sequences.top_p[seq_ids],
+            min_p=sequences.min_p[seq_ids],
+            logprobs=sequences.logprobs[seq_ids],
+            edit_starts=edits.starts,
+            edit_tokens=edits.tokens,
+            edit_values=edits.values,
+            mask_rows=mask_rows,
+            masks=masks,
+        )
+
+    def _logit_edits(self, scheduled: SchedulerOutput, drafts: Drafts, output_starts: np.ndarray) -> _StepEdits:
         sequences = self.sequences
         counts = np.zeros(output_starts[-1] + 1, np.int32)  # a zero, and then each output row's
         if not (sequences.edits or sequences.scoring):
-            return counts, NO_EDITS.tokens, NO_EDITS.values
+            return _StepEdits(counts, NO_EDITS.tokens, NO_EDITS.values)
         parts = [NO_EDITS]
         for i, seq_id in sorted(scheduled.sampled_among(sequences.edits) + scheduled.scoring()):
             if scheduled.scored[i]:
@@ -129,15 +177,13 @@ class ModelRunner:
                 edits = write_edits(sequences.edits[seq_id], known, prompt_length, draft, parents, self._edit_scratch)
             counts[output_starts[i] + 1 : output_starts[i + 1] + 1] = edits.counts
             parts.append(edits)
-        tokens = np.concatenate([edits.tokens for edits in parts])
-        values = np.concatenate([edits.values for edits in parts])
-        return counts.cumsum(dtype=np.int32), tokens, values
+        return _joined(counts, parts)
 
     def _grammar_masks(self, scheduled: SchedulerOutput, drafts: Drafts, output_starts: np.ndarray) -> _GrammarMasks:
-        sequences, words = self.sequences, -(-self.sequences.vocabulary // 32)
+        sequences, words = self.sequences, self._no_masks.shape[1]
         mask_rows = np.full(output_starts[-1], -1, np.int32)
         if not sequences.grammars:
-            return _GrammarMasks(mask_rows, np.empty((0, words), np.int32), drafts, {})
+            return _GrammarMasks(mask_rows, self._no_masks, drafts, {})
         masks: list[np.ndarray] = []
         errors: dict[int, RowError] = {}
         drafts = drafts._replace(tokens=drafts.tokens.copy())

@@ -76,6 +76,10 @@ class Sequences:
     def all_tokens(self, seq_id: int) -> np.ndarray:
         return self.tokens[seq_id, : self.length[seq_id]]
 
+    def are_end_tokens(self, seq_ids: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Whether each token would end its sequence."""
+        return (self.end_tokens[seq_ids] == tokens[:, None]).any(axis=1)
+
     def settled_tokens(self, seq_id: int) -> np.ndarray:
         """Its tokens without those still to be scored. Only the last of them must go through the model again."""
         return self.all_tokens(seq_id)[: self.scored_length[seq_id]]

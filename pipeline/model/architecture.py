@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.errors import UsageError
 from pipeline.model.cache_layout import CacheLayout, lay_out
 from pipeline.model.families import MODEL_TYPES, find_family
+from pipeline.model.heads.draft_head import DraftHead
 from pipeline.model.layers.layer import Layer
 from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
 from pipeline.model.layers.routed_experts import ExpertsBesideMLP, RoutedExperts
@@ -48,6 +49,7 @@ class Architecture:
     shared: Shapes = field(default_factory=dict)  # tensors outside the layers, of which each layer reads its part
     unused: tuple[str, ...] = ()  # how the names begin of stored tensors that generating text does not need
     renamed: dict[str, str] = field(default_factory=dict)  # parts of stored names, and what transformers makes of them
+    draft_head: DraftHead | None = None  # that drafts for it. Its tensors are no part of `shapes`.
 
     @property
     def vocabulary(self) -> int:
@@ -72,7 +74,9 @@ class Architecture:
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
-        return lay_out([layer.mixer.state for layer in self.layers])
+        """A draft head's layers follow the model's."""
+        states = [layer.mixer.state for layer in self.layers]
+        return lay_out([*states, *self.draft_head.states] if self.draft_head else states)
 
     @property
     def kv_bytes(self) -> int:

@@ -36,6 +36,7 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+MTP_PREFIX = "mtp."  # of the tensors of a multi-token prediction head
 _MODELOPT_FILE = "hf_quant_config.json"  # where ModelOpt says what config.json may not
 
 
@@ -56,6 +57,8 @@ class Checkpoint:
     adapter: Adapter | None = None
     adapter_changes: Mapping[str, PieceChange] = field(default_factory=dict, repr=False)  # by the weight's name
     base_folder: Path | None = None  # under an adapter
+    fetched: bool = True  # its weights are here, and have been checked
+    stores_mtp: bool = False  # they include a prediction head
 
     @property
     def model_folder(self) -> Path:
@@ -149,7 +152,7 @@ def resolve(
         raise UsageError(f"{folder / 'config.json'} has a missing or malformed field: {error!r}.") from None
     if not quantization:
         _refuse_modelopt(folder, f"{key}={name}")
-    stored, untied, quantized = "bfloat16", False, {}
+    stored, untied, quantized, stores_mtp = "bfloat16", False, {}, False
     if weights:
         tensors = list_tensors(fetch_weights(name, folder, commit, key))
         names = quantization.weight_names(tensors) if quantization else tensors
@@ -161,6 +164,7 @@ def resolve(
                 ignored.append("the stored lm_head")
         quantized = check_tensors(tensors, architecture, quantization, folder)
         stored = stored_dtype(tensors, architecture)
+        stores_mtp = any(name.startswith(MTP_PREFIX) for name in tensors)
     dtype = config.dtype
     if dtype == "auto":
         dtype = "float16" if stored == "float16" else "bfloat16"
@@ -196,6 +200,8 @@ def resolve(
         adapter=adapter,
         adapter_changes=changes,
         base_folder=folder if adapter else None,
+        fetched=weights,
+        stores_mtp=stores_mtp,
     )
 
 

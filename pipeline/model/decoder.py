@@ -5,47 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pipeline.model.architecture import Architecture
-from pipeline.model.layers.layer import Branch, Layer, RecurrentState
+from pipeline.model.layers.layer import RecurrentState
+from pipeline.model.loaded_layer import LoadedLayer, Stream, Update
 from pipeline.model.loaded_weights import LoadedWeights
 from pipeline.model.loader import Loader
 from pipeline.model.weights import Weights
-from reprise_kernels.interface import NO_STATE_SLOTS, Buffer, Cache, Dtype, Kernels, Rows, SamplerOutput, Step
+from reprise_kernels.interface import NO_STATE_SLOTS, Cache, Dtype, Kernels, Rows, SamplerOutput, Step
 
 
-class _LoadedBranch:
-    def __init__(self, branch: Branch, loader: Loader, rows: Rows) -> None:
-        self.norm = branch.norm and loader.norm(branch.norm)
-        self.feed_forward = branch.feed_forward.load(loader, rows)
-        self.post_norm = branch.post_norm and loader.norm(branch.post_norm)
-
-
-class _LoadedLayer:
-    """A `Layer` on a device. Its output projection and its branches run on `rows`."""
-
-    def __init__(self, layer: Layer, loader: Loader, cache_layer: int, rows: Rows) -> None:
-        self.mixer_norm = loader.norm(layer.mixer_norm)
-        self.mixer = layer.mixer.load(loader, cache_layer)
-        self.cache: Cache = None  # where its mixer keeps its state
-        self.mixed = loader.buffer("mixed", Rows.TOKENS, layer.mixer.output.inputs)
-        self.output_input = loader.buffer("mixed", rows, layer.mixer.output.inputs)  # `mixed`, or its sampled rows
-        self.output = loader.matrix(layer.mixer.output)
-        self.post_mixer_norm = layer.post_mixer_norm and loader.norm(layer.post_mixer_norm)
-        self.branches = [_LoadedBranch(branch, loader, rows) for branch in layer.branches]
-        self.scale = loader.vector(layer.scale).item() if layer.scale else 1.0
-
-
-class _Stream(NamedTuple):
-    """The residual stream of one set of rows, with the input and the output of the part that is running."""
-
-    residual: Buffer
-    normed: Buffer
-    delta: Buffer
+def _last_layer_rows(model: Architecture) -> Rows:
+    """No mixer follows that layer's, so only the sampled rows go on, unless a draft head reads what it gives."""
+    head = model.draft_head
+    is_read = head is not None and (not head.aux_layers or len(model.layers) in head.aux_layers)
+    return Rows.TOKENS if is_read else Rows.OUTPUTS
 
 
 class Decoder:
@@ -53,36 +30,35 @@ class Decoder:
 
     def __init__(self, model: Architecture, weights: Weights, dtype: Dtype, kernels: Kernels) -> None:
         self.model, self.kernels = model, kernels
-        loader = Loader(kernels, weights, getattr(torch, dtype), model.max_context)
+        loader = self.loader = Loader(kernels, weights, getattr(torch, dtype), model.max_context)
         self._weights = LoadedWeights()
         load = self._weights.load
         # The largest tensors go first, while there is little else in memory.
-        self._embedding = load(loader, partial(Loader.lookup_table, table=model.embedding))
-        self._head = self._embedding if model.tied else load(loader, partial(Loader.matrix, linear=model.head))
+        self.embedding = load(loader, partial(Loader.lookup_table, table=model.embedding))
+        self.head = self.embedding if model.tied else load(loader, partial(Loader.matrix, linear=model.head))
         self._layers = []
         for index, layer in enumerate(model.layers):
-            rows = Rows.OUTPUTS if index == len(model.layers) - 1 else Rows.TOKENS
-            prefixed = replace(loader, prefix=model.layer_prefix(index), embedding=self._embedding)
+            rows = _last_layer_rows(model) if index == len(model.layers) - 1 else Rows.TOKENS
+            prefixed = replace(loader, prefix=model.layer_prefix(index), embedding=self.embedding)
             cache_layer = model.cache_layout.cache_layers[index]
-            self._layers.append(load(prefixed, partial(_LoadedLayer, layer, cache_layer=cache_layer, rows=rows)))
+            self._layers.append(load(prefixed, partial(LoadedLayer, layer, cache_layer=cache_layer, rows=rows)))
         # The head is linear, so dividing its input divides the logits, and the norm's weight is in float32.
         self._final_norm = load(loader, partial(Loader.norm, norm=model.final_norm, divisor=model.logits_divisor))
-        self._all, self._sampled = self._stream(Rows.TOKENS), self._stream(Rows.OUTPUTS)
-        self._logits = kernels.buffer(Rows.OUTPUTS, model.vocabulary, float32=True)
-        self._cache: Cache = None
-
-    def _stream(self, rows: Rows) -> _Stream:
-        width, buffer = self.model.width, self.kernels.buffer
-        return _Stream(buffer(rows, width, float32=True), buffer(rows, width), buffer(rows, width))
+        self._all = Stream(kernels, Rows.TOKENS, model.width, model.eps)
+        self._sampled = Stream(kernels, Rows.OUTPUTS, model.width, model.eps)
+        aux_layers = model.draft_head.aux_layers if model.draft_head else ()
+        self._aux_states = {index: kernels.buffer(Rows.TOKENS, model.width) for index in aux_layers}
+        self.logits_buffer = kernels.buffer(Rows.OUTPUTS, model.vocabulary, float32=True)
+        self.cache: Cache = None
 
     def allocate_cache(self, blocks: int, slots: int = 1) -> None:
         """So many KV blocks, for all groups together, and so many slots in each recurrent layer."""
-        self._cache = self.kernels.cache(self.model.cache_layout.groups, blocks)
+        self.cache = self.kernels.cache(self.model.cache_layout.groups, blocks)
         for layer, loaded in zip(self.model.layers, self._layers, strict=True):
             if isinstance(state := layer.mixer.state, RecurrentState):
                 loaded.cache = self.kernels.recurrent_states(slots, state.heads)
             else:
-                loaded.cache = self._cache
+                loaded.cache = self.cache
 
     @property
     def vector_names(self) -> Collection[str]:
@@ -106,13 +82,21 @@ class Decoder:
     def run(self, step: Step) -> SamplerOutput:
         return self.kernels.run(step, self._forward)
 
+    def copy_slots(self, step: Step) -> None:
+        """Apply a step's KV copies, and do nothing else with it."""
+        self.kernels.run(step, self._copy_slots)
+
+    def head_inputs(self) -> Tensor:
+        """What the model's draft head reads of each of the last step's rows, with several states side by side."""
+        return torch.cat([self.kernels.read(buffer) for buffer in self._aux_states.values() or [self._all.normed]], 1)
+
     def hidden_states(self) -> Tensor:
         """The final, normed state of each of the last step's output rows."""
         return self.kernels.read(self._sampled.normed) * self.model.logits_divisor
 
     def logits(self) -> Tensor:
         """Of the last step's output rows. Those with edits or masks may have been overwritten."""
-        return self.kernels.read(self._logits)
+        return self.kernels.read(self.logits_buffer)
 
     def unedited_logits(self, step: Step) -> Tensor:
         """Of the last step, which is given. Only the head is run again: a recurrent state cannot take a step twice."""
@@ -121,28 +105,33 @@ class Decoder:
         return self.logits()
 
     def _forward(self) -> None:
-        kernels, eps, x = self.kernels, self.model.eps, self._all
-        kernels.copy_slots(self._cache)
-        kernels.embed(self._embedding, self.model.embedding_scale, x.residual)
-        delta, delta_norm, scale = None, None, 1.0  # what the next `add_norm` still has to do to the residual
-        for layer in self._layers:
-            kernels.add_norm(x.residual, delta, delta_norm, layer.mixer_norm, eps, x.normed, scale)
+        kernels, x, update = self.kernels, self._all, Update()
+        self._copy_slots()
+        kernels.embed(self.embedding, self.model.embedding_scale, x.residual)
+        for index, layer in enumerate(self._layers):
+            x.add_norm(update, layer.mixer_norm)
+            self._keep_aux_state(index)
             layer.mixer(x.normed, layer.cache, layer.mixed)
-            if layer is self._layers[-1]:  # no mixer follows, so only the sampled rows go on
+            if layer.rows == Rows.OUTPUTS:
                 kernels.take(x.residual, self._sampled.residual)
                 kernels.take(layer.mixed, layer.output_input)
                 x = self._sampled
-            kernels.linear(layer.output_input, layer.output, x.delta)
-            delta, delta_norm, scale = x.delta, layer.post_mixer_norm, layer.scale
-            for branch in layer.branches:
-                kernels.add_norm(x.residual, delta, delta_norm, branch.norm, eps, x.normed)
-                branch.feed_forward(x.normed, x.residual, x.delta)
-                delta_norm = branch.post_norm
-        kernels.add_norm(x.residual, delta, delta_norm, self._final_norm, eps, x.normed, scale)
+            update = layer.after_mixer(x)
+        x.add_norm(update, self._final_norm)
+        if x is self._all:
+            self._keep_aux_state(len(self._layers))
+            kernels.take(x.normed, self._sampled.normed)
         self._project()
-        kernels.sample(self._logits)
+        kernels.sample(self.logits_buffer)
+
+    def _copy_slots(self) -> None:
+        self.kernels.copy_slots(self.cache)
+
+    def _keep_aux_state(self, layers_done: int) -> None:
+        if layers_done in self._aux_states:
+            self._all.copy(self._all.residual, self._aux_states[layers_done])
 
     def _project(self) -> None:
-        self.kernels.linear(self._sampled.normed, self._head, self._logits)
+        self.kernels.linear(self._sampled.normed, self.head, self.logits_buffer)
         if self.model.logits_cap:
-            self.kernels.soft_cap(self._logits, self.model.logits_cap)
+            self.kernels.soft_cap(self.logits_buffer, self.model.logits_cap)

@@ -66,9 +66,14 @@ class Loader:
     _tables: dict[Rotary | QueryScale, Table] = field(default_factory=dict)
     _buffers: dict[tuple[str, Rows, int, bool], Buffer] = field(default_factory=dict)
 
-    def matrix(self, linear: Linear) -> Matrix:
-        biases = self._read(linear.shapes(), ".bias")
-        return self.matrix_of(self._parts(linear), torch.cat(biases) if biases else None)
+    def matrix(self, linear: Linear, columns: slice | None = None) -> Matrix:
+        """Or some of its columns. The bias goes with the first column."""
+        biases = [] if columns and columns.start else self._read(linear.shapes(), ".bias")
+        parts = self._parts(linear)
+        if columns:
+            named = zip(linear.parts, parts, strict=True)
+            parts = [_columns_of(part, columns, self.prefix + name) for name, part in named]
+        return self.matrix_of(parts, torch.cat(biases) if biases else None)
 
     def matrix_of(self, parts: list[Weight], bias: Tensor | None = None) -> Matrix:
         return self.handles.place(self.kernels.matrix, self.kernels.overwrite_matrix, parts, bias)
@@ -171,9 +176,13 @@ class Loader:
             yield expert
 
 
-def _columns_of(weight: Quantized, columns: slice, name: str) -> Quantized:
+def _columns_of(weight: Weight, columns: slice, name: str) -> Weight:
+    if isinstance(weight, Tensor):
+        return weight[:, columns]
+    if weight.order is not None:
+        raise _not_implemented(f"{name} is in act-order and is read in parts")
     if columns.start % weight.group:
-        raise _not_implemented(f"A layer's columns of {name} begin within a group of {weight.group}")
+        raise _not_implemented(f"{name} is read in parts, and one begins within a group of {weight.group}")
     groups = slice(columns.start // weight.group, -(-columns.stop // weight.group))
     zeros = None if weight.zeros is None else weight.zeros[:, groups].contiguous()
     codes, scales = weight.codes[:, columns].contiguous(), weight.scales[:, groups].contiguous()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.errors import UsageError
 from pipeline.model.architecture import Architecture
-from pipeline.model.layers.parameters import Shape
+from pipeline.model.layers.parameters import Shape, Shapes
 from pipeline.model.quantization.format import Format, StoredMatrix
 from pipeline.model.tensor_files import FLOATS, StoredTensor, list_tensors
 
@@ -27,8 +27,30 @@ def check_tensors(
     tensors: Mapping[str, StoredTensor], model: Architecture, quantization: Format | None, folder: Path
 ) -> dict[str, StoredMatrix]:
     """Refuse a tensor that is missing, misshapen or would go unused. Returns the matrices that are quantised."""
+
+    def passes_over(name: str) -> bool:
+        copy_of_tied_head = name in model.head.shapes()
+        return copy_of_tied_head or model.passes_over(name)
+
+    matrices = match_tensors(tensors, model.shapes(), passes_over, quantization, folder)
+    if quantization and quantization.schemes and not matrices:
+        raise UsageError(
+            f"The config.json in {folder} calls for {quantization} weights, but none is stored so. "
+            "If they were converted back, remove its quantization_config."
+        )
+    return matrices
+
+
+def match_tensors(
+    tensors: Mapping[str, StoredTensor],
+    shapes: Shapes,
+    passes_over: Callable[[str], bool],
+    quantization: Format | None,
+    folder: Path,
+) -> dict[str, StoredMatrix]:
+    """`check_tensors`, for any set of shapes. `passes_over` says which other tensors may go unused."""
     matrices, used = {}, set()
-    for name, shape in model.shapes().items():
+    for name, shape in shapes.items():
         if quantization and (matrix := quantization.find(name, shape, tensors)):
             matrices[name] = matrix
             used |= {part.name for part in matrix.parts.values()}
@@ -36,16 +58,10 @@ def check_tensors(
             _check_plain(name, shape, tensors, folder)
             used.add(tensors[name].name)
     for name, stored in tensors.items():
-        copy_of_tied_head = name in model.head.shapes()
-        if stored.name in used or copy_of_tied_head or model.passes_over(name):
+        if stored.name in used or passes_over(name):
             continue
         if not (quantization and quantization.passes_over(stored)):
             raise UsageError(f"The weights in {folder} include {stored.name}, which is not implemented for this model.")
-    if quantization and quantization.schemes and not matrices:
-        raise UsageError(
-            f"The config.json in {folder} calls for {quantization} weights, but none is stored so. "
-            "If they were converted back, remove its quantization_config."
-        )
     return matrices
 
 

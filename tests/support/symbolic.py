@@ -42,6 +42,7 @@ class SymbolicDecoder:
     def __init__(self, shape, limits, wrong_every=0):
         """A draft model is wrong at one position in so many."""
         self.kernels = SimpleNamespace(limits=limits, numerics="symbolic")
+        self.model = SimpleNamespace(draft_head=None)
         self.shape, self.wrong_every = shape, wrong_every
         self.kv = [None] * (shape.blocks * 16)  # (group, position, the hash before the token, the hash after it)
         self.states, self.kept = [None] * shape.slots, {}

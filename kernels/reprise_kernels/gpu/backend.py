@@ -86,7 +86,7 @@ class GpuKernels:
         self._counts: tuple[int, int] = (0, 0)
         self._bucket: Bucket = (0, 0)
         self._merging = True  # whether attention launches its merge
-        self._last_forward: Forward | None = None
+        self._has_run: set[Forward] = set()
         self._graphs: dict[Forward, dict[tuple[Bucket, bool], Forward]] = {}
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
@@ -167,9 +167,9 @@ class GpuKernels:
         if tokens > limits.tokens or outputs > limits.outputs:
             raise ValueError(f"A step of {tokens} tokens and {outputs} outputs is beyond {limits}.")
         # A pass that runs only once is not worth recording.
-        if self.gpu.graphs and forward == self._last_forward and forward not in self._graphs:
+        if self.gpu.graphs and forward in self._has_run and forward not in self._graphs:
             self._record(forward)
-        self._last_forward = forward
+        self._has_run.add(forward)
         bucket = _bucket(tokens, limits.tokens), _bucket(outputs, limits.outputs)
         divisions = [self._tiling(group.heads, bucket).division for group in self._groups]
         walks = plan_walks(step) if self._delta_scratch else NO_WALKS

@@ -209,12 +209,20 @@ class BlockManager:
 
         A second step may begin before the first has ended, with other sequences. `max_outputs` is the device's limit.
         """
-        blocks = self.tables.blocks[seq_ids, :, : self.tables.stop.take(seq_ids, 0).max()]
-        copies, self._copies = np.concatenate(self._copies) if self._copies else _NO_COPIES, []
+        blocks, copies = self.blocks_of(seq_ids), self.take_copies()
         if not self.states:
             return StepCache(blocks, copies, NO_STATE_SLOTS)
         states = self.states.begin_step(seq_ids, self.computed[seq_ids], counts, starts, max_outputs)
         return StepCache(blocks, copies, states)
+
+    def blocks_of(self, seq_ids: np.ndarray) -> np.ndarray:
+        """Their tables, as `Step.blocks`."""
+        return self.tables.blocks[seq_ids, :, : self.tables.stop.take(seq_ids, 0).max()]
+
+    def take_copies(self) -> np.ndarray:
+        """The pending KV copies, which the caller must apply before anything else writes to the cache."""
+        copies, self._copies = np.concatenate(self._copies) if self._copies else _NO_COPIES, []
+        return copies
 
     def end_step(self, seq_ids: np.ndarray, counts: np.ndarray, paths: AcceptedPaths | None = None) -> None:
         """So many more of each sequence's tokens are computed, and after them the accepted part of its draft."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from drafters.protocol import Drafts
+from drafters.sampled_paths import NextTokens
 from pipeline.engine.model_runner import ModelRunner
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
 from pipeline.engine.scheduler import SchedulerOutput, grant_in_order
@@ -18,7 +19,7 @@ class DraftModelRunner:
     def __init__(self, runner: ModelRunner, compiler: ParamsCompiler) -> None:
         self._runner, self._compiler = runner, compiler
         self._block_manager, self._sequences = runner.block_manager, runner.sequences
-        self.context = runner.sequences.context
+        self.max_sequences, self.context = runner.sequences.capacity, runner.sequences.context
         self._real_lengths = np.zeros(runner.sequences.capacity, np.int32)  # what follows them is a draft
 
     def open(self, seq_id: int, prompt: np.ndarray, seed: int, params: Any) -> None:
@@ -38,7 +39,7 @@ class DraftModelRunner:
         sequences.tokens[seq_id, position:end] = self._clipped(tokens)
         sequences.length[seq_id] = self._real_lengths[seq_id] = end
 
-    def sample(self, seq_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def sample(self, seq_ids: np.ndarray) -> NextTokens:
         sequences, manager = self._sequences, self._block_manager
         tokens, logprobs = np.full(len(seq_ids), -1, np.int32), np.zeros(len(seq_ids), np.float32)
         lengths = sequences.length[seq_ids]
@@ -59,10 +60,7 @@ class DraftModelRunner:
         grown = seq_ids[tokens >= 0]
         sequences.tokens[grown, sequences.length[grown]] = tokens[tokens >= 0]
         sequences.length[grown] += 1
-        return tokens, logprobs
-
-    def is_end(self, seq_id: int, token: int) -> bool:
-        return token in self._sequences.end_tokens[seq_id]
+        return NextTokens(tokens, logprobs, sequences.are_end_tokens(seq_ids, tokens))
 
     def _start(self, seq_ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Give new sequences their state while there is room. Returns the indices of those that can be run."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.engine.engine_config import MAX_DRAFT
-from pipeline.errors import require
+from pipeline.errors import UsageError, require
 
 
 class CacheSharing(NamedTuple):
@@ -74,10 +74,39 @@ class MlpConfig(CheckpointDrafterConfig):
     pass
 
 
+@dataclass
+class HeadConfig(SuffixConfig):
+    """A head that reads the target's hidden states. The suffix drafter's keys count only with `suffix`."""
+
+    suffix: bool = False  # the suffix cache drafts too, and each sequence takes the draft that promises more
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        defaults = SuffixConfig()
+        for key in ("tree", "max_tokens", "replicate", "warm_from"):
+            if not self.suffix and getattr(self, key) != getattr(defaults, key):
+                raise UsageError(f"drafter.{key} is for the suffix cache, which is off. Add drafter.suffix=true.")
+
+    def cache_sharing(self) -> CacheSharing:
+        return super().cache_sharing() if self.suffix else CacheSharing()
+
+
+@dataclass
+class MtpConfig(HeadConfig):
+    pass
+
+
+@dataclass
+class Eagle3Config(HeadConfig, CheckpointDrafterConfig):
+    pass
+
+
 DRAFTERS: dict[str, type[DrafterConfig]] = {
     "suffix": SuffixConfig,
     "ngram": NgramConfig,
     "model": DraftModelConfig,
     "mlp": MlpConfig,
+    "mtp": MtpConfig,
+    "eagle3": Eagle3Config,
     "none": DrafterConfig,
 }

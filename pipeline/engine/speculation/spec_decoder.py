@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from pipeline.engine.speculation.budget import DraftBudget
 from pipeline.engine.speculation.step_cost import StepSize
 from pipeline.engine.speculation.verification import AcceptedTokens
 from reprise_kernels.compiling import compiled
+
+if TYPE_CHECKING:
+    from pipeline.engine.speculation.head_drafter import HeadDrafter
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +85,17 @@ class StepDrafts(NamedTuple):
 
 
 class SpecDecoder:
-    def __init__(self, runner: ModelRunner, drafter: Drafter | None, max_draft: int, *, adaptive: bool) -> None:
-        self.drafter = drafter
+    def __init__(
+        self,
+        runner: ModelRunner,
+        drafter: Drafter | None,
+        max_draft: int,
+        *,
+        adaptive: bool,
+        head: HeadDrafter | None = None,
+    ) -> None:
+        """`head` is the drafter, or a part of it, if that shares the target's KV cache."""
+        self.drafter, self._head, self._runner = drafter, head, runner
         self._decoder, self._sequences, self._block_manager = runner.decoder, runner.sequences, runner.block_manager
         self._max_draft = max_draft
         self._budget = DraftBudget() if adaptive and drafter else None
@@ -114,6 +126,8 @@ class SpecDecoder:
         min_prob = self._min_prob(size) if len(rows) else None
         counts = drafts.counts
         if min_prob is not None:
+            if self._head:
+                self._runner.apply_copies()
             began = perf_counter()
             self._call(lambda drafter: self._propose(drafter, seq_ids[rows], limits[rows], min_prob, drafts, rows))
             if self._budget:
@@ -134,10 +148,18 @@ class SpecDecoder:
             return
         if self._budget:
             self._budget.observe(drafted.size, drafted.proposed, drafted.drafts.counts, accepted, seconds)
+        if self._head:
+            self._follow(self._head, scheduled, drafted.drafts, accepted)
         seq_ids, starts, tokens, last_rows = _new_tokens(scheduled.seq_ids, accepted)
-        if len(seq_ids):
+        if len(seq_ids) and self.drafter:
             hidden = self._decoder.hidden_states()[last_rows.tolist()] if self.drafter.wants_hidden else None
             self._call(lambda drafter: drafter.extend(seq_ids, starts, tokens, hidden))
+
+    def _follow(self, head: HeadDrafter, scheduled: SchedulerOutput, drafts: Drafts, accepted: AcceptedTokens) -> None:
+        """The copies are the target's, so they are no part of the call that may fail."""
+        states = self._decoder.head_inputs()
+        self._runner.apply_copies()  # else those of a tree's accepted path would overwrite what the head stores
+        self._call(lambda _: head.follow(scheduled, drafts, accepted, states))
 
     def _min_prob(self, size: StepSize) -> float | None:
         return self._budget.min_prob(size) if self._budget else 0.0

@@ -41,7 +41,7 @@ class Family(llama.Family):
         for name, values in self.fixed.items():
             if self.config.get(name) not in (None, *values):
                 raise UsageError(f"{name}={self.config[name]!r} is not implemented; {values[0]!r} is.")
-        return replace(super().architecture(), unused=("mtp.",))  # the head that predicts a second token
+        return replace(super().architecture(), unused=("mtp.",))  # `heads/mtp.py` reads these
 
     def norm(self, name: str, width: int) -> RMSNorm:
         return RMSNorm(name, width, offset=1.0)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from pipeline.model.layers.layer import KVState, RunMixer
+from pipeline.model.layers.layer import KVState
 from pipeline.model.layers.parameters import Linear, Shape, Shapes
-from pipeline.model.layers.self_attention import SelfAttention
-from reprise_kernels.interface import Buffer, Cache, Rows
+from pipeline.model.layers.self_attention import LoadedAttention, SelfAttention
+from reprise_kernels.interface import Buffer, Cache, Kernels, Matrix, Rows
 
 if TYPE_CHECKING:
     from pipeline.model.loader import Loader
@@ -37,18 +37,13 @@ class GatedAttention:
         stored = {name: (2 * rows, *rest) for name, (rows, *rest) in self._gate.shapes().items()}
         return self.attention.shapes() | stored
 
-    def load(self, loader: Loader, cache_layer: int) -> RunMixer:
-        kernels = loader.kernels
-        attend = self.attention.load(self._reading_only(_QUERIES, loader), cache_layer)
-        matrix = self._reading_only(_GATES, loader).matrix(self._gate)
-        gate = loader.buffer("attention gate", Rows.TOKENS, self._gate.outputs)
-
-        def forward(x: Buffer, cache: Cache, out: Buffer) -> None:
-            attend(x, cache, out)
-            kernels.linear(x, matrix, gate)
-            kernels.apply_gate(gate, "sigmoid", out)
-
-        return forward
+    def load(self, loader: Loader, cache_layer: int) -> _LoadedGatedAttention:
+        return _LoadedGatedAttention(
+            kernels=loader.kernels,
+            attention=self.attention.load(self._reading_only(_QUERIES, loader), cache_layer),
+            matrix=self._reading_only(_GATES, loader).matrix(self._gate),
+            gate=loader.buffer("attention gate", Rows.TOKENS, self._gate.outputs),
+        )
 
     def _reading_only(self, half: int, loader: Loader) -> Loader:
         """A loader to which the shared part's tensors hold the queries alone, or the gates alone."""
@@ -62,3 +57,19 @@ class GatedAttention:
             return values[rows] if name in stored else values
 
         return replace(loader, weights=read)
+
+
+@dataclass(frozen=True)
+class _LoadedGatedAttention:
+    kernels: Kernels
+    attention: LoadedAttention
+    matrix: Matrix
+    gate: Buffer
+
+    def store(self, x: Buffer, cache: Cache) -> None:
+        self.attention.store(x, cache)
+
+    def __call__(self, x: Buffer, cache: Cache, out: Buffer) -> None:
+        self.attention(x, cache, out)
+        self.kernels.linear(x, self.matrix, self.gate)
+        self.kernels.apply_gate(self.gate, "sigmoid", out)

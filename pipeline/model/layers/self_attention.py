@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from pipeline.model.layers.layer import KVState, RunMixer
+from pipeline.model.layers.layer import KVState
 from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes, Vector
 from pipeline.model.layers.rotary import QueryScale, Rotary
 from reprise_kernels.interface import Buffer, Cache, QkvOptions, QkvParts, Rows
@@ -47,23 +48,48 @@ class SelfAttention:
             shapes |= norm.shapes()
         return shapes | (self.sinks.shapes() if self.sinks else {})
 
-    def load(self, loader: Loader, cache_layer: int) -> RunMixer:
-        kernels = loader.kernels
+    def load(self, loader: Loader, cache_layer: int) -> LoadedAttention:
         matrix = loader.matrix(self.qkv)
-        rotary = loader.rotary(self.rotary) if self.rotary else None
-        norms = (loader.norm(self.head_norms[0]), loader.norm(self.head_norms[1])) if self.head_norms else None
-        options = QkvOptions(
-            parts=self.qkv_parts,
-            norms_values=self.norms_values,
-            pairs_halves=bool(self.rotary and self.rotary.pairs_halves),
-            query_scales=loader.query_scales(self.query_scale) if self.query_scale else None,
+        return LoadedAttention(self, loader, cache_layer, lambda x, qkv: loader.kernels.linear(x, matrix, qkv))
+
+
+class StoresKV(Protocol):
+    """Any loaded attention."""
+
+    def store(self, x: Buffer, cache: Cache) -> None:
+        """Do only what later tokens need: store the keys and values."""
+
+
+class LoadedAttention:
+    """A `RunMixer`. `project(x, qkv)` is the product that gives the queries, keys and values."""
+
+    def __init__(
+        self, attention: SelfAttention, loader: Loader, cache_layer: int, project: Callable[[Buffer, Buffer], None]
+    ) -> None:
+        self._attention, self._kernels, self._cache_layer, self._project = (
+            attention,
+            loader.kernels,
+            cache_layer,
+            project,
         )
-        sinks = loader.table(loader.vector(self.sinks)) if self.sinks else None
-        qkv = loader.buffer("qkv", Rows.TOKENS, self.qkv.outputs)
+        rotary, norms = attention.rotary, attention.head_norms
+        self._rotary = loader.rotary(rotary) if rotary else None
+        self._norms = (loader.norm(norms[0]), loader.norm(norms[1])) if norms else None
+        self._options = QkvOptions(
+            parts=attention.qkv_parts,
+            norms_values=attention.norms_values,
+            pairs_halves=bool(rotary and rotary.pairs_halves),
+            query_scales=loader.query_scales(attention.query_scale) if attention.query_scale else None,
+        )
+        self._sinks = loader.table(loader.vector(attention.sinks)) if attention.sinks else None
+        self._qkv = loader.buffer("qkv", Rows.TOKENS, attention.qkv.outputs)
 
-        def forward(x: Buffer, cache: Cache, out: Buffer) -> None:
-            kernels.linear(x, matrix, qkv)
-            kernels.rotate_store(qkv, cache, cache_layer, rotary, norms, self.eps, options)
-            kernels.attend(qkv, cache, cache_layer, self.scale, self.state.window, out, sinks)
+    def store(self, x: Buffer, cache: Cache) -> None:
+        self._project(x, self._qkv)
+        eps = self._attention.eps
+        self._kernels.rotate_store(self._qkv, cache, self._cache_layer, self._rotary, self._norms, eps, self._options)
 
-        return forward
+    def __call__(self, x: Buffer, cache: Cache, out: Buffer) -> None:
+        self.store(x, cache)
+        scale, window = self._attention.scale, self._attention.state.window
+        self._kernels.attend(self._qkv, cache, self._cache_layer, scale, window, out, self._sinks)

@@ -135,7 +135,7 @@ def test_a_bias_of_zeros_is_passed_over_and_any_other_refused(plain, tmp_path):
         ("qwen3", {r"1\.mlp\.up": INT4}, None, r"layers\.1\.mlp\.gate_proj and mlp\.up_proj are not quantised alike"),
         ("mixtral", {r"experts\.2\.w2": INT4}, None, r"Expert 2 of model\.layers\.0 is not quantised as the others"),
         ("mixtral", gptq(desc_act=True), gptq().config, r"experts of model\.layers\.0 are in act-order"),
-        ("gemma4-small", {"embed_tokens_per_layer": FP8}, None, "columns of .*per_layer.weight begin within a group"),
+        ("gemma4-small", {"embed_tokens_per_layer": FP8}, None, "per_layer.weight is read in parts, .* within a group"),
         ("qwen3_5_text", {"conv1d": FP8}, None, "conv1d.weight is quantised though it is no matrix"),
         ("qwen3", awq(), {}, r"lack .*q_proj\.weight.* They have .*q_proj\.qweight\. .* needs the quantization_config"),
         ("qwen3", {"no tensor": awq()}, None, "calls for awq int4 weights, but none is stored so"),
