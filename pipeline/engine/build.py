@@ -96,10 +96,7 @@ def assemble(
         if head_decoder:
             head = HeadDrafter(runner, head_decoder)
             drafter = BestOfDrafter(head, drafter) if drafter else head
-            for _ in range(2):  # a GPU records a pass at its second run, and a warm-up drafts only once
-                throwaway = HeadDrafter(runner, head_decoder)
-                both = BestOfDrafter(throwaway, _throwaway_drafter(drafting))
-                _warm_up(runner, compiler, text_decoder, both, throwaway)
+            _warm_up_head(runner, compiler, text_decoder, head_decoder, drafting)
         else:
             _warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
     except (DeviceError, DrafterError) as error:
@@ -178,3 +175,16 @@ def _warm_up(
     engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
     while not engine.idle:
         engine.step()
+
+
+def _warm_up_head(
+    runner: ModelRunner,
+    compiler: ParamsCompiler,
+    text_decoder: TextDecoder,
+    decoder: HeadDecoder,
+    config: DrafterConfig,
+) -> None:
+    """Twice, since a GPU records a pass when it runs for the second time, and a warm-up drafts only once."""
+    for _ in range(2):
+        head = HeadDrafter(runner, decoder)
+        _warm_up(runner, compiler, text_decoder, BestOfDrafter(head, _throwaway_drafter(config)), head)

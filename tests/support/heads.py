@@ -2,17 +2,23 @@
 
 import copy
 import json
+import tempfile
+from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from drafters.best_of import BestOfDrafter
 from pipeline.engine.speculation.drafter_config import Eagle3Config, MtpConfig
+from pipeline.engine.speculation.drafter_factory import find_head
 from tests.support.engines import generate, make_engine, opened, request
 from tests.support.families import FAMILIES
 from tests.support.tiny import SHAPE, VOCABULARY, model_class, save_tiny
 
+KINDS = {"mtp": "qwen3_5_text", "eagle3": "qwen3"}  # and the family of each one's fitted target
 AUX_LAYERS = [0, 1, 2]
 DRAFT_VOCABULARY = 240
 
@@ -68,7 +74,7 @@ class Head(nn.Module):
         """To the target's distribution, for two tokens ahead and for three."""
         states = self.target.states(texts)
         wanted = self.target.lm_head(states[-1])[..., self.token_ids].softmax(-1)
-        optimizer = torch.optim.Adam(self.parameters(), 5e-3)
+        optimizer = torch.optim.Adam(self.parameters(), 1e-2)
         for step in range(steps):
             rows = slice(step % 8, None, 8)
             hidden, loss = self.first_hidden([state[rows] for state in states]), 0
@@ -190,6 +196,8 @@ class WithHead:
         model_type, config = FAMILIES[family]
         self.model = save_tiny(folder / "model", model_type, **config | dict(target))
         self.head_folder = folder / "eagle3" if kind == "eagle3" else None
+        if steps:
+            _make_predictable(self.model)
         reference = Target(self.model)
         self.head = (Eagle3(reference, **options) if self.head_folder else Mtp(reference)).randomize()
         if steps:
@@ -204,6 +212,18 @@ class WithHead:
         keys = {"adaptive": False, "max_draft": 3} | keys
         return Eagle3Config(name=str(self.head_folder), **keys) if self.head_folder else MtpConfig(**keys)
 
+    def engine(self, other=None, *, kv_blocks=None, max_draft=3, adaptive=False, **engine):
+        """As `make_engine`. With `other`, each sequence takes that drafter's draft or the head's."""
+        config = self.config(max_draft=max_draft, adaptive=adaptive)
+        if kv_blocks:
+            checkpoint, _ = opened(self.model)
+            attached = find_head(checkpoint, config).attached_to(checkpoint)
+            kv_blocks *= attached.architecture.kv_bytes / checkpoint.architecture.kv_bytes + 1e-6
+        made = make_engine(self.model, config, kv_blocks=kv_blocks, **engine)
+        if other:
+            made._spec_decoder.drafter = BestOfDrafter(made.drafter, other)
+        return made
+
     @property
     def words(self):
         """For a job."""
@@ -211,15 +231,30 @@ class WithHead:
         return [f"model.name={self.model}", *drafter]
 
 
+@cache
+def fitted(kind):
+    """One for all tests, in a folder that lasts as long as the process."""
+    scratch = tempfile.TemporaryDirectory()
+    pair = WithHead(Path(scratch.name), kind, KINDS[kind], steps=64)
+    pair.scratch = scratch
+    return pair
+
+
+def _make_predictable(model):
+    """A model with random weights is too chaotic to learn in a second, unless each layer changes its state less."""
+    file, outputs = model / "model.safetensors", ("o_proj.weight", "out_proj.weight", "down_proj.weight")
+    save_file({name: value / (8 if name.endswith(outputs) else 1) for name, value in load_file(file).items()}, file)
+
+
 def _own_texts(model):
-    requests = [request([5 + seed], seed, temperature=1, max_tokens=24, ignore_eos=True) for seed in range(128)]
+    requests = [request([5 + seed], seed, temperature=4, max_tokens=24, ignore_eos=True) for seed in range(128)]
     outputs = generate(make_engine(model, max_sequences=128), requests)
     return torch.tensor([[*one.prompt, *output.token_ids] for one, output in zip(requests, outputs, strict=True)])
 
 
-def watch_drafts(engine, head_drafter=None):
+def watch_drafts(engine):
     """A list that gains (real tokens, drafted path, the head's logits after them) for each row that the head drafts."""
-    drafter, sequences, seen = head_drafter or engine.drafter, engine.block_manager.sequences, []
+    drafter, sequences, seen = engine._spec_decoder._head, engine.block_manager.sequences, []
     sample = drafter._sample
 
     def watched(seq_ids, paths):

@@ -57,6 +57,16 @@ def test_a_replayed_graph_calls_no_python_and_has_the_bits_of_plain_launches(gpu
     assert set(calls) == {plain}
 
 
+def test_passes_that_take_turns_are_each_recorded(gpu):
+    kernels, step, calls = GpuKernels(gpu, "bfloat16", Limits(1, 1, 1, 8)), plain_step([Piece([0])], []), []
+    kernels.gpu = copy.copy(gpu)
+    kernels.gpu.capture = lambda launches: lambda: None
+    passes = [lambda: calls.append("target"), lambda: calls.append("head")]
+    for forward in passes * 3:
+        kernels.run(step, forward)
+    assert calls == ["target", "head"]
+
+
 @pytest.mark.parametrize("limits", [Limits(1, 1, 1, 8), Limits(24, 7, 2, 8), Limits(100, 100, 2, 8)])
 def test_every_step_within_the_limits_has_a_recorded_bucket(gpu, limits):
     kernels = GpuKernels(gpu, "bfloat16", limits)

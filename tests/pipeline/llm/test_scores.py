@@ -44,7 +44,14 @@ def test_a_pair_that_cannot_be_scored_holds_its_own_error(llm):
     pairs = [("Hi", ""), ("Hi", [VOCABULARY]), ("Hi", " you"), ([-1], "a"), ("Hi", [9] * 600), ([], "a")]
     scores = llm.score(pairs)
     codes = [score.error and score.error.partition(":")[0] for score in scores]
-    assert codes == ["empty_continuation", "unknown_token", None, "unknown_token", "continuation_too_long", "empty_prompt"]
+    assert codes == [
+        "empty_continuation",
+        "unknown_token",
+        None,
+        "unknown_token",
+        "continuation_too_long",
+        "empty_prompt",
+    ]
     assert [score.logprobs is None for score in scores] == [code is not None for code in codes]
 
 
