@@ -54,6 +54,4 @@ def test_on_the_triton_kernels(kind):
     assert engine.drafter is not None
     assert engine.counters.accepted_tokens
     assert {len(path) for _, path, _ in seen} == {0, 1}
-    error = worst_error(pair.head, seen)
-    print(error)
-    assert error < 0.25  # its activations have 16 bits
+    assert worst_error(pair.head, seen) < 0.1  # its activations have 16 bits
