@@ -92,7 +92,7 @@ class RepriseLM(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """`--cache_requests` files rendered chats under it, so it follows the template and its arguments."""
-        fingerprint = self._model.fingerprint
+        fingerprint = loaded_model_of(self.llm).fingerprint()
         rendering = [fingerprint["tokenizer"], fingerprint["chat_template"], self._model.pinned().template_args]
         return "reprise-" + hashlib.sha256(json.dumps(rendering, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -141,7 +141,7 @@ class RepriseLM(TemplateLM):
         scores = self.llm.score(zip(contexts, (continuation for _, continuation in pairs), strict=True))
         for (context, _), score in zip(pairs, scores, strict=True):
             self._refuse_error(score.error, context)
-        return [(math.fsum(score.logprobs), score.greedy) for score in scores]
+        return [(math.fsum(score.logprobs or ()), score.greedy) for score in scores]
 
     # Generation
 

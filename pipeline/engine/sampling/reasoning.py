@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from pipeline.engine.sampling.grammar import GrammarCursor
 from pipeline.engine.sampling.masks import MaskCursor, with_tokens, without_tokens
-from pipeline.model.response_format import Phase, ReasoningTokens, ends_with
+from pipeline.model.response_format import Phase, ReasoningTokens, Tokens, ends_with
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class ReasoningCursor(MaskCursor):
     """Without a constraint, a budget that is not reached masks nothing."""
 
     def __init__(
-        self, params: ReasoningParams, prompt: Sequence[int], answer: GrammarCursor | None, end_tokens: np.ndarray
+        self, params: ReasoningParams, prompt: Tokens, answer: GrammarCursor | None, end_tokens: np.ndarray
     ) -> None:
         super().__init__(end_tokens)
         self._params, self._tokens, self._answer = params, params.tokens, answer
@@ -84,8 +83,13 @@ class ReasoningCursor(MaskCursor):
         return []
 
     def _due(self, state: _State) -> tuple[int, ...]:
-        out_of_budget = state.phase is Phase.REASONING and state.spent >= self._budget
-        return state.due or ((self._tokens.closing,) if out_of_budget else ())
+        """The budget's last token is a line break: SmolLM3 reasons on past a closing tag within a line."""
+        if state.due or state.phase is not Phase.REASONING:
+            return state.due
+        tokens, left = self._tokens, self._budget - state.spent
+        if left <= 0:
+            return (tokens.closing,)
+        return (*tokens.before_closing, tokens.closing) if left == len(tokens.before_closing) else ()
 
     def _state_after(self, output: list[int]) -> _State:
         state = self._state

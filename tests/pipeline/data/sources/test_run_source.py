@@ -64,7 +64,7 @@ def test_token_lists_and_grades_are_in_a_row_only_if_the_job_names_them(first, t
     give_scores(folder, {"a/0": [1, 2, 3, None], "b": [5, 6, 7, 8]})
     assert read(folder, prompt="text").inputs == before
     assert "logprobs" not in before[0]
-    prompts = read(folder, template="{{ score | default('none') }} {{ logprobs | length }} {{ row.token_ids }}").prompts
+    prompts = read(folder, template="{{ score | default('none') }} {{ logprobs | length }} {{ token_ids }}").prompts
     assert prompts[2:4] == [
         f"{score} {len(row['logprobs'])} {row['token_ids']}"
         for score, row in zip((3.0, "none"), first.rows[2:4], strict=True)
@@ -111,3 +111,8 @@ def test_a_second_job_outlives_its_source_and_does_not_depend_on_where_or_how_th
     assert (third.ids[1], third.prompts[1]) == ("q0/1/0/0/0", questions(1)[0]["turns"][0])
     shutil.rmtree(sources[0].folder)
     assert verify.main([str(second.folder)]) == 0
+
+
+def test_another_job_scores_the_stored_answers_in_their_own_chats(jobs, first):
+    scored = jobs.run(first.folder, "dataset=run", "dataset.continuations=text")
+    assert [(row["prompt"], row["text"]) for row in scored.rows] == [(row["prompt"], row["text"]) for row in first.rows]

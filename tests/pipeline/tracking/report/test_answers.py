@@ -70,11 +70,11 @@ def test_twelve_samples_come_from_twelve_rows(jobs, shard_rows):
 
 
 def test_empty_and_cut_short_answers_are_counted_and_named_beside_the_errors(jobs):
-    settings = [{"choices": [" "]}, {"choices": ["yes"]}, {"ignore_eos": True, "regex": "a{99}"}, {"choices": ["no"]}]
+    settings = [{"choices": [" "]}, {"choices": ["yes"]}, {"regex": "a{99}"}, {"choices": ["no"]}]
     run = jobs.run([{"prompt": "a", "sampling": each} for each in settings], "sampling.n=2")
     shown = tiles(report(run.folder).read_text())
-    assert [shown[label] for label in ("Empty", "Cut short", "Errors")] == ["2 25.0% 0", "2 25.0% 2", "0"]
-    assert not shown.keys() & {"mean", "Not graded", "Unparsed tool calls"}
+    assert [shown[label] for label in ("Empty", "Cut short", "Errors")] == ["2 25.0% id 0", "2 25.0% id 2", "0"]
+    assert not shown.keys() & {"mean", "Not graded", "Unparsed calls"}
 
 
 def test_ratings_are_shown_as_numbers_and_a_run_with_no_score_at_all_has_a_page(jobs):
@@ -83,6 +83,8 @@ def test_ratings_are_shown_as_numbers_and_a_run_with_no_score_at_all_has_a_page(
     page = report(run.folder).read_text()
     assert tiles(page)["mean"].startswith("4.75 ")
     assert 'id="by-turn"' in page
+    give_scores(run.folder, {"q0": [1, 1], "q1": [1, 1]})
+    assert tiles(report(run.folder).read_text())["mean"].startswith("1.00 ")  # the lowest rating is not 100%
     give_scores(run.folder, {"q0": [None] * 2, "q1": [None] * 2})
     assert tiles(report(run.folder).read_text())["mean"] == "none"
 
@@ -91,7 +93,9 @@ def test_a_scoring_run_leads_with_its_perplexity(jobs):
     run = jobs.run([{"prompt": "Is it?", "choices": [" ", "yes indeed"]}], "dataset.continuations=choices")
     logprobs = [logprob for row in run.rows for logprob in row["logprobs"]]
     page = report(run.folder).read_text()
-    assert float(tiles(page)["Perplexity"]) == pytest.approx(math.exp(-sum(logprobs) / len(logprobs)), rel=1e-3)
+    assert float(tiles(page)["Perplexity"].replace(",", "")) == pytest.approx(
+        math.exp(-sum(logprobs) / len(logprobs)), rel=1e-3
+    )
     assert (">scored 2<" in page, "Empty" in tiles(page), "Acceptance" in page) == (True, False, False)
 
 
@@ -108,7 +112,6 @@ def test_the_best_and_the_worst_are_extremes_of_different_rows_and_never_overlap
     given = {grade.score for row in rows for grade in row} - {None}
     shown = scores.best + scores.worst
     assert len({grade.row for grade in shown}) == len(shown) <= 8
-    assert scores.are_shares == all(0 <= score <= 1 for score in given)
     assert bool(shown) == (len(given) > 1)
     if shown:
         assert scores.best[0].score == max(given)
