@@ -130,16 +130,14 @@ class ModelRunner:
         """
         sequences, counts, parts = self.sequences, np.zeros(len(seq_ids) + 1, np.int32), [NO_EDITS]
         for i, seq_id in enumerate(seq_ids.tolist() if sequences.edits else ()):
-            if params := sequences.edits.get(seq_id):
-                known, prompt_length = (
-                    np.append(sequences.all_tokens(seq_id), paths[i]),
-                    sequences.prompt_length[seq_id],
-                )
+            if (params := sequences.edits.get(seq_id)) is not None:
+                known = np.append(sequences.all_tokens(seq_id), paths[i])
+                prompt_length = sequences.prompt_length[seq_id]
                 parts.append(write_edits(params, known, prompt_length, _NO_DRAFT, _NO_DRAFT, self._edit_scratch))
                 counts[i + 1] = parts[-1].counts[0]
         positions = sequences.length[seq_ids] - 1 + paths.shape[1]
-        no_rows = np.full(len(seq_ids), -1, np.int32)
-        sampling = self._sampling(seq_ids, positions, _joined(counts, parts), no_rows, self._no_masks)
+        unmasked = np.full(len(seq_ids), -1, np.int32)
+        sampling = self._sampling(seq_ids, positions, _joined(counts, parts), unmasked, self._no_masks)
         return sampling._replace(logprobs=np.zeros(len(seq_ids), np.int32))
 
     def _sampling(

@@ -26,7 +26,10 @@ def _last_layer_rows(model: Architecture) -> Rows:
 
 
 class Decoder:
-    """A model's weights, buffers and KV cache on a device. Call `allocate_cache` before the first step."""
+    """A model's weights, buffers and KV cache on a device. Call `allocate_cache` before the first step.
+
+    A draft head shares its `loader`, `embedding`, `head`, `logits_buffer` and `cache`.
+    """
 
     def __init__(self, model: Architecture, weights: Weights, dtype: Dtype, kernels: Kernels) -> None:
         self.model, self.kernels = model, kernels

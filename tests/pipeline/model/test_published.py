@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.model.architecture import read_architecture
+from pipeline.model.heads.mtp import read_mtp
 from pipeline.model.quantization.methods import read_quantization
 from pipeline.model.quantization.scheme import Scheme
 from pipeline.model.tensor_files import text_model_name
@@ -43,6 +44,14 @@ def test_the_stored_tensors_are_those_that_we_read_or_pass_over(name):
     model = architecture_of(name)
     read = {re.sub(r"\.\d+\.", ".N.", tensor) for tensor in model.shapes()}
     assert {tensor for tensor in stored_names(name) if not tensor.startswith(model.unused)} == read
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-0.8b", "qwen3.5-35b-a3b"])
+def test_the_prediction_heads_tensors_have_names_that_we_read(name):
+    """The second stores the head's experts one by one, and the model's stacked."""
+    stored = {tensor.replace(".N.", ".0.") for tensor in stored_names(name)}
+    of_head = {tensor for tensor in stored if tensor.startswith("mtp.")}
+    assert set() < of_head <= read_mtp(PUBLISHED[name]["config"], None, stored).shapes().keys()
 
 
 @pytest.mark.parametrize("name", having("total_size"))

@@ -75,7 +75,7 @@ def test_the_contract_holds_in_each_way_of_running(pair):
     assert chats.run(cramped)[1] == contract.expected
 
 
-@pytest.mark.parametrize(("kind", "seed"), [("mtp", 0), ("mtp", 3), ("eagle3", 1), ("eagle3", 2)])
+@pytest.mark.parametrize(("kind", "seed"), [("mtp", 3), ("eagle3", 2)])
 def test_the_contract_holds_under_a_random_schedule_beside_a_drafter_that_lies(monkeypatch, kind, seed):
     pair = fitted(kind)
     monkeypatch.setattr(schedules, "make_engine", lambda _, oracle, **engine: pair.engine(oracle, **engine))

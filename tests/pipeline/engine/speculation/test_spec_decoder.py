@@ -92,7 +92,7 @@ def test_a_grammar_that_fails_inside_a_draft_fails_the_row_only_as_plain_decodin
     one = request(PROMPT, **LETTERS)
     letters = plainly(tiny_model, [one])[0].token_ids
     failing = letters[:6] if right else [*letters[:5], next(token for token in letters if token != letters[5])]
-    mask, failures = GrammarCursor._mask, []
+    mask, failures = GrammarCursor.mask, []
 
     def failing_mask(cursor, output):
         if output == failing:
@@ -100,7 +100,7 @@ def test_a_grammar_that_fails_inside_a_draft_fails_the_row_only_as_plain_decodin
             raise RowError("constraint_failed", "too complex.")
         return mask(cursor, output)
 
-    monkeypatch.setattr(GrammarCursor, "_mask", failing_mask)
+    monkeypatch.setattr(GrammarCursor, "mask", failing_mask)
     [found] = generate(make_engine(tiny_model, Oracle({0: [*failing, *letters[6:]]}), max_draft=20), [one])
     assert len(failures) == 1 + right
     assert (found.error, found.token_ids) == (("constraint_failed: too complex.", []) if right else (None, letters))

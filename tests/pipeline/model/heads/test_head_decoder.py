@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.engines import generate, make_engine, request
+from tests.support.formats import PROJECTIONS, fp8, gptq, quantize
 from tests.support.heads import WithHead, watch_drafts, worst_error
 from tests.support.tiny import VOCABULARY
 
@@ -48,3 +49,19 @@ def test_logits_match_the_reference_at_each_depth_after_accepted_and_rejected_dr
     assert 0 < engine.counters.accepted_tokens < engine.counters.draft_tokens
     assert {len(path) for _, path, _ in seen} == {0, 1, 2}
     assert worst_error(pair.head, seen) < 0.02
+
+
+@pytest.mark.parametrize("writer", [fp8((16, 32)), gptq(8)], ids=["fp8", "gptq"])
+def test_a_prediction_head_that_is_stored_quantised_is_read_with_its_scales(tmp_path, writer):
+    pair = WithHead(tmp_path, "mtp", "qwen3_5_text", target={"hidden_size": 64, "intermediate_size": 96})
+    folder, dequantized = quantize(
+        pair.model, tmp_path / "quantised", {rf"^mtp\.(fc|{PROJECTIONS})|^model.*up_proj|^model.*gate_proj": writer}
+    )
+    for name, values in dequantized.items():
+        module = pair.head if name.startswith("mtp.") else pair.head.target.model
+        module.get_parameter(name.partition(".")[2]).data = values.float()
+    engine = make_engine(folder, pair.config())
+    seen = watch_drafts(engine)
+    generate(engine, [request(range(9, 20), max_tokens=6, ignore_eos=True)])
+    assert "mtp.fc.weight" in dequantized
+    assert worst_error(pair.head, seen) < 0.3  # beside integers, all other matrices are rounded too
