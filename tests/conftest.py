@@ -1,4 +1,9 @@
+import signal
+
 import pytest
+
+# A shell starts a background command with SIGINT ignored, and the tests of Ctrl-C need it heard.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -158,6 +158,7 @@ def test_an_adapter_for_another_base_is_refused(saved, tmp_path, other, message)
 
 
 def test_where_the_adapters_own_base_is_not_at_hand_the_names_are_compared(tiny_model, adapter, hub, caplog):
+    caplog.set_level("WARNING", "pipeline")
     hub["us/Llama-1B"] = tiny_model
     for name in ("us/llama-1b", "unsloth/Meta-Llama-1B-unsloth-bnb-4bit", "/elsewhere/Llama-1B/", None):
         applied("us/Llama-1B", edit_config(adapter, base_model_name_or_path=name))
