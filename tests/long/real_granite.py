@@ -51,6 +51,7 @@ def test_the_answers_are_sensible(answers):
     assert all(word in texts[question] for question, word in EXPECTED.items())
 
 
+@pytest.mark.timeout(1800)  # transformers takes nine minutes of one core
 def test_log_probabilities_are_as_close_to_transformers_as_a_float16_kv_cache_allows(answers):
     """With 24 routers nearly every text has near ties, which any rounding can tip, so no fixed bound holds.
 
