@@ -3,15 +3,26 @@ BIN := .venv/bin
 
 .PHONY: setup run lint pytest test bench chaos two-nodes test-long gpu-check
 
+# uv takes seconds where pip takes minutes. It does not read pip's settings, so it is told of a folder of wheels.
+INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt \
+	$(addprefix --find-links=,$(PIP_FIND_LINKS))
+# uv compiles no bytecode, so the first import must.
+unexport PYTHONDONTWRITEBYTECODE
+
 setup: .venv/installed
 
 # A failed attempt can leave an environment that has no pip, or whose Python is too old.
-.venv/installed: pyproject.toml constraints.txt
+.venv/runnable: pyproject.toml constraints.txt
 	$(BIN)/python -c 'import pip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || $(PYTHON) -m venv --clear .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt uv
+	$(INSTALL) -e .
 	touch $@
 
-run: setup
+.venv/installed: .venv/runnable
+	$(INSTALL) -r pyproject.toml --extra dev
+	touch $@
+
+run: .venv/runnable
 	$(BIN)/python -m pipeline.run dataset=mt-bench $(ARGS)
 
 lint: setup
