@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
-from reprise_kernels.compiling import cached
+from reprise_kernels.compiling import cached, linked
 
 PAIRS = 16
 _FOLDERS = (Path(__file__).parent, Path(__file__).parent / "suffix")
@@ -34,7 +34,7 @@ def long_entry(function: Callable[..., Any]) -> Any:
 
 def inner(function: Callable[..., Any]) -> Any:
     """Compile a function that only compiled code calls."""
-    return njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return linked(function, forceinline=True, _nrt=False)
 
 
 @intrinsic

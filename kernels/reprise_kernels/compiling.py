@@ -6,20 +6,24 @@ import hashlib
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.runtime import rtsys
 
 from reprise_kernels.system import user_cache
 
 log = logging.getLogger(__name__)
 
 _HERE = Path(__file__).parent
+_awaiting_a_miss: list[Callable[[], None]] = []
 
 
 @cache
@@ -41,15 +45,29 @@ def _folder_of(definition: Any) -> Path:
 
 @cache
 def _announce_compiling() -> None:
-    log.info("Compiling for this machine. That takes a first job a minute or two, and is cached for later ones.")
+    log.info("Compiling for this machine. That takes a first job up to a minute, and is cached for later ones.")
+
+
+@contextmanager
+def before_compiling(action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` once, when code within the block first turns out not to be in the cache."""
+    _awaiting_a_miss.append(action)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            _awaiting_a_miss.remove(action)
 
 
 class _DiskCache(FunctionCache):
     """A file that is damaged, as by a power cut, or that cannot be written costs only the time to compile."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        # numba's own method first imports all that it can compile, of which loading needs only the runtime.
+        # Code that hashes text would need `numba.cpython.hashing` too, and ours does not.
+        rtsys.initialize(context)
         try:
-            found = super().load_overload(signature, context)
+            found = self._load_overload(signature, context)
         except Exception:  # unpickling can raise anything
             found = None
             try:
@@ -58,6 +76,8 @@ class _DiskCache(FunctionCache):
                 self.disable()
         if found is None:
             _announce_compiling()
+            while _awaiting_a_miss:
+                _awaiting_a_miss.pop()()
         return found
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -93,14 +113,44 @@ def _compile(function: Callable[..., Any], *, nogil: bool) -> Any:
     # The order of a named tuple's fields is compiled in, so the folders of those that its module has count too.
     records = [kind for kind in function.__globals__.values() if isinstance(kind, type) and issubclass(kind, tuple)]
     uses = [_HERE, *map(_folder_of, records)]
-    return cached(numba.njit(nogil=nogil, error_model="numpy")(function), uses)
+    return cached(numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function), uses)
+
+
+class _LinkedLibrary(JITCodeLibrary):
+    """Code that is only ever linked into its callers.
+
+    numba would optimise it and make machine code of it, and then again as a part of each caller, at every depth.
+    """
+
+    def _optimize_final_module(self) -> None:
+        """The outermost caller's optimisation covers it."""
+
+    def _finalize_specific(self) -> None:
+        self._finalized = True
+        self._get_module_for_linking()  # takes the copy that callers get
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.linkage = "available_externally"  # LLVM emits no such function
+        super()._finalize_specific()
+
+
+class _LinkedCompiler(Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = _LinkedLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
+
+
+def linked(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile a function that only compiled code calls, with these of numba's options."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(pipeline_class=_LinkedCompiler, error_model="numpy", **wrappers, **options)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """Compile a function that only compiled code calls."""
-    return numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    """As `linked`, for a function that is copied into each caller."""
+    return linked(function, forceinline=True)
 
 
 def called(function: Callable[..., Any]) -> Any:
-    """As `inlined`, for a function too large to be copied into each caller."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    """As `linked`, for a function too large to be copied into each caller."""
+    return linked(function)

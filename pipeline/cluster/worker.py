@@ -103,12 +103,14 @@ class Worker:
 
     def _load_and_generate(self) -> None:
         from pipeline.engine.build import load_engine
+        from pipeline.engine.precompile import compiling_in_parallel
 
         spec = self._spec
         spec.folder.root.expect_reachable()
         checkpoint = resolve(spec.model, rules=spec.rules)
         tokenizer = load_tokenizer(checkpoint.folder)
-        engine = load_engine(checkpoint, tokenizer, spec.engine, spec.drafter, share=self._placement.share)
+        with compiling_in_parallel(spec.model, spec.rules, spec.drafter, self._placement.share):
+            engine = load_engine(checkpoint, tokenizer, spec.engine, spec.drafter, share=self._placement.share)
         replica = self._prepare_drafter(engine)
         pa.array([0])  # the first call imports pandas, which at the first commit would stall the engine
         fingerprint = checkpoint.fingerprint() if self._placement.own_model_copy else None

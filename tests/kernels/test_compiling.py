@@ -67,3 +67,27 @@ def test_code_is_compiled_again_when_a_named_tuple_in_another_folder_reorders_it
         return subprocess.check_output([sys.executable, "-B", "-c", script], cwd=tmp_path, env=env, text=True)
 
     assert run("left right") == run("right left") == "1\n"
+
+
+def test_an_action_comes_once_before_the_first_compilation_in_its_block_and_not_for_cached_code(tmp_path, monkeypatch):
+    def seven():
+        return 7
+
+    def eight():
+        return 8
+
+    def nine():
+        return 9
+
+    def files_at_each_action(*functions):
+        seen = []
+        with compiling.before_compiling(lambda: seen.append(len(list(tmp_path.rglob("*.nbc"))))):
+            for function in functions:
+                compiling.compiled(function)()
+        return seen
+
+    monkeypatch.setattr(compiling, "_cache_folder", lambda *_: str(tmp_path))
+    assert files_at_each_action(seven, eight) == [0]
+    warm = files_at_each_action(seven, eight)
+    compiling.compiled(nine)()
+    assert warm == []

@@ -89,8 +89,8 @@ class _Reader(NamedTuple):
 class _Tokens(NamedTuple):
     """A chunk's tokens of one sequence."""
 
-    first_row: int
-    count: int
+    first_row: np.int64
+    size: int
     shift: int  # from a row to its KV index
     first_block: int  # that any of them sees, after those that the chunk's sequences share
     stop_block: int
@@ -267,7 +267,7 @@ def _score_sequence(op: Any, step: Any, reader: _Reader, tokens: _Tokens) -> Non
     first_whole = max((tokens.seen_first + BLOCK - 1) // BLOCK, tokens.first_block)
     stop_whole = max(tokens.seen_stop // BLOCK, first_whole)
     _score_blocks(reader, tokens.first_block, tokens.stop_block, first_whole, stop_whole)
-    for token in range(tokens.count):
+    for token in range(tokens.size):
         position = step.positions[tokens.first_row + token]
         length = _list_branch(step, tokens.first_row + token, tokens.shift, branch)
         for row in range(token * op.group, (token + 1) * op.group):
@@ -317,11 +317,11 @@ def _add_sequence_values(op: Any, step: Any, reader: _Reader, tokens: _Tokens) -
     """What only some tokens see of a window's start, then what all see, and then each token's last positions."""
     zero = np.int64(0)  # a literal would compile `_add_values` again
     start = tokens.first_block * BLOCK
-    for token in range(tokens.count):
+    for token in range(tokens.size):
         first = max(step.positions[tokens.first_row + token] + 1 - op.window, start)
         _add_values(reader, token * op.group, op.group, first, tokens.seen_first, zero)
     _add_values(reader, zero, reader.rows, tokens.seen_first, tokens.seen_stop, zero)
-    for token in range(tokens.count):
+    for token in range(tokens.size):
         position, top = step.positions[tokens.first_row + token], token * op.group
         length = _list_branch(step, tokens.first_row + token, tokens.shift, reader.branch)
         first = max(position + 1 - op.window, tokens.seen_stop)

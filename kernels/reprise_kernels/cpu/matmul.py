@@ -8,12 +8,12 @@ which any bias is added.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from reprise_kernels.compiling import called
 from reprise_kernels.cpu.halves import load_halves, read_bfloat16, read_float16
 from reprise_kernels.cpu.program import Count, Program, kernel
 from reprise_kernels.cpu.simd import F32, LANES, U16, at, store
@@ -34,34 +34,36 @@ _LOOKUP_GRAIN = 3  # rows in a task
 _multiply_bfloat16, _multiply_float16 = panel_product(read_bfloat16), panel_product(read_float16)
 
 
-@called
-def _multiply_panels(op: Any, strips: F32, rows: int, panel: U16, out: F32, out_stride: int) -> None:
-    """Together, the tiles prefetch the panels that come next."""
-    tiles, count = (rows + HEIGHT - 1) // HEIGHT, op.depth // LANES
-    length = PANELS * PLANE_STRIP
-    pace = 0 if tiles == 1 else (length + tiles - 1) // tiles
-    ahead, first = at(panel, count * length), 0
-    for tile in range(tiles):
-        stop = rows * (tile + 1) // tiles
-        x, target = at(strips, first * op.depth), at(out, first * out_stride)
-        if op.bfloat:
-            _multiply_bfloat16(stop - first, target, out_stride, x, count, panel, op.plane, ahead, pace)
-        else:
-            _multiply_float16(stop - first, target, out_stride, x, count, panel, op.plane, ahead, pace)
-        first, ahead = stop, at(ahead, count * pace)
+@cache
+def product_kernel(bfloat: bool) -> Any:
+    """Compiles the kernel for bfloat16 or for float16 weights. A model needs only one."""
 
+    def product(arguments: Any, view: Any, task: int, scratch: F32) -> None:
+        op = arguments[0]
+        for number in units_of(op, task):
+            unit = begin_unit(op, number, view[0].counts[op.rows], scratch)
+            if unit.is_new_block:
+                interleave(op, unit, unit.spare)
+            rows, stride = unit.rows, unit.sums_stride
+            tiles, count = (rows + HEIGHT - 1) // HEIGHT, op.depth // LANES
+            # Together, the tiles prefetch the panels that come next.
+            length = PANELS * PLANE_STRIP
+            pace = 0 if tiles == 1 else (length + tiles - 1) // tiles
+            for index in range(0, UNIT_PANELS, PANELS):
+                panel = at(op.panels, (unit.panel + index) * LANES * op.depth // PLANES)
+                ahead, first = at(panel, count * length), 0
+                for tile in range(tiles):
+                    stop = rows * (tile + 1) // tiles
+                    x, out = at(unit.spare, first * op.depth), at(unit.sums, first * stride + index * LANES)
+                    if bfloat:  # a constant, so numba drops the other branch
+                        _multiply_bfloat16(stop - first, out, stride, x, count, panel, op.plane, ahead, pace)
+                    else:
+                        _multiply_float16(stop - first, out, stride, x, count, panel, op.plane, ahead, pace)
+                    first, ahead = stop, at(ahead, count * pace)
+            finish_unit(op, unit)
 
-@kernel(Product)
-def product(arguments: Any, view: Any, task: int, scratch: F32) -> None:
-    op = arguments[0]
-    for number in units_of(op, task):
-        unit = begin_unit(op, number, view[0].counts[op.rows], scratch)
-        if unit.is_new_block:
-            interleave(op, unit, unit.spare)
-        for index in range(0, UNIT_PANELS, PANELS):
-            panel = at(op.panels, (unit.panel + index) * LANES * op.depth // PLANES)
-            _multiply_panels(op, unit.spare, unit.rows, panel, at(unit.sums, index * LANES), unit.sums_stride)
-        finish_unit(op, unit)
+    product.__qualname__ = "product_bfloat16" if bfloat else "product_float16"  # its machine code's and cache file's
+    return kernel(Product)(product)
 
 
 class Lookup(NamedTuple):
@@ -92,7 +94,8 @@ class PackedHalves:
     def __init__(self, arena: Arena, like: Tensor, panels: int) -> None:
         self._panels, self._bfloat = arena.panels(panels, like.shape[1]), like.dtype == torch.bfloat16
         self._inputs, self._depth = like.shape[1], self._panels.shape[2] * LANES
-        self.kernel, self.units, self.nbytes = product, panels // UNIT_PANELS, self._panels.nbytes
+        self.kernel = product_kernel(self._bfloat)
+        self.units, self.nbytes = panels // UNIT_PANELS, self._panels.nbytes
 
     def fill(self, parts: Sequence[Any], panels: slice) -> None:
         pack(parts, self._panels[:, panels])
@@ -107,8 +110,8 @@ class PackedHalves:
         return unit_scratch_floats(op) + op.grain * op.depth
 
     def record_embed(self, program: Program, scale: float, out: Activations) -> None:
-        lookup = Lookup(**self._layout(), scale=float(scale), out=out.data, out_stride=out.stride)
+        lookup = Lookup(**self._layout(), bfloat=self._bfloat, scale=float(scale), out=out.data, out_stride=out.stride)
         program.add(embed, lookup, Count.TOKENS, _LOOKUP_GRAIN, scratch=LANES)
 
     def _layout(self) -> dict[str, Any]:
-        return {"panels": self._panels, "plane": self._panels[0].size, "depth": self._depth, "bfloat": self._bfloat}
+        return {"panels": self._panels, "plane": self._panels[0].size, "depth": self._depth}

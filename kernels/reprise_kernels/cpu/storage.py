@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reprise_kernels.cpu.simd import CACHE_LINE, LANES
-from reprise_kernels.cpu.tile import PLANE_LINES, PLANES
+from reprise_kernels.compiling import compiled_nogil
+from reprise_kernels.cpu.simd import CACHE_LINE, LANES, at, data_of
+from reprise_kernels.cpu.tile import PLANE_LINES, PLANE_STRIP, PLANES
 from reprise_kernels.interface import Heads, KVGroup, Rows
 
 _PAGE = 4096
@@ -120,8 +121,23 @@ def pack(parts: Sequence[Tensor], panels: np.ndarray) -> None:
         rows = bits[first * LANES : (first + _PACKED_AT_ONCE) * LANES]
         if any(size % LANES for size in rows.shape):
             rows = np.pad(rows, [(0, -size % LANES) for size in rows.shape])
-        lines = rows.reshape(len(rows) // LANES, LANES, -1, PLANES, PLANE_LINES)[:, order].transpose(3, 0, 2, 4, 1)
-        panels[:, first : first + len(rows) // LANES] = lines
+        target = panels[:, first : first + len(rows) // LANES]
+        if rows.shape != (target.shape[1] * LANES, target.shape[2] * LANES):
+            raise ValueError(f"Weights of the shape {bits.shape} do not fit panels of the shape {panels.shape}.")
+        _transpose(rows, order, target[0, 0], *(stride // target.itemsize for stride in target.strides[:2]))
+
+
+@compiled_nogil
+def _transpose(rows: np.ndarray, order: np.ndarray, first: np.ndarray, plane_stride: int, panel_stride: int) -> None:
+    """Write each 16 rows as a panel. `first` is the first panel's part of the first plane."""
+    columns = rows.shape[1]
+    for panel in range(rows.shape[0] // LANES):
+        for strip in range(columns // LANES):
+            square = at(data_of(first), panel * panel_stride + strip * PLANE_STRIP)
+            for lane in range(LANES):
+                values = at(data_of(rows), (panel * LANES + order[lane]) * columns + strip * LANES)
+                for k in range(LANES):
+                    square[k // PLANE_LINES * plane_stride + k % PLANE_LINES * LANES + lane] = values[k]
 
 
 def unpack(panels: np.ndarray, dtype: torch.dtype) -> Tensor:

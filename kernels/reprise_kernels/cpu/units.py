@@ -42,7 +42,6 @@ class Product(NamedTuple):
 
     # 16-bit weights
     panels: U16 = 0
-    bfloat: int = 0
 
     # Quantised weights: the fields of a `PackedCodes`. An array that it lacks is at the address 0.
     codes: I8 = 0

@@ -1,0 +1,95 @@
+"""On a first start, a second process compiles the engine's loops and the drafter while the worker compiles kernels.
+
+numba compiles on one thread. That process steps an engine that has no model, and so fills the disk cache. Nothing
+depends on it: what it has not compiled by the time it is needed, the worker compiles itself.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from subprocess import DEVNULL, PIPE, Popen
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from pipeline.command import RARE_COLLECTIONS
+from pipeline.engine.detokenizer import TextDecoder
+from pipeline.engine.engine import Engine
+from pipeline.engine.kv.block_manager import BlockManager, CacheShape
+from pipeline.engine.model_runner import ModelRunner
+from pipeline.engine.request import Request
+from pipeline.engine.sampling.compiled_params import ParamsCompiler
+from pipeline.engine.sampling.params import SamplingParams
+from pipeline.engine.sequences import Sequences
+from pipeline.engine.speculation.drafter_config import DrafterConfig
+from pipeline.engine.speculation.drafter_factory import make_model_free_drafter
+from pipeline.engine.speculation.spec_decoder import SpecDecoder
+from pipeline.model.checkpoint import Checkpoint, resolve
+from pipeline.model.model_config import ModelConfig
+from pipeline.model.tokenizer import load_tokenizer
+from pipeline.rules import Rules
+from reprise_kernels.compiling import before_compiling
+from reprise_kernels.interface import Limits, SamplerOutput, Step
+from reprise_kernels.system import usable_cores
+
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as precompile; precompile.main()"
+_LIMITS = Limits(tokens=16, outputs=16, sequences=1, context=16)
+_SHAPE = CacheShape(blocks=4, block_size=16, windows=[0], slots=0, step_tokens=_LIMITS.tokens)
+
+
+@contextmanager
+def compiling_in_parallel(model: ModelConfig, rules: Rules, drafting: DrafterConfig, share: float) -> Iterator[None]:
+    """Load an engine within the block. `share` is the worker's part of the machine's cores."""
+    with ExitStack() as cleanup:
+
+        def start() -> None:
+            command = [sys.executable, "-P", "-c", _PROGRAM, *sys.path]
+            # Its faults need no report: the worker takes the same steps, and so meets them too.
+            with suppress(OSError):
+                process = cleanup.enter_context(Popen(command, bufsize=0, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL))
+                cleanup.callback(process.kill)
+                assert process.stdin
+                pickle.dump((model, rules, drafting), process.stdin)
+
+        if usable_cores() * share >= 2:
+            cleanup.enter_context(before_compiling(start))
+        yield
+
+
+def _submit(step: Step) -> Callable[[], SamplerOutput]:
+    """Samples the token 0 from every row."""
+    tokens, logprobs = np.zeros(len(step.outputs), np.int32), np.zeros(len(step.outputs), np.float32)
+    return lambda: SamplerOutput(tokens, logprobs, tokens[:, None], logprobs[:, None])
+
+
+def step_without_a_model(checkpoint: Checkpoint, drafting: DrafterConfig) -> None:
+    """The steps of a worker's warm-up."""
+    tokenizer = load_tokenizer(checkpoint.folder)
+    compiler = ParamsCompiler(checkpoint, tokenizer)
+    decoder: Any = SimpleNamespace(kernels=SimpleNamespace(limits=_LIMITS, numerics=""), submit=_submit)
+    sequences = Sequences(_LIMITS.sequences, _LIMITS.context, checkpoint.architecture.vocabulary)
+    runner = ModelRunner(decoder, BlockManager(sequences, _SHAPE, prefix_cache=True, reserve_from=1))
+    spec_decoder = SpecDecoder(runner, make_model_free_drafter(drafting, _LIMITS.sequences), 1, adaptive=True)
+    engine = Engine(runner, spec_decoder, compiler, TextDecoder(tokenizer, compiler.rules), "", "")
+    engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
+    while not engine.idle:
+        engine.step()
+
+
+def main() -> None:
+    gc.set_threshold(RARE_COLLECTIONS)
+    model, rules, drafting = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_the_worker, daemon=True).start()
+    step_without_a_model(resolve(model, rules=rules), drafting)
+
+
+def _exit_with_the_worker() -> None:
+    os.read(sys.stdin.fileno(), 1)  # nothing more is written, so this returns when the worker has died
+    os._exit(1)
