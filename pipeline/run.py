@@ -6,11 +6,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from pipeline.cluster.ray.standby import standby_worker
 from pipeline.command import command_line, guarded, leave, parser_for, print_help
 from pipeline.data.store.credentials import redact
 from pipeline.errors import UsageError
-from pipeline.job.job_config import PRIMARY_CONFIG
-from pipeline.job.keys.usage import describe_keys
 
 _DESCRIPTION = """\
 Runs a job, or resumes the one in output.dir.
@@ -23,14 +22,27 @@ _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "search
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = _parser()
     if {"-h", "--help"}.intersection(arguments):
-        return print_help(f"{parser.format_help()}\n{describe_keys()}")
-    return guarded(lambda: _run(parser, arguments), resume=lambda: command_line("run", *map(redact, arguments)))
+        from pipeline.job.keys.usage import describe_keys
+
+        return print_help(f"{_parser().format_help()}\n{describe_keys()}")
+
+    def run() -> int:
+        with standby_worker(wanted=_looks_like_a_plain_job(arguments)):
+            return _run(arguments)
+
+    return guarded(run, resume=lambda: command_line("run", *map(redact, arguments)))
+
+
+def _looks_like_a_plain_job(arguments: Sequence[str]) -> bool:
+    """A guess, as Hydra takes half a second to know. A wrong one costs only time: `run_job` decides anew."""
+    return not any(word.startswith(("-", "executor", "dry_run")) and word != "executor=ray" for word in arguments)
 
 
 def _parser() -> argparse.ArgumentParser:
     """Hydra's flags. Its own parser would import all of Hydra for --help."""
+    from pipeline.job.job_config import PRIMARY_CONFIG
+
     parser = parser_for("run", _DESCRIPTION)
     parser.usage = "%(prog)s [options] [key=value ...]"
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
@@ -46,14 +58,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
+def _run(arguments: list[str]) -> int:
     """Extends the arguments, so that they resume the job."""
     from pipeline.job.hydra_app import Application
     from pipeline.job.keys.composer import Composer
     from pipeline.job.keys.setting import Word
 
     try:
-        options, words = parser.parse_known_args(arguments)
+        options, words = _parser().parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise UsageError(redact(f"{error}. See --help.")) from None
     if (options.resolve or options.package) and not options.cfg:

@@ -6,6 +6,8 @@ import logging
 from functools import partial
 
 from pipeline.cluster.attempt import AttemptResult, execute
+from pipeline.cluster.ray.session import can_use_standby
+from pipeline.cluster.ray.standby import standby_worker
 from pipeline.data.store.fixed_faults import warn_of_spoiled_outputs
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.grades import require_grades
@@ -33,7 +35,7 @@ def run_job(config: JobConfig, folder: RunFolder) -> tuple[AttemptResult, dict[s
     """
     grader = config.grader if isinstance(config.grader, GraderConfig) else None
     tracking = config.tracking if isinstance(config.tracking, MlflowConfig) else None
-    with prepare(config, folder) as job:
+    with standby_worker(wanted=can_use_standby(config.executor)), prepare(config, folder) as job:
         model = job.spec.model
         exports = Exports(folder, config.output.export, None if model.revision else model.name)
         report = partial(render_sampled, folder, job.tokenizer)

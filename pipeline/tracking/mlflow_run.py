@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from importlib import import_module
 from typing import Any
 
 from pipeline.data.store.credentials import redact
@@ -102,6 +103,8 @@ class MlflowRun(Observer):
                 self._send()
                 if ended:
                     self._close()
+                elif self._report:  # while the workers load, so that the job's end need not wait for matplotlib
+                    import_module("pipeline.tracking.report.charts")
                 pause = _SEND_S
             except Exception as error:  # a failure to track must not stop the job
                 self._warn(str(error))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import signal
+import shlex
 import socket
 import subprocess
 import sys
@@ -15,7 +15,9 @@ from typing import Any
 
 import psutil
 
-from pipeline.cluster.executor_config import RayConfig
+from pipeline.cluster.executor_config import ExecutorConfig, RayConfig
+from pipeline.cluster.ray.environment import EMBEDDED_VARIABLES, NO_USAGE_STATS, stop_signals_blocked
+from pipeline.cluster.ray.standby import dismiss_standby, launcher_words
 from pipeline.data.store.credentials import redact
 from pipeline.errors import JobError, UsageError
 from pipeline.signals import handlers_kept
@@ -48,6 +50,10 @@ _IDLE_AGENT = (
     "--metrics_export_port=-1",
     "--dashboard_agent_listen_port=-1",
 )
+# It waits as long for the agent that prepares runtime environments. A job has one only through these variables.
+_IDLE_RUNTIME_ENV_AGENT = ('--runtime_env_agent_command=sh -c "read -r _"', "--runtime_env_agent_port=-1")
+_RUNTIME_ENV_VARIABLES = ("RAY_RUNTIME_ENV_HOOK", "RAY_JOB_CONFIG_JSON_ENV_VAR")
+_WORKER_COMMAND = "--python_worker_command="
 _PIPE_TO_AGENTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 _MAX_FOLDER_BYTES = 39  # Ray adds up to 64 for a socket, whose path may have 103 on macOS and 107 on Linux
 
@@ -58,15 +64,13 @@ def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
 
     `resources`, such as `num_gpus`, replace those that an embedded Ray detects.
     """
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _is_connected():
         yield
         return
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if config.address is None:
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # listen on loopback only; read on import
-        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # under `uv run` it would copy the working folder
-        if os.environ.get("RAY_ADDRESS"):
-            log.warning("RAY_ADDRESS is set, but the job starts a Ray of its own. To join, set executor.address=auto.")
+    for name, value in (NO_USAGE_STATS if config.address else EMBEDDED_VARIABLES).items():
+        os.environ.setdefault(name, value)
+    if config.address is None and os.environ.get("RAY_ADDRESS"):
+        log.warning("RAY_ADDRESS is set, but the job starts a Ray of its own. To join, set executor.address=auto.")
     import ray
 
     earlier, links = set(psutil.Process().children()), contextlib.ExitStack()
@@ -82,10 +86,27 @@ def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
     finally:
         processes = _started_since(earlier)  # Ray's own shutdown misses those of a start that was cut short
         _shut_down(ray)
+        dismiss_standby()
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         links.close()
+
+
+def can_use_standby(config: ExecutorConfig) -> bool:
+    """Whether the job will start a Ray of its own, whose first worker may have the whole machine."""
+    if not isinstance(config, RayConfig) or config.address or (config.workers or 1) > 1:
+        return False
+    return not _is_connected() and not _has_runtime_env()
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _has_runtime_env() -> bool:
+    under_uv = os.environ.get("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0").lower() in ("1", "true")
+    return under_uv or any(name in os.environ for name in _RUNTIME_ENV_VARIABLES)
 
 
 @contextlib.contextmanager
@@ -109,22 +130,24 @@ def _short_path_to_rays_folder() -> Iterator[str]:
 
 def _start_embedded(ray: Any, resources: dict[str, Any], folder: str) -> None:
     try:
-        from ray._private import services
+        from ray._private import services, utils
         from ray._private.node import Node
 
         start = services.start_ray_process
 
-        def start_with_an_idle_agent(command: list[str], kind: str, **options: Any) -> Any:
+        def start_our_way(command: list[str], kind: str, **options: Any) -> Any:
             if kind == "raylet":
-                command = [*command, *_IDLE_AGENT]
+                command = _raylet_command(command)
                 options["env_updates"] = (options.get("env_updates") or {}) | _PIPE_TO_AGENTS
-            with _sigterm_blocked():
+            with stop_signals_blocked():
                 return start(command, kind, **options)
 
         with contextlib.ExitStack() as patches:
             for method in _NOT_STARTED:
                 patches.enter_context(_patched(Node, method, lambda *_, **__: None))
-            patches.enter_context(_patched(services, "start_ray_process", start_with_an_idle_agent))
+            patches.enter_context(_patched(services, "start_ray_process", start_our_way))
+            # To choose an option for the dashboard agent, Ray would import the dashboard's libraries.
+            patches.enter_context(_patched(utils, "get_dashboard_dependency_error", lambda: None))
             ray.init("local", job_config=_job_config(), _temp_dir=folder, **_EMBEDDED, **resources, **_NO_LOGS)
     except Exception as error:
         raise JobError(
@@ -133,17 +156,14 @@ def _start_embedded(ray: Any, resources: dict[str, Any], folder: str) -> None:
         ) from None
 
 
-@contextlib.contextmanager
-def _sigterm_blocked() -> Iterator[None]:
-    """Processes that start within the block never see SIGTERM, and nor do their children.
-
-    A scheduler may send it to every process of a job. Ray's must live on until the driver has had the workers save.
-    """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def _raylet_command(command: list[str]) -> list[str]:
+    """Ray's own command, with our options after it. The last of an option's values counts."""
+    if _has_runtime_env():
+        return [*command, *_IDLE_AGENT]
+    [given] = [word.removeprefix(_WORKER_COMMAND) for word in command if word.startswith(_WORKER_COMMAND)]
+    python, runtime_env_script, *words = shlex.split(given)  # the raylet drops that script, if it finds it there
+    worker_command = _WORKER_COMMAND + shlex.join([python, runtime_env_script, *launcher_words(), *words])
+    return [*command, *_IDLE_AGENT, *_IDLE_RUNTIME_ENV_AGENT, worker_command]
 
 
 def _shut_down(ray: Any) -> None:
