@@ -73,7 +73,8 @@ def step_without_a_model(checkpoint: Checkpoint, drafting: DrafterConfig) -> Non
     """The steps of a worker's warm-up."""
     tokenizer = load_tokenizer(checkpoint.folder)
     compiler = ParamsCompiler(checkpoint, tokenizer)
-    decoder: Any = SimpleNamespace(kernels=SimpleNamespace(limits=_LIMITS, numerics=""), submit=_submit)
+    kernels = SimpleNamespace(limits=_LIMITS, numerics="")
+    decoder: Any = SimpleNamespace(model=checkpoint.architecture, kernels=kernels, submit=_submit)
     sequences = Sequences(_LIMITS.sequences, _LIMITS.context, checkpoint.architecture.vocabulary)
     runner = ModelRunner(decoder, BlockManager(sequences, _SHAPE, prefix_cache=True, reserve_from=1))
     spec_decoder = SpecDecoder(runner, make_model_free_drafter(drafting, _LIMITS.sequences), 1, adaptive=True)
