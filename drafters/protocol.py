@@ -48,6 +48,27 @@ class CacheUpdates(Protocol):
     def empty(self) -> bool:
         """Whether there is nothing to send. The end of an output is worth sending, and has no tokens."""
 
+    def summarizer(self) -> Summarizer:
+        """A new one for updates of this kind. The relay asks for it once there are more than a worker can take in."""
+
+
+class Summary(Protocol):
+    """What is most worth knowing of many workers' updates. It must pickle, and may be lost or late."""
+
+    @property
+    def token_count(self) -> int:
+        """How much of a worker's allowance of tokens it uses."""
+
+
+class Summarizer(Protocol):
+    """Runs in the relay, in bounded memory."""
+
+    def read(self, source: int, updates: Any) -> None:
+        """Take note of a worker's `drain`. Some may be left out."""
+
+    def summarize(self, max_tokens: int) -> Summary:
+        """What all workers should be told next, given that they were told the earlier summaries."""
+
 
 class OutputCache(Protocol):
     """A drafter's store of outputs, which earlier runs and other workers can add to."""
@@ -66,6 +87,9 @@ class OutputCache(Protocol):
 
     def ingest(self, source: int, updates: Any, *, gap: bool = False) -> None:
         """Cache another worker's `drain` or `snapshot`. `gap`: earlier updates from that worker were dropped."""
+
+    def ingest_summary(self, summary: Any) -> None:
+        """Learn from what a `Summarizer` has made of all workers' updates."""
 
 
 class Drafter(Protocol):

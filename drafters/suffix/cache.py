@@ -25,6 +25,7 @@ from drafters.suffix.index import (
     rehash,
     remove,
 )
+from drafters.suffix.shared_ngrams import BUCKETS, WAYS, Words, store_words
 from drafters.suffix.updates import Updates
 
 WIDTH = 32  # new tokens in a row
@@ -50,6 +51,7 @@ class Store(NamedTuple):
     streams: NDArray[Any]  # of STREAM
     state: NDArray[Any]  # one STATE
     common: Ints  # [COMMON + 1, 2]: (total, listed), then (token, count) of what usually follows a rare token
+    ngrams: Words  # [BUCKETS, WAYS] of other workers' n-grams; no buckets until some arrive
 
 
 @inner
@@ -147,7 +149,11 @@ class Cache:
             keys=np.zeros(len(ORDERS), np.uint64),
         )
         self.store = Store(
-            np.zeros(rows, ROW), np.zeros(streams, STREAM), np.zeros(1, STATE), np.zeros((COMMON + 1, 2), np.int32)
+            rows=np.zeros(rows, ROW),
+            streams=np.zeros(streams, STREAM),
+            state=np.zeros(1, STATE),
+            common=np.zeros((COMMON + 1, 2), np.int32),
+            ngrams=np.zeros((0, WAYS), np.uint64),
         )
         self.sizes, self.state = self.index.sizes[0], self.store.state[0]
         self.sizes["lists_end"] = self.sizes["largest_block"] = 4
@@ -159,7 +165,8 @@ class Cache:
     def memory_bytes(self) -> int:
         """What has been written to. The rest of the ring and of the lists is address space only."""
         rows = min(int(self.state["next_row"]), len(self.store.rows)) * (4 * STRIDE + ROW.itemsize)
-        return rows + self.index.table.nbytes + 8 * int(self.sizes["lists_end"]) + self.store.streams.nbytes
+        index = self.index.table.nbytes + 8 * int(self.sizes["lists_end"])
+        return rows + index + self.store.streams.nbytes + self.store.ngrams.nbytes
 
     def open(self, stream: int, offset: int = 0) -> None:
         """Begin a stream, whose first `offset` tokens will not be told."""
@@ -177,6 +184,13 @@ class Cache:
                 self._grow(lists_needed)
         if self.state["appended"] >= self._next_sample:
             self._sample_common()
+
+    def add_ngrams(self, words: Words) -> None:
+        if not self.state["max_tokens"]:
+            return
+        if not len(self.store.ngrams):
+            self.store = self.store._replace(ngrams=np.zeros((BUCKETS, WAYS), np.uint64))
+        store_words(self.store.ngrams, words)
 
     def live_rows(self, most: int | None = None) -> NDArray[np.int64]:
         """The rows in use, or the newest of them, oldest first."""

@@ -14,6 +14,7 @@ from drafters.protocol import Drafter, Drafts, Ints, OutputCache
 from drafters.suffix.cache import MAX_TOKENS, Cache
 from drafters.suffix.growth import DraftShape, grow
 from drafters.suffix.inbox import Inbox
+from drafters.suffix.shared_ngrams import Ngrams
 from drafters.suffix.updates import Outbox, Updates
 from drafters.suffix.vote_weights import WEIGHTS
 from drafters.suffix.votes import VoteBuffers
@@ -101,6 +102,9 @@ class SuffixDrafter(Drafter, OutputCache):
 
     def ingest(self, source: int, updates: Updates, *, gap: bool = False) -> None:
         self._inbox.ingest(source, updates, gap)
+
+    def ingest_summary(self, summary: Ngrams) -> None:
+        self.cache.add_ngrams(summary.words())
 
     def snapshot(self, max_tokens: int) -> Updates:
         if max_tokens < 0:

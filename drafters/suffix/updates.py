@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from drafters.calls import as_ints, as_tokens
 from drafters.history import Histories
 from drafters.protocol import Ints
+from drafters.suffix.ngram_counter import NgramCounter
 
 BACKLOG = 1 << 18  # tokens of finished outputs that wait to be drained; the oldest are dropped
 _PIECE_COST = 32  # what a waiting piece takes beside its tokens, in tokens
@@ -36,6 +37,9 @@ class Updates(NamedTuple):
     def empty(self) -> bool:
         """No tokens, and no ends either."""
         return not len(self.streams)
+
+    def summarizer(self) -> NgramCounter:
+        return NgramCounter()
 
     @staticmethod
     def of(pieces: Sequence[_Piece]) -> Updates:

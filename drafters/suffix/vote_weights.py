@@ -33,8 +33,20 @@ FACTORS: dict[str, dict[str, list[float]]] = {
         "levels": [1.17, -0.09, -0.41, -0.13],  # 0, 1, 2, more that match
     },
 }
-SHAPES = {kind: tuple(map(len, axes.values())) for kind, axes in FACTORS.items()}
+# Of other workers' n-grams, from benchmarks/cluster/ngram_fit.py, which holds the factors above fixed.
+NGRAM_FACTORS: dict[str, list[float]] = {
+    "order": [-1.15, -0.34, 0.0, 1.16, 1.1],  # each of NGRAM_ORDERS
+    "levels": [1.2, 0.3, 0.0, 0.11, -0.23, -0.61, 0.0],  # of the cache that match too, from 0
+    "staleness": [0.56, 0.51, 0.4, 0.19, -0.88],  # its context's count has grown up to 1.5, 3, 6, 15, more times
+    "probability": [  # each of PROBS
+        *(-2.94, -2.34, -1.99, -1.74, -1.43, -0.99, -0.56, -0.23),
+        *(0.17, 0.57, 1.28, 1.33, 1.84, 2.2, 2.61, 2.96),
+    ],
+    "count": [-1.29, -0.03, 0.24, 0.36, 0.37, 0.58, 0.32, 0.22],  # each of COUNTS
+}
+_KINDS = FACTORS | {"ngram": NGRAM_FACTORS}
+SHAPES = {kind: tuple(map(len, axes.values())) for kind, axes in _KINDS.items()}
 FIRST_CELL = dict(zip(SHAPES, itertools.accumulate(map(math.prod, SHAPES.values()), initial=0), strict=False))
 WEIGHTS: Floats = np.exp(
-    np.concatenate([np.ravel(reduce(np.add.outer, map(np.array, axes.values()))) for axes in FACTORS.values()])
+    np.concatenate([np.ravel(reduce(np.add.outer, map(np.array, axes.values()))) for axes in _KINDS.values()])
 ).astype(np.float32)

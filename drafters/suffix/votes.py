@@ -1,8 +1,9 @@
 """The probability of each next token, as a weighted vote.
 
 The voters are each level of the cache that matches, a twin (a cached output that is equal to this one so far), each
-earlier occurrence in the sequence itself, and the common tokens. A voter splits its weight between its successors by
-their counts, and a weight of 1 goes to "none of these". A voter's weight depends on its kind: a cell of WEIGHTS.
+earlier occurrence in the sequence itself, each shared n-gram that matches, and the common tokens. A voter splits its
+weight between its successors by their counts, and a weight of 1 goes to "none of these". A voter's weight depends on
+its kind: a cell of WEIGHTS.
 """
 
 from __future__ import annotations
@@ -17,14 +18,17 @@ from drafters.history import DEPTH, MOST_MATCHES, find_matches
 from drafters.protocol import Floats, Ints
 from drafters.suffix.cache import COMMON, Store, offset_of, twin_level
 from drafters.suffix.index import ORDERS, Index, look_up, newest
+from drafters.suffix.shared_ngrams import CONTEXT_COUNTS, GRADES, NGRAM_ORDERS, WAYS, Words, hash_contexts, prefetch_bucket, read_way
 from drafters.suffix.vote_weights import FIRST_CELL, SHAPES
 
 LISTED = 12  # successors of a voter that are read
-_MOST_VOTERS = len(ORDERS) + MOST_MATCHES + 2
-_MOST_CANDIDATES = (len(ORDERS) + 1) * LISTED + MOST_MATCHES + COMMON
+_MOST_NGRAMS = len(NGRAM_ORDERS) * WAYS
+_MOST_VOTERS = len(ORDERS) + MOST_MATCHES + _MOST_NGRAMS + 2
+_MOST_CANDIDATES = (len(ORDERS) + 1) * LISTED + MOST_MATCHES + _MOST_NGRAMS + COMMON
 _TABLE_SIZE = 256
-_CACHE, _TWIN, _OWN, _COMMON = (FIRST_CELL[kind] for kind in ("cache", "twin", "own", "common"))
+_CACHE, _TWIN, _OWN, _COMMON, _NGRAM = (FIRST_CELL[kind] for kind in ("cache", "twin", "own", "common", "ngram"))
 _CACHE_SHAPE, _TWIN_SHAPE, _OWN_SHAPE = SHAPES["cache"], SHAPES["twin"], SHAPES["own"]
+_NGRAM_SHAPE = (*SHAPES["ngram"][:3], GRADES)  # a grade spans the last two axes
 _LENGTH_CLASS = np.searchsorted((1, 2, 3, 4, 5, 7, 10, 16, DEPTH), np.arange(DEPTH + 1), side="right") - 1
 
 
@@ -36,6 +40,7 @@ class VoteBuffers(NamedTuple):
     cache_context: Ints  # the same without the prompt
     found: Ints
     matches: Ints
+    hashes: Words  # of the context, at each of NGRAM_ORDERS
     voters: Ints  # [n, 3]: cell, count, and a token or ~block. Block 0 stands for the common tokens.
     tokens: Ints  # the candidates
     probs: Floats
@@ -49,6 +54,7 @@ class VoteBuffers(NamedTuple):
             cache_context=np.zeros(DEPTH + longest_path, np.int32),
             found=np.zeros((len(ORDERS), 2), np.int32),
             matches=np.zeros((MOST_MATCHES, 2), np.int32),
+            hashes=np.zeros(len(NGRAM_ORDERS), np.uint64),
             voters=np.zeros((_MOST_VOTERS, 3), np.int32),
             tokens=np.zeros(_MOST_CANDIDATES, np.int32),
             probs=np.zeros(_MOST_CANDIDATES, np.float32),
@@ -87,10 +93,30 @@ def _cell(shape: tuple[int, ...], a: int, b: int, c: int, d: int) -> int:
 
 
 @inner
+def _add_ngram_voters(table: Words, buffers: VoteBuffers, count: int, levels: int) -> int:
+    """`levels` of the cache match too."""
+    for order in range(len(NGRAM_ORDERS)):
+        most_seen = 0.0
+        for way in range(WAYS):
+            token, grade = read_way(table, buffers.hashes[order], way)
+            if token >= 0:
+                # A word is stale if newer ones show that its context has since been seen far more often.
+                most_seen = max(most_seen, CONTEXT_COUNTS[grade])
+                staleness = _bin(most_seen / CONTEXT_COUNTS[grade], (1.5, 3.0, 6.0, 15.0))
+                cell = _cell(_NGRAM_SHAPE, as_intp(order), levels, staleness, grade)
+                count = _add_voter(buffers.voters, count, _NGRAM + cell, as_intp(1), token)
+    return count
+
+
+@inner
 def find_voters(index: Index, store: Store, record: Any, drafted: int, buffers: VoteBuffers) -> tuple[int, int]:
     """Find the voters on what follows a path of `drafted` tokens. Returns how many, and the longest match."""
     voters, count, end = buffers.voters, as_intp(0), DEPTH + drafted
     length = record.end - record.output_start + drafted
+    if len(store.ngrams):  # their buckets load while the other voters are found
+        hash_contexts(buffers.cache_context, end, buffers.hashes)
+        for hashed in buffers.hashes:
+            prefetch_bucket(store.ngrams, hashed)
     deepest = twin_level(index, length)
     levels = look_up(index, buffers.cache_context, end, deepest + 1, buffers.found)
     longest = min(index.orders[levels - 1], length) if levels else 0
@@ -120,6 +146,8 @@ def find_voters(index: Index, store: Store, record: Any, drafted: int, buffers: 
         outmatched = (matched < best) + 2 * (matched < longest)
         cell = _cell(_OWN_SHAPE, _LENGTH_CLASS[matched], distance, _bin(found, (1, 3)), outmatched)
         count = _add_voter(voters, count, _OWN + cell, as_intp(1), as_intp(text[position]))
+    if len(store.ngrams):
+        count = _add_ngram_voters(store.ngrams, buffers, count, as_intp(levels))
     if store.common[0, 0]:
         count = _add_voter(voters, count, _COMMON + min(levels, 3), as_intp(store.common[0, 0]), as_intp(-1))
     return count, max(longest, best)

@@ -1,8 +1,8 @@
 """The relay, through which workers' suffix caches get each other's tokens.
 
-It keeps a few seconds of packets and nothing else, so a new relay can take over with no state. What it sends to one
-worker is bounded, however many there are. Past the bound a worker gets the packets of its next neighbours in a ring,
-because whole outputs of a few workers draft better than scraps from all.
+It keeps nothing that a job needs, so a new relay can take over with no state. What it sends to one worker is bounded,
+however many there are. Past the bound a worker gets the packets of its next neighbours in a ring, because whole outputs
+of a few workers draft better than scraps from all. Far past it, summaries of all packets take their place.
 """
 
 from __future__ import annotations
@@ -14,8 +14,11 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pipeline.cluster.replication.summaries import PackedSummary, Summaries
+
 TOKENS_PER_S = 25_000  # the most that one worker is sent
 ALL_TOKENS_PER_S = 4_000_000  # and all of them together
+SUMMARIZE_ABOVE = 3.0  # times what a worker can be sent: when all together write more, they get summaries
 CALLS_PER_S = 400  # from all workers together
 MIN_PAUSE_S = 0.1  # between two calls of one worker
 MAX_SOURCES = 64  # in one reply
@@ -30,7 +33,7 @@ class Packet(NamedTuple):
     serial: int  # counts the source's packets, so that a gap shows
     tokens: int
     created: float  # Unix time
-    body: bytes  # never opened by the relay
+    body: bytes  # pickled `CacheUpdates`
 
 
 class Cursor(NamedTuple):
@@ -39,6 +42,7 @@ class Cursor(NamedTuple):
     relay: str  # the id of the relay that gave it
     offset: int  # how many packets the relay had been sent by then
     tokens: int  # and how many tokens
+    summaries: int  # how many it had made
     time: float
 
 
@@ -52,6 +56,7 @@ class SyncRequest(NamedTuple):
 class SyncReply(NamedTuple):
     cursor: Cursor
     packets: list[Packet]
+    summaries: list[PackedSummary]
     dropped: int  # other workers' tokens since the last call that are not among the packets
     pause_s: float  # before the next call
     snapshot: Packet | None  # for a new worker
@@ -62,8 +67,14 @@ SyncCall = Callable[[SyncRequest], SyncReply]  # `Relay.sync`, from afar: it may
 
 
 class Relay:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(
+        self,
+        clock: Callable[[], float] = time.monotonic,
+        tokens_per_s: float = TOKENS_PER_S,
+        summarize_above: float = SUMMARIZE_ABOVE,
+    ) -> None:
+        self._clock, self._tokens_per_s, self._summarize_above = clock, tokens_per_s, summarize_above
+        self._summaries = Summaries()
         self._id = secrets.token_hex(8)
         self._offset = self._tokens = self._retained_tokens = 0
         self._arrivals: deque[tuple[float, int]] = deque()  # the time and the source of each retained packet
@@ -78,29 +89,43 @@ class Relay:
         """Take a worker's new packet, and give it the others' since its last call."""
         source, cursor, now = request.source, request.cursor, self._clock()
         if cursor is None:  # a new worker reads from here on, and a snapshot gives it what came before
-            cursor = Cursor(self._id, self._offset, self._tokens, now)
+            cursor = self._end(now)
             if self._tokens:
                 self._awaiting_snapshot[source] = now
         elif cursor.relay != self._id:  # this relay has replaced another: read it from the start, for a second's worth
-            cursor = Cursor(self._id, 0, 0, now - 1)
+            cursor = Cursor(self._id, 0, 0, 0, now - 1)
         self._callers[source] = now
         self._callers.move_to_end(source)
         self._expire(now)
-        rate = min(TOKENS_PER_S, ALL_TOKENS_PER_S / len(self._callers))
-        packets = self._unread(source, cursor.offset, budget=rate * min(now - cursor.time, RETENTION_S))
+        rate = min(self._tokens_per_s, ALL_TOKENS_PER_S / len(self._callers))
+        pause_s = max(MIN_PAUSE_S, len(self._callers) / CALLS_PER_S)
+        summarizing = not self._summaries.failed and self._written_per_s(now, pause_s) > self._summarize_above * rate
+        if summarizing and request.packet:
+            self._summaries.add(source, request.packet.body, request.packet.tokens, now, rate, pause_s)
+        summaries = self._summaries.since(cursor.summaries)
+        budget = rate * min(now - cursor.time, RETENTION_S) - sum(summary.tokens for summary in summaries)
+        packets = [] if summarizing else self._unread(source, cursor.offset, budget)
         dropped = self._tokens - cursor.tokens - sum(packet.tokens for packet in packets)
         if request.packet:
             self._append(request.packet, now)
         if request.snapshot:
             self._snapshot = now, request.snapshot
         return SyncReply(
-            cursor=Cursor(self._id, self._offset, self._tokens, now),
+            cursor=self._end(now),
             packets=packets,
+            summaries=summaries,
             dropped=dropped,
-            pause_s=max(MIN_PAUSE_S, len(self._callers) / CALLS_PER_S),
+            pause_s=pause_s,
             snapshot=self._snapshot_for(source),
             send_snapshot=self._ask_for_snapshot(request, now),
         )
+
+    def _end(self, now: float) -> Cursor:
+        return Cursor(self._id, self._offset, self._tokens, self._summaries.made, now)
+
+    def _written_per_s(self, now: float, pause_s: float) -> float:
+        """By all workers together, over the retained packets, which took at least one pause to write."""
+        return self._retained_tokens / max(now - self._arrivals[0][0], pause_s) if self._arrivals else 0.0
 
     def _append(self, packet: Packet, now: float) -> None:
         if packet.source not in self._retained:
@@ -123,6 +148,7 @@ class Relay:
             if not self._retained[source]:
                 del self._retained[source]
                 self._ring.remove(source)
+        self._summaries.expire(oldest)
         if self._snapshot and self._snapshot[0] < oldest:
             self._snapshot = None
         self._awaiting_snapshot = {

@@ -29,40 +29,25 @@ class ReplicaStats:
     received_tokens: int = 0
     dropped_tokens: int = 0
     snapshot_tokens: int = 0
-    packets: int = 0  # received
+    summary_tokens: int = 0  # how much of the allowance the summaries that were received have used
+    packets: int = 0  # received, with summaries
     lag_s: float = 0.0  # the sum of their ages on arrival
 
 
-class Replica:
-    """At most one request is on its way at a time, which bounds what a dead or slow relay can make a worker hold."""
+class CacheLink:
+    """Makes a cache's requests to the relay, and takes in the replies. It has no thread, and does not time the calls."""
 
-    def __init__(self, source: int, cache: OutputCache, sync: SyncCall, max_tokens: int) -> None:
+    def __init__(self, source: int, cache: OutputCache, max_tokens: int) -> None:
         self.stats = ReplicaStats()
-        self._source, self._cache, self._sync = source, cache, sync
+        self._source, self._cache = source, cache
         self._snapshot_tokens = min(max_tokens, SNAPSHOT_TOKENS)
-        self._requests: SimpleQueue[SyncRequest] = SimpleQueue()
-        self._replies: SimpleQueue[tuple[SyncRequest, SyncReply | None]] = SimpleQueue()  # None: the call failed
-        self._next_sync = 0.0  # infinite while a request is on its way, and after a fault
         self._cursor: Cursor | None = None
         self._serial = 0
         self._last_serials: dict[int, int] = {}  # by source
         self._send_snapshot = False
         cache.start_publishing()
-        threading.Thread(target=self._call_relay, name="replication", daemon=True).start()
 
-    def poll(self) -> None:
-        """Between two steps: ingest a reply if one has come, or send a request if one is due."""
-        try:
-            if not self._replies.empty():
-                self._on_reply(*self._replies.get())
-            elif time.monotonic() >= self._next_sync:
-                self._next_sync = math.inf
-                self._requests.put(self._next_request())
-        except Exception as error:  # like any fault of a drafter, this may cost speed but no row
-            self._next_sync = math.inf
-            log.warning("This worker's suffix cache is no longer shared, which costs only speed: %r", error)
-
-    def _next_request(self) -> SyncRequest:
+    def next_request(self) -> SyncRequest:
         packet = snapshot = None
         updates = self._cache.drain()
         if not updates.empty:
@@ -73,15 +58,12 @@ class Replica:
             snapshot = self._pack(self._cache.snapshot(self._snapshot_tokens))
         return SyncRequest(self._source, self._cursor, packet, snapshot)
 
-    def _pack(self, updates: CacheUpdates) -> Packet:
-        return Packet(self._source, self._serial, updates.token_count, time.time(), pickle.dumps(updates))
-
-    def _on_reply(self, request: SyncRequest, reply: SyncReply | None) -> None:
+    def take_reply(self, request: SyncRequest, reply: SyncReply | None) -> float:
+        """`reply` is None if the call failed. Returns the seconds to wait before the next request."""
         stats, tokens = self.stats, request.packet.tokens if request.packet else 0
         if reply is None:
             stats.dropped_tokens += tokens
-            self._next_sync = time.monotonic() + _PAUSE_AFTER_FAILURE_S
-            return
+            return _PAUSE_AFTER_FAILURE_S
         stats.sent_tokens += tokens
         if reply.snapshot:
             self._cache.ingest(_SNAPSHOT_SOURCE, pickle.loads(reply.snapshot.body), gap=True)
@@ -92,11 +74,43 @@ class Replica:
             self._last_serials[packet.source] = packet.serial
             self._cache.ingest(packet.source, pickle.loads(packet.body), gap=gap)
             stats.received_tokens += packet.tokens
-            stats.packets += 1
-            stats.lag_s += max(time.time() - packet.created, 0)
+        for summary in reply.summaries:
+            self._cache.ingest_summary(pickle.loads(summary.body))
+            stats.summary_tokens += summary.tokens
+        created = [packet.created for packet in reply.packets] + [summary.created for summary in reply.summaries]
+        stats.packets += len(created)
+        stats.lag_s += sum(max(time.time() - then, 0) for then in created)
         stats.dropped_tokens += reply.dropped
         self._cursor, self._send_snapshot = reply.cursor, reply.send_snapshot
-        self._next_sync = time.monotonic() + reply.pause_s
+        return reply.pause_s
+
+    def _pack(self, updates: CacheUpdates) -> Packet:
+        return Packet(self._source, self._serial, updates.token_count, time.time(), pickle.dumps(updates))
+
+
+class Replica:
+    """At most one request is on its way at a time, which bounds what a dead or slow relay can make a worker hold."""
+
+    def __init__(self, source: int, cache: OutputCache, sync: SyncCall, max_tokens: int) -> None:
+        self._link, self._sync = CacheLink(source, cache, max_tokens), sync
+        self.stats = self._link.stats
+        self._requests: SimpleQueue[SyncRequest] = SimpleQueue()
+        self._replies: SimpleQueue[tuple[SyncRequest, SyncReply | None]] = SimpleQueue()  # None: the call failed
+        self._next_sync = 0.0  # infinite while a request is on its way, and after a fault
+        threading.Thread(target=self._call_relay, name="replication", daemon=True).start()
+
+    def poll(self) -> None:
+        """Between two steps: ingest a reply if one has come, or send a request if one is due."""
+        try:
+            if not self._replies.empty():
+                pause_s = self._link.take_reply(*self._replies.get())
+                self._next_sync = time.monotonic() + pause_s
+            elif time.monotonic() >= self._next_sync:
+                self._next_sync = math.inf
+                self._requests.put(self._link.next_request())
+        except Exception as error:  # like any fault of a drafter, this may cost speed but no row
+            self._next_sync = math.inf
+            log.warning("This worker's suffix cache is no longer shared, which costs only speed: %r", error)
 
     def _call_relay(self) -> None:
         while True:
