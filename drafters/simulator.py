@@ -43,11 +43,11 @@ class _Sequence:
 
 
 class Batch:
-    """The sequences in flight under some of a drafter's seq_ids. The drafter must need no hidden state."""
+    """The sequences in flight. The drafter must need no hidden state."""
 
-    def __init__(self, drafter: Drafter, seq_ids: range, max_draft: int, min_prob: float = 0.0) -> None:
+    def __init__(self, drafter: Drafter, sequences: int, max_draft: int, min_prob: float = 0.0) -> None:
         self._drafter, self._max_draft, self._min_prob = drafter, max_draft, min_prob
-        self._free = list(reversed(seq_ids))
+        self._free = list(reversed(range(sequences)))
         self._running: dict[int, _Sequence] = {}
 
     @property
@@ -107,7 +107,7 @@ def _ints(values: Iterable[int]) -> Ints:
 
 def passes(drafter: Drafter, completions: Iterable[Recorded], max_draft: int, min_prob: float = 0.0) -> Iterator[Pass]:
     """Run the completions through the drafter in order, as sequence 0."""
-    batch = Batch(drafter, range(1), max_draft, min_prob)
+    batch = Batch(drafter, 1, max_draft, min_prob)
     for completion in completions:
         batch.start(completion)
         while batch.busy:

@@ -1,14 +1,19 @@
 """The CPU time of the driver's and the relay's own logic for many simulated workers, without Ray's calls.
 
 Each worker stands for a GPU that makes 12,000 tokens a second and finishes a shard of 1,024 completions every 17 s.
+Its tokens are drawn at random, by Zipf's law.
 """
 
 from __future__ import annotations
 
 import logging
+import math
 import pickle
 import time
 
+import numpy as np
+
+from drafters.suffix import Updates
 from pipeline.cluster.coordinator import Coordinator
 from pipeline.cluster.replication.relay import Cursor, Packet, Relay, SyncRequest
 from pipeline.cluster.shard_tracker import ShardTracker
@@ -58,33 +63,41 @@ def driver_load(workers: int) -> float:
 
 
 def relay_load(workers: int) -> tuple[float, float, float, float]:
-    """The share of a core, calls a second, bytes sent a second, and the share of the others' tokens that arrives."""
-    now, pause = 0.0, 0.1
+    """The share of a core, calls a second, bytes sent a second, and the allowance that a worker uses in a second."""
+    now, pause, busy_s = 0.0, 0.1, 0.0
     relay = Relay(lambda: now)
     cursors: dict[int, Cursor] = {}
-    calls = sent = received = dropped = 0
-    began = time.process_time()
+    random = np.random.default_rng(0)
+    text = (random.zipf(1.2, 1 << 23) % 100_000).astype(np.int32)
+    calls = sent = received = offset = 0
     while now < SECONDS:
+        length = math.ceil(TOKENS_PER_S * pause / SEQUENCES)  # that each sequence has gained
+        streams, offsets = np.arange(SEQUENCES), np.full(SEQUENCES, offset, np.int32)
+        starts = np.arange(SEQUENCES + 1, dtype=np.int32) * length
+        offset += length
+        round_s = length * SEQUENCES / TOKENS_PER_S
         for worker in range(workers):
-            tokens = int(TOKENS_PER_S * pause)
-            packet = Packet(worker, 0, tokens, now, bytes(4 * tokens + 17 * SEQUENCES))
+            tokens = text[random.integers(len(text) - starts[-1]) :][: starts[-1]]
+            updates = Updates(streams, offsets, starts, tokens, np.zeros(SEQUENCES, bool))
+            packet = Packet(worker, 0, len(tokens), now, pickle.dumps(updates))
+            began = time.process_time()
             reply = relay.sync(SyncRequest(worker, cursors.get(worker), packet))
-            cursors[worker], pause = reply.cursor, reply.pause_s
-            now += pause / workers
-            calls += 1
             sent += len(pickle.dumps(reply))
-            received += sum(packet.tokens for packet in reply.packets)
-            dropped += reply.dropped
-    return (time.process_time() - began) / now, calls / now, sent / now, received / (received + dropped)
+            busy_s += time.process_time() - began
+            cursors[worker], pause = reply.cursor, reply.pause_s
+            now += round_s / workers
+            calls += 1
+            received += sum(item.tokens for items in (reply.packets, reply.summaries) for item in items)
+    return busy_s / now, calls / now, sent / now, received / workers / now
 
 
 def main() -> None:
     logging.disable()
-    print("| Workers | Driver | Relay | Its calls a second | Its MB/s out | Tokens delivered |")
+    print("| Workers | Driver | Relay | Its calls a second | Its MB/s out | A worker's tokens a second in |")
     print("|---" * 6 + "|")
     for workers in (2, 64, 1000):
         load, calls, sent, delivered = relay_load(workers)
-        relay = f"{load:.2%} | {calls:.0f} | {sent / 1e6:.1f} | {delivered:.1%}"
+        relay = f"{load:.2%} | {calls:.0f} | {sent / 1e6:.1f} | {delivered:,.0f}"
         print(f"| {workers:,} | {driver_load(workers):.2%} | {relay} |")
 
 

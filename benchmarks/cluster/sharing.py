@@ -16,12 +16,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.cluster.crowd import SEQUENCES, TOKENS_PER_S
 from drafters.simulator import Batch, Recorded
-from drafters.suffix import SuffixDrafter
+from drafters.suffix import SuffixDrafter, cache, ngram_counter, shared_ngrams
 from pipeline.cluster.replication import relay as limits
 from pipeline.cluster.replication.relay import Relay
 from pipeline.cluster.replication.replica import CacheLink
@@ -40,7 +41,12 @@ class Cluster:
     workers: int
     sequences: int  # in flight on each
     max_draft: int
-    max_tokens: int  # in each cache
+    shrink: int = 1  # divides the size of every cache and table, so that few outputs fill them as a long job's would
+    bandwidth: int = 1  # times the product's
+
+    @property
+    def max_tokens(self) -> int:
+        return SuffixConfig().max_tokens // self.shrink
 
 
 @dataclass
@@ -62,8 +68,8 @@ class Network:
     def __init__(self, cluster: Cluster, drafters: Sequence[SuffixDrafter], policy: str, totals: Totals) -> None:
         scale = cluster.sequences / SEQUENCES
         self._totals, self._tokens_per_s = totals, cluster.workers * TOKENS_PER_S * scale
-        summarize_above = limits.SUMMARIZE_ABOVE if policy == REPLICATED else math.inf
-        self._relay = Relay(self._now, limits.TOKENS_PER_S * scale, summarize_above)
+        summarize_above = limits.SUMMARIZE_ABOVE / cluster.bandwidth if policy == REPLICATED else math.inf
+        self._relay = Relay(self._now, limits.TOKENS_PER_S * scale * cluster.bandwidth, summarize_above)
         self._links = [CacheLink(number, drafter, cluster.max_tokens) for number, drafter in enumerate(drafters)]
         self._due = [0.0] * cluster.workers
         for worker in range(cluster.workers):  # all have called once before the first token, and go on out of step
@@ -89,15 +95,21 @@ class Network:
 
 
 def replay(rows: Rows, cluster: Cluster, policy: str, drafter: Callable[..., SuffixDrafter] = SuffixDrafter) -> Totals:
+    with (
+        patch.object(cache, "BUCKETS", max(shared_ngrams.BUCKETS // cluster.shrink, 1)),
+        patch.object(ngram_counter, "BUCKETS", max(ngram_counter.BUCKETS // cluster.shrink, 1)),
+        patch.object(ngram_counter, "AGE_TOKENS", ngram_counter.AGE_TOKENS // cluster.shrink),
+    ):
+        return _run(rows, cluster, policy, drafter)
+
+
+def _run(rows: Rows, cluster: Cluster, policy: str, drafter: Callable[..., SuffixDrafter]) -> Totals:
     """The workers step in turn. One with room takes the next shard, so a row's completions stay on one worker."""
     workers, sequences, totals = cluster.workers, cluster.sequences, Totals()
-    if policy == ONE_FOR_ALL:
-        drafters = [drafter(workers * sequences, max_tokens=cluster.max_tokens, tree=True)] * workers
-        seq_ids = [range(worker * sequences, (worker + 1) * sequences) for worker in range(workers)]
-    else:
-        drafters = [drafter(sequences, max_tokens=cluster.max_tokens, tree=True) for _ in range(workers)]
-        seq_ids = [range(sequences)] * workers
-    batches = [Batch(*pair, cluster.max_draft) for pair in zip(drafters, seq_ids, strict=True)]
+    if policy == ONE_FOR_ALL:  # the same sequences in one engine's batch
+        workers, sequences = 1, workers * sequences
+    drafters = [drafter(sequences, max_tokens=cluster.max_tokens, tree=True) for _ in range(workers)]
+    batches = [Batch(one, sequences, cluster.max_draft) for one in drafters]
     network = Network(cluster, drafters, policy, totals) if policy in (NEIGHBOURS, REPLICATED) else None
     shards = deque(_shards(rows, sequences))
     waiting = [deque[Recorded]() for _ in range(workers)]
@@ -154,7 +166,8 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     add("--workers", type=_positive, default=64)
     add("--sequences", type=_positive, help="on each worker; default: a quarter of its share of the completions")
     add("--max-draft", type=_positive, default=4)
-    add("--max-tokens", type=_positive, default=SuffixConfig().max_tokens, help="that each cache holds")
+    add("--shrink", type=_positive, default=1, help="divides the size of every cache and table")
+    add("--bandwidth", type=_positive, default=1, help="multiplies what a worker may be sent")
     return parser
 
 
@@ -167,7 +180,7 @@ def _positive(text: str) -> int:
 def cluster_for(rows: Rows, options: argparse.Namespace) -> Cluster:
     fitting = sum(map(len, rows)) // (options.workers * _OUTPUTS_PER_SEQUENCE)
     sequences = options.sequences or min(max(fitting, 1), SEQUENCES)
-    return Cluster(options.workers, sequences, options.max_draft, options.max_tokens)
+    return Cluster(options.workers, sequences, options.max_draft, options.shrink, options.bandwidth)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

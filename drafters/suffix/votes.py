@@ -18,7 +18,16 @@ from drafters.history import DEPTH, MOST_MATCHES, find_matches
 from drafters.protocol import Floats, Ints
 from drafters.suffix.cache import COMMON, Store, offset_of, twin_level
 from drafters.suffix.index import ORDERS, Index, look_up, newest
-from drafters.suffix.shared_ngrams import CONTEXT_COUNTS, GRADES, NGRAM_ORDERS, WAYS, Words, hash_contexts, prefetch_bucket, read_way
+from drafters.suffix.shared_ngrams import (
+    CONTEXT_COUNTS,
+    GRADES,
+    NGRAM_ORDERS,
+    WAYS,
+    Words,
+    hash_contexts,
+    prefetch_bucket,
+    read_way,
+)
 from drafters.suffix.vote_weights import FIRST_CELL, SHAPES
 
 LISTED = 12  # successors of a voter that are read

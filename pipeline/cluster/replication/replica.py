@@ -35,7 +35,7 @@ class ReplicaStats:
 
 
 class CacheLink:
-    """Makes a cache's requests to the relay, and takes in the replies. It has no thread, and does not time the calls."""
+    """Makes a cache's requests to the relay, and takes in the replies. It has no thread, and makes no call itself."""
 
     def __init__(self, source: int, cache: OutputCache, max_tokens: int) -> None:
         self.stats = ReplicaStats()

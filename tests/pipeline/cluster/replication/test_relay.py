@@ -81,7 +81,7 @@ def test_a_sibling_in_flight_is_drafted_from_also_after_the_relay_is_replaced():
             return relays[-1].sync(request)
 
     peers = first, second = Peer(0, sync), Peer(1, sync)
-    poll_until(peers, lambda: all(peer.replica._cursor for peer in peers))
+    poll_until(peers, lambda: all(peer.replica._link._cursor for peer in peers))
     first.say(10, 11, 12)
     poll_until(peers, lambda: second.replica.stats.received_tokens == 3)
     relays.append(Relay())
@@ -90,7 +90,7 @@ def test_a_sibling_in_flight_is_drafted_from_also_after_the_relay_is_replaced():
     assert second.guess_after(11, 12) == [13, 14]
 
     newcomer = Peer(2, sync)
-    poll_until([newcomer], lambda: newcomer.replica._cursor)
+    poll_until([newcomer], lambda: newcomer.replica._link._cursor)
     first.say(15)
     poll_until([first, newcomer], lambda: newcomer.replica.stats.snapshot_tokens)
     assert newcomer.guess_after(10, 11) == [12, 13]
