@@ -35,6 +35,8 @@ _TRIAL_TEXT = "A trial message"
 _PIECE_CHARS = 1 << 15  # a long prompt's tokens are first counted in pieces of this size
 _TOKENS_PER_CUT = 64  # far more than a cut between two pieces adds to that count
 _USUAL_CHARS_PER_TOKEN = 4
+_LARGEST_ID = 2**31 - 1
+_CUT = "\ufdd1"  # a noncharacter, which shows where a begun message ends in what the template writes
 
 
 class Prompt(NamedTuple):
@@ -117,12 +119,22 @@ class Renderer:
 
     def first_prompt(self, sample: Sample) -> Prompt:
         text = self.first_text(sample)
-        return Prompt(text, self.encode(text, sample))
+        return Prompt(text, self.encode(text, sample) if sample.token_ids is None else sample.token_ids)
 
     def first_text(self, sample: Sample) -> str:
+        if sample.token_ids is not None:
+            return self.decode(sample.token_ids)
         if sample.text is None:
             return self.chat_text(sample.turns[0], sample)
-        return str(self.splitter.marked(sample.text)) if sample.split_special_tokens else sample.text
+        return self.marked(sample.text, sample)
+
+    def marked(self, text: str, sample: Sample) -> str:
+        """A row's raw text, as it is encoded."""
+        return str(self.splitter.marked(text)) if sample.split_special_tokens else text
+
+    def decode(self, token_ids: list[int]) -> str:
+        """With its special tokens. The engine checks the ids, as a model may have more than its tokenizer."""
+        return self._tokenizer.decode([token for token in token_ids if 0 <= token <= _LARGEST_ID])
 
     def chat(self, messages: Sequence[Message], sample: Sample = _PLAIN) -> Prompt:
         """`sample` is the row that the messages belong to."""
@@ -130,7 +142,28 @@ class Renderer:
         return Prompt(text, self.encode(text, sample))
 
     def chat_text(self, messages: Sequence[Message], sample: Sample = _PLAIN) -> str:
-        row_args = sample.template_args
+        if sample.continue_final:
+            return self._continued_text(messages, sample)
+        return self._render(messages, sample, sample.template_args)
+
+    def _continued_text(self, messages: Sequence[Message], sample: Sample) -> str:
+        """The chat up to the end of its last message's text. A message that has only reasoning ends with that."""
+        *earlier, last = messages
+        reasoning_fields = [name for name in REASONING_FIELDS if isinstance(last.get(name), str) and last[name]]
+        fields = reasoning_fields if reasoning_fields and not last["content"] else ["content"]
+        # The space tells whether the template strips the message. If it does, so must the prompt.
+        marked = last | {name: f"{last[name]}{_CUT} " for name in fields}
+        row_args = sample.template_args | {"add_generation_prompt": False}
+        text, cut, rest = self._render([*earlier, marked], sample, row_args).rpartition(_CUT)
+        if not cut:
+            raise RowError(
+                "bad_chat",
+                f"the model's chat template leaves out the last message's `{fields[0]}`, so it cannot be continued. "
+                "Write the start of the answer, with its tags, into `content`.",
+            )
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _render(self, messages: Sequence[Message], sample: Sample, row_args: dict[str, Any]) -> str:
         template = self._template([*self._arguments, *row_args]).compiled
         if self._rules.whole_chats:
             messages = for_template(messages)
@@ -144,7 +177,15 @@ class Renderer:
             raise RowError("bad_chat", f"the model's chat template refused the messages: {error}") from None
 
     def encode(self, text: str, sample: Sample) -> list[int]:
-        """The tokens of a stored prompt. A template writes its own start token, and so may a raw prompt."""
+        """The tokens of a stored prompt."""
+        return self.encode_text(text, sample, add_special_tokens=self.adds_special_tokens(text, sample))
+
+    def adds_special_tokens(self, text: str, sample: Sample) -> bool:
+        """A template writes its own start token, and so may a raw prompt."""
+        start = self._tokenizer.bos_token
+        return sample.text is not None and not (start and text.startswith(start))
+
+    def encode_text(self, text: str, sample: Sample, *, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -158,9 +199,7 @@ class Renderer:
                 f"the prompt has {len(text):,} characters, and more tokens than fit a context of {self._context}. "
                 "Shorten it, or raise model.max_context if the model allows.",
             )
-        start = self._tokenizer.bos_token
-        bare = sample.text is None or bool(start and text.startswith(start))
-        return list(encode(text, add_special_tokens=not bare))
+        return list(encode(text, add_special_tokens=add_special_tokens))
 
     def _template(self, arguments: Collection[str]) -> _Template:
         """Some models have a template of its own for chats with tools."""

@@ -9,6 +9,7 @@ from pipeline.data import messages_v1
 from pipeline.data.messages import REASONING_FIELDS, read_messages
 from pipeline.data.row import parse_if_json
 from pipeline.data.sample import Message
+from pipeline.data.token_ids import looks_like_token_ids, read_token_ids
 from pipeline.errors import RowError
 from pipeline.rules import Rules
 
@@ -39,13 +40,15 @@ _ROLES, _MESSAGE_FIELDS = ("system", "user", "assistant"), ("role", "content")
 # What `Rules.whole_chats` adds to each of these.
 _MORE_LABELS = ("store", "service_tier", "prompt_cache_retention", "prompt_cache_options", "prediction")
 _MORE_WITHOUT_EFFECT: dict[str, list[Any]] = {
-    "function_call": ["none", "auto"],
-    "skip_special_tokens": [True],
     "add_generation_prompt": [True],
     "continue_final_message": [False],
+    "function_call": ["none", "auto"],
 }
 _MORE_MESSAGE_FIELDS = ("name", "tool_calls", "tool_call_id", "annotations", *REASONING_FIELDS)
-_FOR_THE_TEMPLATE = ("tools", "functions", "chat_template_kwargs")
+_MORE_OF_A_CHAT = (
+    *("tools", "functions", "tool_choice", "function_call"),
+    *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),  # these are vLLM's
+)
 
 
 def body_of(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,7 +74,7 @@ def sampling_keys_of(body: Mapping[str, Any], rules: Rules, *, chat: bool) -> di
     read |= {"messages", "top_logprobs"} if chat else {"prompt"}
     without_effect = _WITHOUT_EFFECT
     if rules.whole_chats:
-        read.update(_MORE_LABELS, _FOR_THE_TEMPLATE if chat else ())
+        read.update(_MORE_LABELS, ("skip_special_tokens", "thinking_token_budget"), _MORE_OF_A_CHAT if chat else ())
         without_effect = _WITHOUT_EFFECT | _MORE_WITHOUT_EFFECT
     for key, value in body.items():
         if key not in (*read, *_SETTINGS, *_LABELS) and value not in without_effect.get(key, ()):
@@ -79,6 +82,10 @@ def sampling_keys_of(body: Mapping[str, Any], rules: Rules, *, chat: bool) -> di
     settings = {key: body[key] for key in _SETTINGS if key in body}
     if rules.whole_chats and settings.get("top_p") == 0:  # the smallest nucleus is the likeliest token
         settings |= {"top_p": 1, "top_k": 1}
+    if not _flag(body, "skip_special_tokens", default=True):
+        settings["keep_special_tokens"] = True
+    if "thinking_token_budget" in body:
+        settings["thinking_budget"] = body["thinking_token_budget"]
     if "max_completion_tokens" in body:
         most = body["max_completion_tokens"]
         if settings.setdefault("max_tokens", most) != most:
@@ -95,8 +102,15 @@ def sampling_keys_of(body: Mapping[str, Any], rules: Rules, *, chat: bool) -> di
     return settings
 
 
-def forbids_calls(body: Mapping[str, Any]) -> bool:
-    return "none" in (body.get("tool_choice"), body.get("function_call"))
+def continues_final(body: Mapping[str, Any]) -> bool:
+    """Whether the chat's last message is to be continued."""
+    continues = _flag(body, "continue_final_message", default=False)
+    if _flag(body, "add_generation_prompt", default=not continues) == continues:
+        raise RowError(
+            "unsupported",
+            "body.add_generation_prompt must be false with continue_final_message, and true without. Remove it.",
+        )
+    return continues
 
 
 def messages_of(body: Mapping[str, Any], rules: Rules) -> list[Message]:
@@ -119,15 +133,30 @@ def messages_of(body: Mapping[str, Any], rules: Rules) -> list[Message]:
     return messages
 
 
-def text_of(body: Mapping[str, Any]) -> str:
+def prompt_of(body: Mapping[str, Any], rules: Rules) -> str | list[int]:
+    """A text or token ids. As in the API, either may stand in a list."""
     prompt = body.get("prompt", "")
-    if isinstance(prompt, list) and len(prompt) == 1:
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
         (prompt,) = prompt
+    if rules.whole_chats and looks_like_token_ids(prompt):
+        return read_token_ids(prompt, "body.prompt")
     if not isinstance(prompt, str):
+        if rules.whole_chats:
+            raise RowError(
+                "unsupported", "the prompt must be one text or one list of token ids. Make a request of each."
+            )
+        # A released run holds this very message.
         raise RowError("unsupported", "the prompt must be one text, not token ids or several. Make a request of each.")
     if not prompt:
         raise RowError("empty_prompt", "the prompt is empty.")
     return prompt
+
+
+def _flag(body: Mapping[str, Any], key: str, *, default: bool) -> bool:
+    value = body.get(key, default)
+    if not isinstance(value, bool):
+        raise RowError("bad_request", f"body.{key} must be true or false, not {value!r:.60}.")
+    return value
 
 
 def _schema(wanted: Any) -> Any:

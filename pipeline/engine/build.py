@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from drafters.best_of import BestOfDrafter
 from drafters.model import ModelDrafter
 from drafters.protocol import Drafter, DrafterError
 from pipeline.engine.detokenizer import TextDecoder
@@ -22,13 +23,21 @@ from pipeline.engine.speculation.drafter_config import (
     DrafterConfig,
     DraftingConfig,
     DraftModelConfig,
-    NgramConfig,
+    HeadConfig,
 )
-from pipeline.engine.speculation.drafter_factory import draft_checkpoint, make_drafter, make_model_free_drafter
+from pipeline.engine.speculation.drafter_factory import (
+    draft_checkpoint,
+    find_head,
+    make_drafter,
+    make_model_free_drafter,
+    make_ngram_drafter,
+)
+from pipeline.engine.speculation.head_drafter import HeadDrafter
 from pipeline.engine.speculation.spec_decoder import SpecDecoder
 from pipeline.errors import UsageError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.decoder import Decoder
+from pipeline.model.heads.head_decoder import HeadDecoder
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.weights import Weights
 from reprise_kernels.devices import open_kernels, resolve_device
@@ -36,6 +45,7 @@ from reprise_kernels.interface import DeviceError, Limits
 from reprise_kernels.system import usable_cores
 
 _DEFAULT_LIMITS = {"cpu": (128, 512), "cuda": (512, 8192)}  # sequences, and tokens in a step
+_RESERVE_FROM = {"cpu": 16, "cuda": 256}  # about the rows whose arithmetic takes as long as reading the weights
 _DRAFT_ROWS = 768  # each has a row of logits, so they are bounded apart from the step's tokens
 _TOKENS_PER_SEQUENCE = 512  # of KV cache, for each sequence that a GPU takes by default
 _FEWEST_SEQUENCES = 16
@@ -65,7 +75,10 @@ def assemble(
         memory_share = share if device == "cpu" else 1.0
         proof = prove_numerics(checkpoint, device, threads)
         limits = _limits(engine, device, checkpoint.max_context)
-        decoder = _load(checkpoint, weights, device, limits, threads)
+        stored_head = find_head(checkpoint, drafting) if isinstance(drafting, HeadConfig) else None
+        target = stored_head.attached_to(checkpoint) if stored_head else checkpoint
+        decoder = _load(target, weights, device, limits, threads)
+        head_decoder = HeadDecoder(decoder, stored_head) if stored_head else None
         compiler = ParamsCompiler(checkpoint, tokenizer)
         text_decoder = TextDecoder(tokenizer, compiler.rules)
         drafter: Drafter | None
@@ -79,18 +92,25 @@ def assemble(
         else:
             drafter = make(checkpoint, drafting, limits.sequences, device)  # first, as it may take device memory
             [runner] = _runners([decoder], engine, device, memory_share)
-        _warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
+        head = None
+        if head_decoder:
+            head = HeadDrafter(runner, head_decoder)
+            drafter = BestOfDrafter(head, drafter) if drafter else head
+            _warm_up_head(runner, compiler, text_decoder, head_decoder, drafting)
+        else:
+            _warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
     if not isinstance(drafting, DraftingConfig):
         drafting = DraftingConfig()
-    spec_decoder = SpecDecoder(runner, drafter, drafting.max_draft, adaptive=drafting.adaptive)
+    spec_decoder = SpecDecoder(runner, drafter, drafting.max_draft, adaptive=drafting.adaptive, head=head)
     kernels = decoder.kernels
     description = (
         f"{kernels.name}; numerics {kernels.numerics}; {checkpoint.describe_weights()}; "
         f"{_describe_cache(runner.block_manager.shape)}; up to {runner.block_manager.max_running} sequences"
     )
-    return Engine(runner, spec_decoder, compiler, text_decoder, proof, description, _overlap(engine, device, drafter))
+    overlap = _overlap(engine, device, reads_hidden=bool(head or (drafter and drafter.wants_hidden)))
+    return Engine(runner, spec_decoder, compiler, text_decoder, proof, description, overlap)
 
 
 def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
@@ -100,12 +120,12 @@ def _limits(engine: EngineConfig, device: str, context: int) -> Limits:
     return Limits(tokens, min(sequences + _DRAFT_ROWS, tokens), sequences, context)
 
 
-def _overlap(engine: EngineConfig, device: str, drafter: Drafter | None) -> Overlap | None:
+def _overlap(engine: EngineConfig, device: str, *, reads_hidden: bool) -> Overlap | None:
     wanted = device != "cpu" if engine.overlap is None else engine.overlap
     if not wanted:
         return None
     # A second step in flight would overwrite the hidden states of the first.
-    return Overlap(split_from=None if drafter and drafter.wants_hidden else engine.split_from)
+    return Overlap(split_from=None if reads_hidden else engine.split_from)
 
 
 def _load(checkpoint: Checkpoint, weights: Weights, device: str, limits: Limits, threads: int) -> Decoder:
@@ -123,11 +143,12 @@ def _runners(decoders: list[Decoder], engine: EngineConfig, device: str, share: 
     if device != "cpu" and engine.max_sequences is None:  # more would only preempt each other
         tokens_each = min(_TOKENS_PER_SEQUENCE, kernels.limits.context)
         capacity = min(capacity, max(shapes[0].tokens // tokens_each, _FEWEST_SEQUENCES))
-    runners = []
+    runners, reserve_from = [], engine.reserve_from or _RESERVE_FROM.get(device, _RESERVE_FROM["cpu"])
     for decoder, shape in zip(decoders, shapes, strict=True):
         decoder.allocate_cache(shape.blocks, shape.slots)
         sequences = Sequences(capacity, decoder.model.max_context, decoder.model.vocabulary)
-        runners.append(ModelRunner(decoder, BlockManager(sequences, shape, prefix_cache=engine.prefix_cache)))
+        manager = BlockManager(sequences, shape, prefix_cache=engine.prefix_cache, reserve_from=reserve_from)
+        runners.append(ModelRunner(decoder, manager))
     return runners
 
 
@@ -137,14 +158,33 @@ def _describe_cache(shape: CacheShape) -> str:
     return tokens + windows + (f"; {shape.slots:,} recurrent states" if shape.slots else "")
 
 
-def _throwaway_drafter(config: DrafterConfig) -> Drafter | None:
+def _throwaway_drafter(config: DrafterConfig) -> Drafter:
     """For the warm-up, whose tokens the job's drafter must not learn. N-grams stand in for a drafter with weights."""
-    return make_model_free_drafter(config, 1) or make_model_free_drafter(NgramConfig(), 1)
+    return make_model_free_drafter(config, 1) or make_ngram_drafter(1)
 
 
-def _warm_up(runner: ModelRunner, compiler: ParamsCompiler, text_decoder: TextDecoder, drafter: Drafter | None) -> None:
+def _warm_up(
+    runner: ModelRunner,
+    compiler: ParamsCompiler,
+    text_decoder: TextDecoder,
+    drafter: Drafter | None,
+    head: HeadDrafter | None = None,
+) -> None:
     """Load or compile what a step needs, so that neither a run's clock nor the cost of a step counts it."""
-    engine = Engine(runner, SpecDecoder(runner, drafter, 1, adaptive=True), compiler, text_decoder, "", "")
+    engine = Engine(runner, SpecDecoder(runner, drafter, 1, adaptive=True, head=head), compiler, text_decoder, "", "")
     engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
     while not engine.idle:
         engine.step()
+
+
+def _warm_up_head(
+    runner: ModelRunner,
+    compiler: ParamsCompiler,
+    text_decoder: TextDecoder,
+    decoder: HeadDecoder,
+    config: DrafterConfig,
+) -> None:
+    """Twice, since a GPU records a pass when it runs for the second time, and a warm-up drafts only once."""
+    for _ in range(2):
+        head = HeadDrafter(runner, decoder)
+        _warm_up(runner, compiler, text_decoder, BestOfDrafter(head, _throwaway_drafter(config)), head)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, cast
 
 from pipeline.data.chat import Prompt, Renderer
+from pipeline.data.pairs import Pair, encode_pairs
 from pipeline.data.sample import Message, Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.parts import Record
 from pipeline.engine.request import Completion, Request
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import RowError
+from pipeline.generation.parsing.parser import ResponseParser
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +39,17 @@ def key_of(item: Request | Completion) -> RequestKey:
 
 def sampling_params_of(sample: Sample, job_sampling: Mapping[str, Any]) -> SamplingParams:
     """The row's settings over the job's, over the dataset's protocol, over the defaults. Raises SamplingParamsError."""
-    return SamplingParams().updated(sample.protocol, job_sampling, sample.sampling)
+    params = SamplingParams().updated(sample.protocol, job_sampling, sample.sampling)
+    return params if sample.continuations is None else SamplingParams(logprobs=params.logprobs or 0)
 
 
 def children_of(sample: Sample, job_sampling: Mapping[str, Any]) -> int:
-    """The first valid `n` in that order, so that a row with a bad setting still has a known number of records."""
+    """The first valid `n` in that order, so that a row with a bad setting still has a known number of records.
+
+    A row to score has a child for each continuation, or else one for its error.
+    """
+    if sample.continuations is not None:
+        return max(len(sample.continuations), 1)
     for settings in (sample.sampling, job_sampling, sample.protocol):
         if settings.get("n") is not None:
             try:
@@ -48,6 +57,11 @@ def children_of(sample: Sample, job_sampling: Mapping[str, Any]) -> int:
             except SamplingParamsError:
                 continue
     return 1
+
+
+def text_for_next_turn(columns: Mapping[str, Any]) -> str:
+    """Of a record's columns. A parsed answer goes without its reasoning, unless the chat would lose its tool calls."""
+    return str(columns["answer"] if columns.get("tool_calls") == [] else columns["text"])
 
 
 def next_turn_messages(messages: list[Message], answer: str, turn: list[Message]) -> list[Message]:
@@ -68,10 +82,11 @@ class _OpenTurn(NamedTuple):
     key: RequestKey
     prompt: Prompt
     messages: list[Message]
+    scored_text: str | None = None  # of the continuation
 
 
 class Conversation:
-    """Every child gets a record for every turn, whatever goes wrong."""
+    """Every child gets a record for every turn, whatever goes wrong. A scored continuation is a child of one turn."""
 
     def __init__(
         self,
@@ -83,13 +98,16 @@ class Conversation:
         task: int = 0,
         *,
         crashed: bool = False,
+        parser: ResponseParser | None = None,
     ) -> None:
         self.row, self.sample = row, sample
         self.records: list[Record] = []
         self._task, self._run_seed, self._job_sampling, self._renderer = task, run_seed, job_sampling, renderer
+        self._parser = parser
         self._children = children_of(sample, job_sampling)
         self._error = CRASHED if crashed else sample.error  # that all its records get
         self._first_prompt: Prompt | None = None
+        self._pairs: list[Pair | RowError] = []  # by child, in a row to score
         self._open_turns: dict[int, _OpenTurn] = {}  # by child
         self._reusable: dict[tuple[int, int], dict[str, Any]] = {}  # by child and turn
 
@@ -104,11 +122,14 @@ class Conversation:
 
     def prepare(self) -> None:
         """Render and tokenise the first prompt. Another thread may do this ahead of `begin`."""
-        if self._first_prompt or self._error is not None:
+        if self._first_prompt or self._pairs or self._error is not None:
             return
         try:
             self._params = sampling_params_of(self.sample, self._job_sampling)
-            self._first_prompt = self._renderer.first_prompt(self.sample)
+            if self.sample.continuations is None:
+                self._first_prompt = self._renderer.first_prompt(self.sample)
+            else:
+                self._pairs = encode_pairs(self._renderer, self.sample)
         except SamplingParamsError as error:
             self._error = f"bad_setting: {error}"
         except RowError as error:
@@ -123,14 +144,14 @@ class Conversation:
         self.prepare()
         if self._error is not None:
             return self._fail_all(self._error)
-        prompt, self._first_prompt = self._first_prompt, None  # it is kept only while a child needs it
-        assert prompt is not None
-        messages = sample.turns[0] if sample.turns else []
-        requests = [self._skip_reusable(self._open_turn(child, 0, prompt, messages)) for child in range(self._children)]
+        requests = map(self._skip_reusable, self._open_first_turns() if self._first_prompt else self._open_pairs())
         return [request for request in requests if request is not None]
 
     def proceed(self, completion: Completion) -> Request | None:
-        """Record an answer, and return its child's next request, if there is one."""
+        """Record an answer, and return its child's next request, if there is one.
+
+        A turn that is stored already needs no tokens, but only its `text_for_next_turn` as the text.
+        """
         return self._skip_reusable(self._close_turn(completion))
 
     def _skip_reusable(self, request: Request | None) -> Request | None:
@@ -142,6 +163,22 @@ class Conversation:
             request = self._close_turn(_as_completion(key, self._reusable[key.child, key.turn]))
         return request
 
+    def _open_first_turns(self) -> Iterator[Request]:
+        prompt, self._first_prompt = self._first_prompt, None  # it is kept only while a child needs it
+        assert prompt is not None
+        messages = self.sample.turns[0] if self.sample.turns else []
+        return (self._open_turn(child, 0, prompt, messages) for child in range(self._children))
+
+    def _open_pairs(self) -> Iterator[Request]:
+        pairs, self._pairs = self._pairs, []
+        for child, pair in enumerate(pairs):
+            if isinstance(pair, RowError):
+                self._fail(child, [0], str(pair))
+                continue
+            key = RequestKey(self._task, self.row, child, 0)
+            self._open_turns[child] = _OpenTurn(key, pair.prompt, [], pair.text)
+            yield Request(key, pair.prompt.tokens, self._seed(child, 0), self._params, pair.tokens)
+
     def _open_turn(self, child: int, turn: int, prompt: Prompt, messages: list[Message]) -> Request:
         key = RequestKey(self._task, self.row, child, turn)
         self._open_turns[child] = _OpenTurn(key, prompt, messages)
@@ -149,15 +186,17 @@ class Conversation:
 
     def _close_turn(self, completion: Completion) -> Request | None:
         """Record it, and open the child's next turn."""
-        key, prompt, messages = self._open_turns.pop(key_of(completion).child)
-        self._record(key.child, key.turn, prompt, completion)
+        key, prompt, messages, scored_text = self._open_turns.pop(key_of(completion).child)
+        if scored_text is not None and completion.error is None:
+            completion = replace(completion, text=scored_text)
+        record = self._record(key.child, key.turn, prompt, completion)
         next_turn = key.turn + 1
         if next_turn == self.sample.answers:
             return None
         if completion.error is not None:
             self._fail(key.child, range(next_turn, self.sample.answers), _EARLIER_TURN)
             return None
-        messages = next_turn_messages(messages, completion.text, self.sample.turns[next_turn])
+        messages = next_turn_messages(messages, text_for_next_turn(record._asdict()), self.sample.turns[next_turn])
         try:
             return self._open_turn(key.child, next_turn, self._renderer.chat(messages, self.sample), messages)
         except RowError as error:
@@ -177,7 +216,7 @@ class Conversation:
         for turn in turns:
             self._record(child, turn, _NO_PROMPT, Completion(None, "error", error=error))
 
-    def _record(self, child: int, turn: int, prompt: Prompt, completion: Completion) -> None:
+    def _record(self, child: int, turn: int, prompt: Prompt, completion: Completion) -> Record:
         top_logprobs = None
         if completion.top_logprobs is not None:
             top_logprobs = [[{"token_id": t, "logprob": p} for t, p in top] for top in completion.top_logprobs]
@@ -196,8 +235,12 @@ class Conversation:
             finish_reason=completion.finish_reason,
             # A message may quote a lone surrogate of the input, which Parquet cannot hold.
             error=completion.error and completion.error.encode(errors="backslashreplace").decode(),
+            prompt_token_ids=None if prompt is _NO_PROMPT else list(prompt.tokens),
         )
+        if self._parser and completion.token_ids:
+            record = record._replace(**self._parser.parse(self.sample, prompt, completion, self._params)._asdict())
         self.records.append(record)
+        return record
 
 
 def _as_completion(key: RequestKey, stored: dict[str, Any]) -> Completion:

@@ -5,6 +5,7 @@ Only `prepare` sees the whole configuration. It gives each part its own keys.
 
 from __future__ import annotations
 
+import logging
 import os
 import platform
 import secrets
@@ -32,15 +33,19 @@ from pipeline.engine.speculation.drafter_factory import check_drafter
 from pipeline.errors import UsageError
 from pipeline.generation.task import JobSpec
 from pipeline.job.exporting import refuse_input_among_exports
+from pipeline.job.grading import check_grader
 from pipeline.job.identity import identity_of, refuse_another_job, stored_manifest
 from pipeline.job.job_config import JobConfig
 from pipeline.job.job_model import JobModel
 from pipeline.job.literal_values import warn_of_literal_values
+from pipeline.job.parsing import must_answer_with_calls, warn_of_unknown_format
 from pipeline.job.reuse import reusing
 from pipeline.job.scan import Scan, scan
 from pipeline.rules import CURRENT_RULES, RULES_BY_VERSION
 from reprise_kernels.devices import resolve_device
 from reprise_kernels.interface import DeviceError
+
+log = logging.getLogger(__name__)
 
 _VERSIONED = ("reprise-gen", "torch", "numba", "triton", "pyarrow", "transformers", "tokenizers", "llguidance", "ray")
 
@@ -66,7 +71,8 @@ def prepare(
     model = JobModel(config.model, rules, fetch_weights=not config.dry_run or bool(stored or reuse))
 
     with Spool(source.input_type) as spool:
-        with reusing(reuse, model, seed, sampling) as attach_reusable:
+        reuse_parser = model.parser if reuse and config.output.parse else None
+        with reusing(reuse, model, seed, sampling, reuse_parser) as attach_reusable:
 
             def visit(sample: Sample) -> Sample:
                 check_sample(config.output.export, sample)
@@ -75,7 +81,11 @@ def prepare(
                 return attach_reusable(sample)
 
             scanned = scan(source, sampling, spool, visit)
-        _check_model(model, scanned, config.sampling.params())
+        check_grader(config.grader, spool.inputs())
+        check_model(model, scanned, config.sampling.params())
+        if config.output.parse:
+            warn_of_unknown_format(model.parser, config, scanned)
+        parse = config.output.parse or must_answer_with_calls(model, scanned, stored)
         if scanned.chats and not config.dataset.split_special_tokens:  # the scan ran before the tokenizer was fetched
             model.warn_of_special_tokens(spool.samples())
         _check_device(config.engine.device, config.executor, model.checkpoint.exact)
@@ -85,7 +95,9 @@ def prepare(
             id=secrets.token_hex(16),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             job=replace(config, output=replace(config.output, dir=folder.root.address)).redacted(),
-            identity=identity_of(seed, scanned, model.fingerprint, config.model.template_args, config.sampling),
+            identity=identity_of(
+                seed, scanned, model.fingerprint, config.model.template_args, config.sampling, parse=parse
+            ),
             seed=seed,
             seed_drawn=config.seed is None,
             rows=scanned.rows,
@@ -101,7 +113,7 @@ def prepare(
         if stored:
             refuse_another_job(folder, stored, manifest)
         drafter = _with_absolute_path(config.drafter)
-        spec = JobSpec(folder, seed, sampling, model.pinned(), config.engine, drafter, rules=rules)
+        spec = JobSpec(folder, seed, sampling, model.pinned(), config.engine, drafter, rules=rules, parse=parse)
         yield Job(spec, stored or manifest, spool, model.fingerprint, model.tokenizer, warm_from)
 
 
@@ -112,11 +124,18 @@ def _open_runs(key: str, addresses: list[str]) -> list[Run]:
         raise UsageError(f"{key}: {error}") from None
 
 
-def _check_model(model: JobModel, scanned: Scan, params: SamplingParams) -> None:
+def check_model(model: JobModel, scanned: Scan, params: SamplingParams) -> None:
+    """Every check of the rows and the keys against the model."""
     renderer = model.renderer  # making it checks model.template_args, which a job without chats may have too
     model.checkpoint.warn_of_old_rules()
     model.note_unused_scales()
     model.warn_of_other_models(scanned.models)
+    if scanned.unused_sampling:
+        log.warning(
+            "A scoring job samples nothing, so %s will have no effect. Scores are those of the model's own "
+            "distribution, at temperature 1.",
+            ", ".join(f"sampling.{key}" for key in sorted(scanned.unused_sampling)),
+        )
     if scanned.chats:
         renderer.check_template(scanned.template_args, scanned.message_fields)
         renderer.warn_of_dropped_roles(scanned.roles, scanned.template_args)

@@ -4,6 +4,7 @@ By the contract they are those with the same model, prompt, settings, seed and n
 worker, so a sample carries its matches for each numerics, and `Conversation` takes those of its own engine.
 
 `max_tokens` only decides where an output is cut, so a completion is indexed with the values of it that give it.
+A score depends on its continuation, and on no seed.
 """
 
 from __future__ import annotations
@@ -20,16 +21,24 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from pipeline.data.chat import Renderer
+from pipeline.data.chat import Prompt, Renderer
 from pipeline.data.reading import Reading
 from pipeline.data.sample import Sample
 from pipeline.data.seeds import completion_seed
 from pipeline.data.store.manifest import differences
 from pipeline.data.store.reader import Run
+from pipeline.engine.request import Completion
 from pipeline.engine.sampling.grammar import library_version
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
 from pipeline.errors import JobError, RowError
-from pipeline.generation.conversation import children_of, next_turn_messages, numerics_key, sampling_params_of
+from pipeline.generation.conversation import (
+    children_of,
+    next_turn_messages,
+    numerics_key,
+    sampling_params_of,
+    text_for_next_turn,
+)
+from pipeline.generation.parsing.parser import ResponseParser
 from pipeline.job.job_model import JobModel
 from pipeline.model.tokenizer import byte_fallback
 from pipeline.rules import RULES_BY_VERSION
@@ -45,13 +54,13 @@ _Outdated = Callable[[SamplingParams, Mapping[str, Any]], bool]
 
 @contextmanager
 def reusing(
-    runs: Sequence[Run], model: JobModel, seed: int, sampling: Mapping[str, Any]
+    runs: Sequence[Run], model: JobModel, seed: int, sampling: Mapping[str, Any], parser: ResponseParser | None
 ) -> Iterator[Callable[[Sample], Sample]]:
     """Gives a function that attaches to a sample the completions that these runs have for it."""
     if not runs:
         yield lambda sample: sample
         return
-    with closing(ReuseIndex(model.renderer, seed, sampling)) as index:
+    with closing(ReuseIndex(model.renderer, seed, sampling, parser)) as index:
         for run in runs:
             index.add(run, model)
         yield index.attach
@@ -61,10 +70,13 @@ def reusing(
 class ReuseIndex:
     """The completions of earlier runs, on disk so that memory does not grow with the runs."""
 
-    def __init__(self, renderer: Renderer, seed: int, sampling: Mapping[str, Any]) -> None:
+    def __init__(
+        self, renderer: Renderer, seed: int, sampling: Mapping[str, Any], parser: ResponseParser | None
+    ) -> None:
         self.wanted = 0  # completions of the samples so far
         self.found = 0  # those of them that can be copied
         self._renderer, self._seed, self._sampling = renderer, seed, sampling
+        self._parser = parser
         self._grammar = library_version()
         self._numerics: dict[str, None] = {}
         self._index = sqlite3.connect("")  # a temporary file, which SQLite deletes itself
@@ -86,7 +98,8 @@ class ReuseIndex:
 
     def attach(self, sample: Sample) -> Sample:
         """The sample, with the earlier completions that it can use."""
-        self.wanted += children_of(sample, self._sampling) * sample.answers
+        children = children_of(sample, self._sampling)
+        self.wanted += children * sample.answers
         try:
             params = sampling_params_of(sample, self._sampling)
             if sample.error is not None:
@@ -98,7 +111,7 @@ class ReuseIndex:
         for numerics in self._numerics:
             context = _context(numerics, sample, params, self._grammar)
             matches = [
-                turn for child in range(params.n) for turn in self._matches(context, params, sample, child, first)
+                turn for child in range(children) for turn in self._matches(context, params, sample, child, first)
             ]
             if matches:
                 reusable[numerics] = matches
@@ -114,18 +127,27 @@ class ReuseIndex:
         """A child's turns, up to the first that is new: the prompts after that are not known yet."""
         messages = sample.turns[0] if sample.turns else []
         for turn in range(sample.answers):
-            key = _key(context, completion_seed(self._seed, sample.id, sample.seed, child, turn), prompt)
+            key = _key(context, sample, child, completion_seed(self._seed, sample.id, sample.seed, child, turn), prompt)
             stored = self._index.execute(_FIND, (key, params.max_tokens)).fetchone()
             if stored is None:
                 return
             content = json.loads(stored[0])
             yield {"child": child, "turn": turn, **content}
             if turn + 1 < sample.answers:
-                messages = next_turn_messages(messages, content["text"], sample.turns[turn + 1])
                 try:
+                    answer = self._text_for_next_turn(content, params, sample, prompt)
+                    messages = next_turn_messages(messages, answer, sample.turns[turn + 1])
                     prompt = self._renderer.chat_text(messages, sample)
                 except RowError:
                     return
+
+    def _text_for_next_turn(self, content: dict[str, Any], params: SamplingParams, sample: Sample, prompt: str) -> str:
+        """The earlier run may not have parsed it."""
+        if self._parser:
+            completion = Completion(None, content["finish_reason"], content["token_ids"], content["text"])
+            encoded = Prompt(prompt, self._renderer.encode(prompt, sample))
+            content = content | self._parser.parse(sample, encoded, completion, params)._asdict()
+        return text_for_next_turn(content)
 
 
 def _outdated_by_rules(run: Run, model: JobModel) -> _Outdated:
@@ -153,9 +175,9 @@ def _entries(run: Run, numerics: str, outdated: _Outdated) -> Iterator[tuple[byt
             context = _context(numerics, sample, params, grammar)
             for stored in chain([first], answers):
                 if not outdated(params, stored):
-                    length = len(stored["token_ids"])
+                    length = 0 if stored["finish_reason"] == "scored" else len(stored["token_ids"])
                     was_cut = stored["finish_reason"] == "length" and length == params.max_tokens
-                    key = _key(context, stored["seed"], stored["prompt"])
+                    key = _key(context, sample, stored["child"], stored["seed"], stored["prompt"])
                     content = json.dumps({name: stored[name] for name in _COPIED})
                     yield key, length, length if was_cut else math.inf, content
 
@@ -172,11 +194,14 @@ def _context(numerics: str, sample: Sample, params: SamplingParams, grammar: str
     """The part of the key that all completions of a row share."""
     raw = sample.text is not None  # a raw prompt may get a start token that the same text from a chat lacks
     constrained = params.constraint is not None
-    return json.dumps([numerics, raw, replace(params, n=1, max_tokens=1).as_json(), constrained and grammar])
+    waits = params.constrains_only_the_answer  # without a constraint, that key changes nothing
+    settings = replace(params, n=1, max_tokens=1, constrain_after_reasoning=waits).as_json()
+    return json.dumps([numerics, raw, sample.token_ids, settings, constrained and grammar])  # ids may share a text
 
 
-def _key(context: str, seed: int, prompt: str) -> bytes:
-    return hashlib.sha256(f"{context}\n{seed}\n{prompt}".encode(errors="surrogatepass")).digest()
+def _key(context: str, sample: Sample, child: int, seed: int, prompt: str) -> bytes:
+    own = json.dumps([sample.continuations[child], sample.split_special_tokens]) if sample.continuations else seed
+    return hashlib.sha256(f"{context}\n{own}\n{prompt}".encode(errors="surrogatepass")).digest()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.errors import UsageError
 from pipeline.model.cache_layout import CacheLayout, lay_out
 from pipeline.model.families import MODEL_TYPES, find_family
+from pipeline.model.heads.draft_head import DraftHead
 from pipeline.model.layers.layer import Layer
 from pipeline.model.layers.parameters import Linear, RMSNorm, Shapes
 from pipeline.model.layers.routed_experts import ExpertsBesideMLP, RoutedExperts
@@ -47,6 +48,8 @@ class Architecture:
     logits_cap: float | None = None  # logits = cap * tanh(logits / cap)
     shared: Shapes = field(default_factory=dict)  # tensors outside the layers, of which each layer reads its part
     unused: tuple[str, ...] = ()  # how the names begin of stored tensors that generating text does not need
+    renamed: dict[str, str] = field(default_factory=dict)  # parts of stored names, and what transformers makes of them
+    draft_head: DraftHead | None = None  # that drafts for it. Its tensors are no part of `shapes`.
 
     @property
     def vocabulary(self) -> int:
@@ -67,11 +70,13 @@ class Architecture:
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(layer.feed_forward, RoutedExperts | ExpertsBesideMLP) for layer in self.layers)
+        return any(map(self.experts_of, self.layers))
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
-        return lay_out([layer.mixer.state for layer in self.layers])
+        """A draft head's layers follow the model's."""
+        states = [layer.mixer.state for layer in self.layers]
+        return lay_out([*states, *self.draft_head.states] if self.draft_head else states)
 
     @property
     def kv_bytes(self) -> int:
@@ -85,6 +90,17 @@ class Architecture:
 
     def layer_prefix(self, index: int) -> str:
         return f"model.layers.{index}."
+
+    @staticmethod
+    def experts_of(layer: Layer) -> RoutedExperts | None:
+        feed_forward = layer.feed_forward
+        if isinstance(feed_forward, ExpertsBesideMLP):
+            return feed_forward.experts
+        return feed_forward if isinstance(feed_forward, RoutedExperts) else None
+
+    def passes_over(self, name: str) -> bool:
+        """Whether a tensor that is not among `shapes` may go unused. transformers ignores rotary frequencies."""
+        return name.startswith(self.unused) or name.endswith("rotary_emb.inv_freq")
 
     def shapes(self) -> Shapes:
         """Every tensor that the checkpoint must have."""

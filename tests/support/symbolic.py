@@ -42,6 +42,7 @@ class SymbolicDecoder:
     def __init__(self, shape, limits, wrong_every=0):
         """A draft model is wrong at one position in so many."""
         self.kernels = SimpleNamespace(limits=limits, numerics="symbolic")
+        self.model = SimpleNamespace(draft_head=None)
         self.shape, self.wrong_every = shape, wrong_every
         self.kv = [None] * (shape.blocks * 16)  # (group, position, the hash before the token, the hash after it)
         self.states, self.kept = [None] * shape.slots, {}
@@ -121,14 +122,25 @@ class SymbolicDecoder:
 
 
 def symbolic_engine(
-    model, shape, drafter=None, *, max_sequences=8, context=512, prefix_cache=True, max_draft=8, overlap=None
+    model,
+    shape,
+    drafter=None,
+    *,
+    max_sequences=8,
+    context=512,
+    prefix_cache=True,
+    max_draft=8,
+    overlap=None,
+    reserve_from=None,
 ):
     """`model` lends its tokenizer. `drafter` may be a `CacheShape`, for a draft model."""
     checkpoint, tokenizer = opened(model)
     compiler, limits = ParamsCompiler(checkpoint, tokenizer), Limits(*[shape.step_tokens] * 2, max_sequences, context)
 
     def runner(shape, wrong_every=0):
-        manager = BlockManager(Sequences(max_sequences, context, VOCABULARY), shape, prefix_cache=prefix_cache)
+        manager = BlockManager(
+            Sequences(max_sequences, context, VOCABULARY), shape, prefix_cache=prefix_cache, reserve_from=reserve_from
+        )
         return ModelRunner(SymbolicDecoder(shape, limits, wrong_every), manager)
 
     target = runner(shape)

@@ -18,12 +18,11 @@ from reprise_kernels.cpu.simd import F32, I8, LANES, address_of, at, retyped, st
 from reprise_kernels.cpu.storage import Activations, Arena, round_up, table
 from reprise_kernels.cpu.tile import PANELS, PLANES
 from reprise_kernels.cpu.units import UNIT_PANELS, Product, block_rows
-from reprise_kernels.quantized import Quantized, nibbles, stacked
+from reprise_kernels.quantized import FP4_INTEGERS, Quantized, nibbles, stacked
 
 _STRETCH = PLANES * PIECE  # values of k, to which the depth is padded
 _PACKED_AT_ONCE = 64  # panels
 _SCALE_TYPES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
-_FP4_INTEGERS = (0, 1, 2, 3, 4, 6, 8, 12)
 _FP8 = Format.FP8.value
 
 
@@ -150,6 +149,18 @@ class PackedCodes:
         lines = lanes.reshape(len(lanes), LANES, self._depth // _STRETCH, PLANES, -1).transpose(0, 3, 2, 4, 1)
         return np.ascontiguousarray(lines).view(np.uint8).reshape(*lines.shape[:3], -1)
 
+    def unpack(self) -> Quantized:
+        """Only of the form that `as_integers` rounds to, since no other is ever overwritten."""
+        assert (self._form, self._scale_type) == (Format.INT8, FLOAT32)
+        rows, groups = self._panels * LANES, -(-self._inputs // self._group)
+        # [planes, tiles, stretches, panels, lines, lanes], where an element is the codes of two inputs.
+        pairs = self._codes.view(np.uint16).reshape(*self._codes.shape[:-1], -1, LANES)
+        codes = np.ascontiguousarray(pairs.transpose(1, 3, 5, 2, 0, 4)).view(np.int8).reshape(rows, -1)
+        scales = self._scales.transpose(0, 2, 3, 1).copy().view(np.float32).reshape(rows, -1)
+        return Quantized(
+            "int8", torch.from_numpy(codes[:, : self._inputs]), self._group, torch.from_numpy(scales[:, :groups])
+        )
+
     def fields(self) -> dict[str, Any]:
         row_bytes = self._depth * (4 if self._kind == "fp8" else 2)
         return {**self._layout(), "order": 0 if self._order is None else self._order, "grain": block_rows(row_bytes)}
@@ -171,7 +182,7 @@ class PackedCodes:
 
     def _values_of_codes(self) -> np.ndarray:
         if self._kind == "fp4":
-            return np.array([*_FP4_INTEGERS, *(-size for size in _FP4_INTEGERS)])
+            return np.array(FP4_INTEGERS)
         if self._kind == "int4":
             return np.array([*range(8), *range(-8, 0)])
         every_byte = torch.arange(256, dtype=torch.uint8)

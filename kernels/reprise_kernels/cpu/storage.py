@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reprise_kernels.cpu.simd import LANES
+from reprise_kernels.cpu.simd import CACHE_LINE, LANES
 from reprise_kernels.cpu.tile import PLANE_LINES, PLANES
 from reprise_kernels.interface import Heads, KVGroup, Rows
 
-_PAGE, _CACHE_LINE = 4096, 64
+_PAGE = 4096
 _ARENA_BYTES = 64 << 20
 _PACKED_AT_ONCE = 64  # panels
 
@@ -103,7 +103,7 @@ class Arena:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
             self._free = zeros((max(size, _ARENA_BYTES),), np.uint8)
-        taken, self._free = self._free[:size], self._free[round_up(size, _CACHE_LINE) :]
+        taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
         return taken.view(dtype).reshape(shape)
 
     def panels(self, count: int, columns: int) -> np.ndarray:
@@ -115,10 +115,21 @@ def pack(parts: Sequence[Tensor], panels: np.ndarray) -> None:
     """Write weights [N, K], stacked along N, into panels, a few at a time so as not to hold another copy."""
     weight = parts[0] if len(parts) == 1 else torch.cat(list(parts))
     bits = weight.contiguous().view(torch.uint16).numpy()
-    order = np.arange(LANES).reshape(2, -1).T.ravel() if weight.dtype == torch.bfloat16 else np.arange(LANES)
+    order = _lane_order(weight.dtype)
     for first in range(0, -(-len(bits) // LANES), _PACKED_AT_ONCE):
         rows = bits[first * LANES : (first + _PACKED_AT_ONCE) * LANES]
         if any(size % LANES for size in rows.shape):
             rows = np.pad(rows, [(0, -size % LANES) for size in rows.shape])
         lines = rows.reshape(len(rows) // LANES, LANES, -1, PLANES, PLANE_LINES)[:, order].transpose(3, 0, 2, 4, 1)
         panels[:, first : first + len(rows) // LANES] = lines
+
+
+def unpack(panels: np.ndarray, dtype: torch.dtype) -> Tensor:
+    """The inverse of `pack`, with the padding."""
+    rows = panels.transpose(1, 4, 2, 0, 3)[:, _lane_order(dtype).argsort()]
+    return torch.from_numpy(np.ascontiguousarray(rows)).view(dtype).view(panels.shape[1] * LANES, -1)
+
+
+def _lane_order(dtype: torch.dtype) -> np.ndarray:
+    """Which of a panel's outputs each lane has."""
+    return np.arange(LANES).reshape(2, -1).T.ravel() if dtype == torch.bfloat16 else np.arange(LANES)

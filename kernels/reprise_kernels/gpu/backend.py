@@ -86,7 +86,7 @@ class GpuKernels:
         self._counts: tuple[int, int] = (0, 0)
         self._bucket: Bucket = (0, 0)
         self._merging = True  # whether attention launches its merge
-        self._last_forward: Forward | None = None
+        self._has_run: set[Forward] = set()
         self._graphs: dict[Forward, dict[tuple[Bucket, bool], Forward]] = {}
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
@@ -107,6 +107,30 @@ class GpuKernels:
         if heads not in self._delta_scratch:
             self._delta_scratch[heads] = delta_net.new_scratch(self.gpu, heads, self.limits)
         return DeltaWeights(*map(self.table, weights))
+
+    def overwrite_matrix(self, matrix: Matrix, parts: Sequence[Weight], bias: Tensor | None = None) -> None:
+        self._products.overwrite_matrix(matrix, parts, bias)
+
+    def overwrite_gated_matrix(self, matrix: Matrix, gate: Weight, up: Weight) -> None:
+        self._products.overwrite_gated_matrix(matrix, gate, up)
+
+    def overwrite_experts(
+        self, experts: Experts, mixture: Mixture, weights: Iterable[ExpertWeights], scales: Tensor | None = None
+    ) -> None:
+        self._products.overwrite_experts(experts, mixture, weights)
+        if scales is not None:
+            self.overwrite_table(experts.scales, scales)
+
+    def overwrite_table(self, table: Tensor, values: Tensor) -> None:
+        table.copy_(values)
+
+    def overwrite_recurrence(self, recurrence: DeltaWeights, heads: DeltaHeads, weights: DeltaWeights) -> None:
+        for table, values in zip(recurrence, weights, strict=True):
+            self.overwrite_table(table, values)
+
+    def drop_recordings(self) -> None:
+        self.gpu.wait()  # a graph may still be running
+        self._graphs.clear()
 
     def buffer(self, rows: Rows, width: int, *, float32: bool = False) -> Buffer:
         return storage.new_buffer(self.gpu, torch.float32 if float32 else self._dtype, self.limits, rows, width)
@@ -143,9 +167,9 @@ class GpuKernels:
         if tokens > limits.tokens or outputs > limits.outputs:
             raise ValueError(f"A step of {tokens} tokens and {outputs} outputs is beyond {limits}.")
         # A pass that runs only once is not worth recording.
-        if self.gpu.graphs and forward == self._last_forward and forward not in self._graphs:
+        if self.gpu.graphs and forward in self._has_run and forward not in self._graphs:
             self._record(forward)
-        self._last_forward = forward
+        self._has_run.add(forward)
         bucket = _bucket(tokens, limits.tokens), _bucket(outputs, limits.outputs)
         divisions = [self._tiling(group.heads, bucket).division for group in self._groups]
         walks = plan_walks(step) if self._delta_scratch else NO_WALKS

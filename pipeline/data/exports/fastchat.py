@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from pipeline.data.exports.answers import TIMESTAMP, answers_of, model_name
+from pipeline.data.exports.answers import TIMESTAMP, answer_of, answers_of, model_name
+from pipeline.data.store.parts import Record
 from pipeline.data.store.reader import Run
 from pipeline.errors import UsageError
 
@@ -25,7 +26,7 @@ def check(sample_id: str) -> None:
         )
 
 
-def lines(run: Run, failed: Counter[str]) -> Iterator[dict[str, Any]]:
+def lines(run: Run, failed: Counter[str], *, unparsed: bool) -> Iterator[dict[str, Any]]:
     with closing(sqlite3.connect("")) as sorter:  # a nameless database spills to disk, and goes when it is closed
         sorter.execute("CREATE TABLE answers (id INTEGER PRIMARY KEY, line TEXT)")
         for answers in answers_of(run, failed):
@@ -33,7 +34,7 @@ def lines(run: Run, failed: Counter[str]) -> Iterator[dict[str, Any]]:
             if answers.error:
                 failed[f"questions with a turn that reads {_FAILED}"] += 1
             choices = [
-                {"index": index, "turns": [_FAILED if turn.error else turn.text.strip() for turn in turns]}
+                {"index": index, "turns": [_text_of(turn, unparsed) for turn in turns]}
                 for index, turns in enumerate(answers.children)
             ]
             line = {
@@ -45,3 +46,7 @@ def lines(run: Run, failed: Counter[str]) -> Iterator[dict[str, Any]]:
             }
             sorter.execute("INSERT INTO answers VALUES (?, ?)", (int(answers.id), json.dumps(line)))
         yield from (json.loads(line) for (line,) in sorter.execute("SELECT line FROM answers ORDER BY id"))
+
+
+def _text_of(turn: Record, unparsed: bool) -> str:
+    return _FAILED if turn.error else answer_of(turn, unparsed=unparsed).strip()

@@ -67,8 +67,11 @@ class StepCache(NamedTuple):
 
 
 class BlockManager:
-    def __init__(self, sequences: Sequences, shape: CacheShape, *, prefix_cache: bool) -> None:
+    def __init__(
+        self, sequences: Sequences, shape: CacheShape, *, prefix_cache: bool, reserve_from: int | None = None
+    ) -> None:
         self.sequences, self.shape, self.prefix_cache = sequences, shape, prefix_cache
+        self.reserve_from = reserve_from  # as `engine.reserve_from`; None: never
         self.block_size, self.groups = shape.block_size, len(shape.windows)
         self.pool = BlockPool(shape.blocks)
         self.states = RecurrentStates(shape.slots, sequences.capacity) if shape.slots else None
@@ -167,6 +170,13 @@ class BlockManager:
             return True
         return missing <= block_tables.count_in_use(self.pool.arrays, self.tables, prefix.blocks, prefix.length)
 
+    def tokens_in_use(self, prefix: CachedPrefix) -> int:
+        """About how much of a prefix running sequences hold. The rest is cached, and counts as free."""
+        if not prefix.length:
+            return 0
+        blocks = block_tables.count_in_use(self.pool.arrays, self.tables, prefix.blocks, prefix.length)
+        return blocks * self.block_size // self.groups
+
     def allocate(self, seq_id: int, prefix: CachedPrefix) -> None:
         """Start a sequence for which there is room. Full blocks of the prefix are shared, and the rest is copied."""
         copies = block_tables.share_prefix(
@@ -199,12 +209,20 @@ class BlockManager:
 
         A second step may begin before the first has ended, with other sequences. `max_outputs` is the device's limit.
         """
-        blocks = self.tables.blocks[seq_ids, :, : self.tables.stop.take(seq_ids, 0).max()]
-        copies, self._copies = np.concatenate(self._copies) if self._copies else _NO_COPIES, []
+        blocks, copies = self.blocks_of(seq_ids), self.take_copies()
         if not self.states:
             return StepCache(blocks, copies, NO_STATE_SLOTS)
         states = self.states.begin_step(seq_ids, self.computed[seq_ids], counts, starts, max_outputs)
         return StepCache(blocks, copies, states)
+
+    def blocks_of(self, seq_ids: np.ndarray) -> np.ndarray:
+        """Their tables, as `Step.blocks`."""
+        return self.tables.blocks[seq_ids, :, : self.tables.stop.take(seq_ids, 0).max()]
+
+    def take_copies(self) -> np.ndarray:
+        """The pending KV copies, which the caller must apply before anything else writes to the cache."""
+        copies, self._copies = np.concatenate(self._copies) if self._copies else _NO_COPIES, []
+        return copies
 
     def end_step(self, seq_ids: np.ndarray, counts: np.ndarray, paths: AcceptedPaths | None = None) -> None:
         """So many more of each sequence's tokens are computed, and after them the accepted part of its draft."""
@@ -245,6 +263,12 @@ class BlockManager:
             ids = np.append(ids, last_id)[: self.blocks_for(len(tokens))]
         block_tables.release_all(self.pool.arrays, self.tables, seq_id, ids)
         self.marks[seq_id] = _NO_MARK
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached block and recurrent state. No sequence may be running."""
+        self.pool, self._copies = BlockPool(self.pool.size), []
+        if self.states:
+            self.states.drop_snapshots()
 
     def _max_chunk(self, length: int) -> int:
         """Window layers hold a chunk beside their window, so a long sequence in a small cache takes short ones."""

@@ -6,7 +6,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import cli
-from pipeline.errors import UsageError
 from tests.support.chats import ROWS, SYSTEM, TEMPLATE, TOOLS
 from tests.support.jobs import Jobs
 from tests.support.sources import assistant, read_path, user
@@ -60,21 +59,6 @@ def test_nan_is_missing(read, tmp_path):
     assert read([{"a": {"b": NAN}}], template="{{ a.b | default('none') }}").prompts == ["none"]
 
 
-def test_token_ids_are_not_taken_for_turns(read):
-    assert read([{"input_ids": [1, 4093, 198]}], prompt="input_ids").prompts == ["unsupported"]
-    assert read([{"tokens": [1.0, 4093.0, NAN]}], prompt="tokens").prompts == ["unsupported"]
-    assert read([{"x": {"input_ids": "[1, 4093]"}}], prompt="x.input_ids").prompts == ["unsupported"]
-    assert read([{"prompt": [1, 2]}], chat=False).prompts == ["unsupported"]
-    assert read('input_ids\n"[1, 4093]"\n', "rows.csv", prompt="input_ids").prompts == ["unsupported"]
-
-
-def test_a_run_folder_is_refused_by_name_with_a_remedy_that_works(jobs):
-    run = jobs.run([{"prompt": "a"}])
-    with pytest.raises(UsageError, match="another job's run folder"):
-        read_path(run.folder)
-    assert read_path(run.folder / "data", prompt="text", id="none").prompts == [run.rows[0]["text"]]
-
-
 def test_a_job_gives_every_turn_the_rows_tools_and_variables_and_exports_them(tiny_model, tmp_path, capsys):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     (model / "chat_template.jinja").write_text(TEMPLATE)
@@ -126,14 +110,6 @@ def test_what_the_prompts_leave_out_is_named_once(jobs, capsys, row, words, name
     log = capsys.readouterr().err
     assert log.count("The prompts leave out") == (named is not None)
     assert named is None or f"The prompts leave out {named}" in log
-
-
-def test_a_request_that_forbids_calls_to_its_tools_is_counted_in_a_warning(jobs, capsys):
-    bodies = [{"tools": TOOLS, "tool_choice": "none"}, {"functions": [{"name": "f"}], "function_call": "none"}]
-    bodies += [{"tools": TOOLS, "tool_choice": "auto"}, {"function_call": "none"}]
-    rows = [{"url": "/v1/chat/completions", "body": body | {"messages": [user("a")]}} for body in bodies]
-    jobs.run(rows, "dataset=openai-batch", "dry_run=true")
-    assert "is none beside a list of tools (rows: 2)" in capsys.readouterr().err
 
 
 def test_a_huge_prompt_of_any_turn_is_an_error_that_is_stored_without_it(jobs):
