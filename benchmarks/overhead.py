@@ -24,7 +24,7 @@ from pipeline.model.model_config import ModelConfig
 from reprise_kernels.system import usable_cores
 
 _TURN_S = 0.5
-_START_UP_S = 9.0  # about a job's, so that both generate in the same minute
+_START_UP_S = 4.5  # about a job's, so that both generate in the same minute
 
 
 def _signal(processes: list[psutil.Process], number: signal.Signals) -> None:

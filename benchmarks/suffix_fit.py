@@ -28,7 +28,7 @@ _RIDGE = 0.5
 
 
 @entry
-def _observe(index: Any, store: Any, records: Any, seq_id: int, buffers: VoteBuffers, token: int, seen: Floats) -> None:
+def observe(index: Any, store: Any, records: Any, seq_id: int, buffers: VoteBuffers, token: int, seen: Floats) -> None:
     """For each voter: its cell, its share for the true token, and its share for all the tokens that it lists."""
     load_contexts(records[seq_id], buffers)
     for i in range(find_voters(index, store, records[seq_id], as_intp(0), buffers)[0]):
@@ -58,7 +58,7 @@ def observations(run: Run, in_flight: int, warm: bool) -> Iterator[Floats]:
             if done and fitted and not (warm and done > 32 and done % 8):  # locked-on positions would swamp the rest
                 seen = np.zeros((3, len(buffers.voters)), np.float32)
                 cache = drafter.cache
-                _observe(cache.index, cache.store, drafter.histories.records, seq_id, buffers, output[done], seen)
+                observe(cache.index, cache.store, drafter.histories.records, seq_id, buffers, output[done], seen)
                 yield seen
             drafter.extend(np.array([seq_id], np.int32), np.array([0, 1], np.int32), output[done : done + 1])
             running[seq_id] = (output, fitted, done + 1)

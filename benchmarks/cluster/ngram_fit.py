@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from benchmarks.cluster.sharing import REPLICATED, argument_parser, cluster_for, load, replay
-from benchmarks.suffix_fit import _observe
+from benchmarks.suffix_fit import observe
 from drafters.protocol import Floats, Ints
 from drafters.suffix import SuffixDrafter
 from drafters.suffix.vote_weights import FIRST_CELL, NGRAM_FACTORS, SHAPES, WEIGHTS
@@ -36,7 +36,7 @@ class ObservedDrafter(SuffixDrafter):
             for seq_id, token in zip(seq_ids.tolist(), tokens[starts[:-1]], strict=True):
                 if len(self.histories.output(seq_id)):
                     seen = np.zeros((3, len(_BUFFERS.voters)), np.float32)
-                    _observe(self.cache.index, self.cache.store, self.histories.records, seq_id, _BUFFERS, token, seen)
+                    observe(self.cache.index, self.cache.store, self.histories.records, seq_id, _BUFFERS, token, seen)
                     self._observations.append(seen)
         super().extend(seq_ids, starts, tokens)
 

@@ -76,7 +76,8 @@ def run_and_report(config: JobConfig, folder: RunFolder) -> tuple[str, int]:
     if shared := summary["replication"]:
         lines.append(
             f"Shared suffix cache: {shared['sent_tokens']:,} tokens sent, {shared['received_tokens']:,} received, "
-            f"{shared['dropped_tokens']:,} dropped, mean lag {shared['mean_lag_s']:.2f} s"
+            f"{shared['dropped_tokens']:,} dropped, summaries worth {shared.get('summary_tokens', 0):,}, "
+            f"mean lag {shared['mean_lag_s']:.2f} s"
         )
     if result.manifest.seed_drawn:
         lines.append(f"Seed: {result.manifest.seed}")
