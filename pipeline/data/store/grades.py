@@ -23,7 +23,8 @@ import pyarrow.parquet as pq
 from pipeline.data.store.folder import RunFolder
 from pipeline.data.store.location import Location, StorageError
 from pipeline.data.store.reader import Run
-from pipeline.errors import JobError, UsageError
+from pipeline.data.store.scratch import scratch_space
+from pipeline.errors import UsageError
 
 _GROUP_ROWS = 16_384
 _SCHEMA = pa.schema(
@@ -52,6 +53,7 @@ _SUMMARY_TYPES: dict[str, Any] = {
     "by_category": dict,
     "by_turn": dict,
 }
+_CANNOT_STAGE = "Cannot keep the grades"
 
 
 class Grade(NamedTuple):
@@ -144,14 +146,14 @@ def staged_table(grades: Iterator[Grade]) -> Iterator[IO[bytes]]:
     """The Parquet file, as a temporary one. Every option is fixed, so its bytes depend on the grades and on pyarrow."""
     with tempfile.TemporaryFile(buffering=0) as file:
         options = {"compression": "zstd", "compression_level": 3, "write_statistics": ["row", "score"]}
-        with _scratch_errors():
+        with scratch_space(_CANNOT_STAGE):
             writer = pq.ParquetWriter(file, _SCHEMA, version="2.6", data_page_version="1.0", **options)
         try:
             while group := list(islice(grades, _GROUP_ROWS)):
-                with _scratch_errors():
+                with scratch_space(_CANNOT_STAGE):
                     writer.write_table(pa.table(list(zip(*group, strict=True)), schema=_SCHEMA))
         finally:
-            with _scratch_errors():
+            with scratch_space(_CANNOT_STAGE):
                 writer.close()
         yield file
 
@@ -205,14 +207,3 @@ def _check_summary(summary: dict[str, Any]) -> None:
 
 def _damaged(file: Location) -> UsageError:
     return UsageError(f"{file} is missing or damaged. Grade the run anew with `reprise grade`.")
-
-
-@contextlib.contextmanager
-def _scratch_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise JobError(
-            f"Cannot keep the grades in {tempfile.gettempdir()}: {error.strerror or error}. "
-            "Make room there, or set TMPDIR to a larger disk."
-        ) from None

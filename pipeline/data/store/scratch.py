@@ -1,4 +1,4 @@
-"""A worker's room for what is too large for its memory."""
+"""Room for what is too large for memory."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ def scratch_file() -> IO[bytes]:
 
 
 @contextmanager
-def scratch_space() -> Iterator[None]:
-    """Put it around writes to a scratch file."""
+def scratch_space(failure: str = "A worker cannot keep a shard's completions") -> Iterator[None]:
+    """Put it around writes to a temporary file. `failure` begins the error's message."""
     try:
         yield
     except OSError as error:
         raise JobError(
-            f"A worker cannot keep a shard's completions in {tempfile.gettempdir()}: {error.strerror or error}. "
+            f"{failure} in {tempfile.gettempdir()}: {error.strerror or error}. "
             "Make room there, or set TMPDIR to a larger disk."
         ) from None
