@@ -23,7 +23,7 @@ _PRIOR_TOKENS = 512
 
 
 class Outlook(NamedTuple):
-    """How far a sequence can go, in tokens. The fields may be arrays, for several sequences."""
+    """How far a sequence can go, in tokens."""
 
     prompt: int
     shared: int  # of its prompt with other sequences, so that its end does not free them
