@@ -14,9 +14,7 @@ from pipeline.engine.kv.block_manager import BlockManager, CacheShape
 from pipeline.engine.kv.memory_budget import cache_shapes, check_model_fits, checking_room
 from pipeline.engine.model_runner import ModelRunner
 from pipeline.engine.numerics import prove_numerics
-from pipeline.engine.request import Request
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
-from pipeline.engine.sampling.params import SamplingParams
 from pipeline.engine.sequences import Sequences
 from pipeline.engine.speculation.draft_model_runner import DraftModelRunner
 from pipeline.engine.speculation.drafter_config import (
@@ -34,6 +32,7 @@ from pipeline.engine.speculation.drafter_factory import (
 )
 from pipeline.engine.speculation.head_drafter import HeadDrafter
 from pipeline.engine.speculation.spec_decoder import SpecDecoder
+from pipeline.engine.warm_up import warm_up
 from pipeline.errors import UsageError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.decoder import Decoder
@@ -88,7 +87,7 @@ def assemble(
             draft_decoder = _load(draft, draft.reader(), device, draft_limits, threads)
             runner, draft_runner = _runners([decoder, draft_decoder], engine, device, memory_share)
             drafter = ModelDrafter(DraftModelRunner(draft_runner, ParamsCompiler(draft, tokenizer)))
-            _warm_up(draft_runner, compiler, text_decoder, None)
+            warm_up(draft_runner, compiler, text_decoder, None)
         else:
             drafter = make(checkpoint, drafting, limits.sequences, device)  # first, as it may take device memory
             [runner] = _runners([decoder], engine, device, memory_share)
@@ -98,7 +97,7 @@ def assemble(
             drafter = BestOfDrafter(head, drafter) if drafter else head
             _warm_up_head(runner, compiler, text_decoder, head_decoder, drafting)
         else:
-            _warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
+            warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
     if not isinstance(drafting, DraftingConfig):
@@ -163,20 +162,6 @@ def _throwaway_drafter(config: DrafterConfig) -> Drafter:
     return make_model_free_drafter(config, 1) or make_ngram_drafter(1)
 
 
-def _warm_up(
-    runner: ModelRunner,
-    compiler: ParamsCompiler,
-    text_decoder: TextDecoder,
-    drafter: Drafter | None,
-    head: HeadDrafter | None = None,
-) -> None:
-    """Load or compile what a step needs, so that neither a run's clock nor the cost of a step counts it."""
-    engine = Engine(runner, SpecDecoder(runner, drafter, 1, adaptive=True, head=head), compiler, text_decoder, "", "")
-    engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
-    while not engine.idle:
-        engine.step()
-
-
 def _warm_up_head(
     runner: ModelRunner,
     compiler: ParamsCompiler,
@@ -187,4 +172,4 @@ def _warm_up_head(
     """Twice, since a GPU records a pass when it runs for the second time, and a warm-up drafts only once."""
     for _ in range(2):
         head = HeadDrafter(runner, decoder)
-        _warm_up(runner, compiler, text_decoder, BestOfDrafter(head, _throwaway_drafter(config)), head)
+        warm_up(runner, compiler, text_decoder, BestOfDrafter(head, _throwaway_drafter(config)), head)

@@ -21,16 +21,13 @@ import numpy as np
 
 from pipeline.command import RARE_COLLECTIONS
 from pipeline.engine.detokenizer import TextDecoder
-from pipeline.engine.engine import Engine
 from pipeline.engine.kv.block_manager import BlockManager, CacheShape
 from pipeline.engine.model_runner import ModelRunner
-from pipeline.engine.request import Request
 from pipeline.engine.sampling.compiled_params import ParamsCompiler
-from pipeline.engine.sampling.params import SamplingParams
 from pipeline.engine.sequences import Sequences
 from pipeline.engine.speculation.drafter_config import DrafterConfig
 from pipeline.engine.speculation.drafter_factory import make_model_free_drafter
-from pipeline.engine.speculation.spec_decoder import SpecDecoder
+from pipeline.engine.warm_up import warm_up
 from pipeline.model.checkpoint import Checkpoint, resolve
 from pipeline.model.model_config import ModelConfig
 from pipeline.model.tokenizer import load_tokenizer
@@ -77,11 +74,8 @@ def step_without_a_model(checkpoint: Checkpoint, drafting: DrafterConfig) -> Non
     decoder: Any = SimpleNamespace(model=checkpoint.architecture, kernels=kernels, submit=_submit)
     sequences = Sequences(_LIMITS.sequences, _LIMITS.context, checkpoint.architecture.vocabulary)
     runner = ModelRunner(decoder, BlockManager(sequences, _SHAPE, prefix_cache=True, reserve_from=1))
-    spec_decoder = SpecDecoder(runner, make_model_free_drafter(drafting, _LIMITS.sequences), 1, adaptive=True)
-    engine = Engine(runner, spec_decoder, compiler, TextDecoder(tokenizer, compiler.rules), "", "")
-    engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
-    while not engine.idle:
-        engine.step()
+    drafter = make_model_free_drafter(drafting, _LIMITS.sequences)
+    warm_up(runner, compiler, TextDecoder(tokenizer, compiler.rules), drafter)
 
 
 def main() -> None:
