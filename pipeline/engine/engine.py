@@ -128,7 +128,7 @@ class Engine:
         self.block_manager.reset_prefix_cache()
 
     def reset_output_lengths(self) -> None:
-        """Forget them, before requests that are unlike the earlier ones."""
+        """Forget them, before requests that are unlike the earlier ones. Admission and the time left start anew."""
         self._lengths = LengthCounter()
 
     def step(self) -> list[Completion]:

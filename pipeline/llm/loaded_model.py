@@ -153,6 +153,7 @@ class LoadedModel:
         with self._lock, _memory_errors(), ExitStack() as stack:
             self._load_once().weights.check_whole()
             self._drop_requests()
+            self._engine.reset_output_lengths()  # a call has prompts and settings of its own
             call = stack.enter_context(closing(Call(conversations)))
             progress = stack.enter_context(closing(CallProgress(self._engine, call.total)))
             while True:

@@ -24,7 +24,6 @@ class CallProgress:
         self._began = time.monotonic()
         self._updated_s = 0.0  # since it began
         self._earlier_counters = asdict(engine.counters)
-        engine.reset_output_lengths()
 
     def update(self, engine: Engine, completions: int) -> None:
         seconds = time.monotonic() - self._began
