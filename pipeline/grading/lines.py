@@ -12,7 +12,7 @@ _MAX_CATEGORIES_SHOWN = 20
 
 def describe_grades(summary: Mapping[str, Any]) -> Iterator[str]:
     """`summary` is what grades.json holds."""
-    counts = f"{summary['completions']:,} completions of {summary['rows']:,} rows"
+    counts = f"{_counted(summary['completions'], 'completion')} of {_counted(summary['rows'], 'row')}"
     yield f"Grades by {summary['grader']['kind']}: {counts}, with 95% confidence intervals"
     yield from _aligned([(figure.name, figure) for figure in figures_of(summary)])
     if "pass@1" in summary and summary["grader"]["kind"] in ("python", "judge"):
@@ -31,6 +31,10 @@ def describe_grades(summary: Mapping[str, Any]) -> Iterator[str]:
         examples = {entry["cause"]: entry for entry in reversed(summary["first_ungraded"])}
         for cause, count in summary["ungraded_by_cause"].items():
             yield f"  {cause}: {count:,}, such as id {examples[cause]['id']!r:.80}: {examples[cause]['message']}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _aligned(named: list[tuple[str, Figure]]) -> Iterator[str]:
