@@ -7,7 +7,7 @@ window, and share a block table. Recurrent states have a pool of their own, in w
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -71,17 +71,21 @@ def _owner(states: Sequence[KVState | RecurrentState], index: int, state: KVStat
 
 
 def _choose_token_bytes(layers: Mapping[KVState, int]) -> int:
-    """The size of block that wastes the least on padding, for the fewest groups."""
-    kinds = [(KVGroup(1, state.heads).token_bytes, count) for state, count in layers.items()]
+    """The size of block that wastes the least on padding, for the fewest groups.
+
+    Layers with the same window hold as many tokens, so their padding is weighed together.
+    """
+    kinds = [(KVGroup(1, state.heads).token_bytes, count, state.window) for state, count in layers.items()]
 
     def cost(token_bytes: int) -> float:
-        groups, padding = 0, 0.0
-        for size, count in kinds:
-            needed = -(-count // (token_bytes // size))
-            groups += needed
-            padding = max(padding, needed * token_bytes / (count * size))
-        return padding + _GROUP_COST * groups
+        groups: Counter[int] = Counter()  # by window
+        used_bytes: Counter[int] = Counter()
+        for size, count, window in kinds:
+            groups[window] += -(-count // (token_bytes // size))
+            used_bytes[window] += count * size
+        padding = max(groups[window] * token_bytes / used_bytes[window] for window in groups)
+        return padding + _GROUP_COST * groups.total()
 
-    widest = max(size for size, _ in kinds)
-    filled = {size * some for size, count in kinds for some in range(1, count + 1)}
+    widest = max(size for size, _, _ in kinds)
+    filled = {size * some for size, count, _ in kinds for some in range(1, count + 1)}
     return min(sorted(size for size in filled if size >= widest), key=cost)

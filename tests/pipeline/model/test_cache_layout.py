@@ -17,8 +17,9 @@ DELTA = RecurrentState(DeltaHeads(16, 16, 128, 128, 4))
         ([LOCAL, FULL] * 12, [12, 12]),
         ([*[LOCAL] * 5, FULL] * 10 + [LOCAL] * 2, [11, 11, 11, 11, 8, 10]),
         ([*[NARROW] * 5, WIDE] * 10, [5] * 10 + [10]),
+        ([*[NARROW] * 5, WIDE] * 10 + [NARROW._replace(window=0)], [2] * 25 + [5, 5, 1]),
     ],
-    ids=["llama", "gpt-oss", "gemma3-27b", "gemma4-31b"],
+    ids=["llama", "gpt-oss", "gemma3-27b", "gemma4-31b", "gemma4-31b with an EAGLE-3 head"],
 )
 def test_groups_fill_a_block_with_little_padding(states, layers):
     layout = lay_out(states)
