@@ -17,11 +17,16 @@ from reprise_kernels.interface import Kernels
 _GIB = 2**30
 _SLOTS_PER_SEQUENCE = 3  # its own, and snapshots at the ends of its prompt and of its output
 _CHECKS_WHILE_LOADING = 64
+_HEAD_STATE_COPIES = 3  # as they are read, side by side, and without the rejected rows
 
 
 def check_model_fits(checkpoint: Checkpoint, kernels: Kernels, device: str) -> None:
     """Before any weights are loaded."""
-    model, weights, free = checkpoint.architecture, checkpoint.weight_bytes, max(kernels.cache_budget(0), 0)
+    model, free = checkpoint.architecture, max(kernels.cache_budget(0), 0)
+    weights = checkpoint.weight_bytes
+    if model.draft_head:
+        matrices = {name: shape for name, shape in model.draft_head.shapes().items() if len(shape) > 1}
+        weights += sum(checkpoint.bytes_of(name, shape) for name, shape in matrices.items())
     state = _least_cache_bytes([model], kernels) + _draft_input_bytes([model], kernels)
     if (short := weights + state - free) > 0:
         raise UsageError(
@@ -115,8 +120,18 @@ def _least_cache_bytes(models: Sequence[Architecture], kernels: Kernels) -> int:
 
 
 def _draft_input_bytes(models: Sequence[Architecture], kernels: Kernels) -> int:
-    """What recurrent layers keep of drafts. It comes with the cache, and is no part of its budget."""
-    return kernels.limits.kept_rows * sum(model.cache_layout.output_bytes for model in models)
+    """What recurrent layers keep of drafts, and a draft head's inputs. They are no part of the cache's budget."""
+    recurrent = kernels.limits.kept_rows * sum(model.cache_layout.output_bytes for model in models)
+    return recurrent + _head_step_bytes(models[0], kernels)
+
+
+def _head_step_bytes(model: Architecture, kernels: Kernels) -> int:
+    """The float32 tensors that a draft head makes in a full step: the target's states, and a row of logits each."""
+    if not model.draft_head:
+        return 0
+    states = kernels.limits.tokens * max(len(model.draft_head.aux_layers), 1) * model.width
+    logits = kernels.limits.sequences * model.vocabulary
+    return 4 * (_HEAD_STATE_COPIES * states + logits)
 
 
 def _gib(size: float) -> str:

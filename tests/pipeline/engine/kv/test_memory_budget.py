@@ -12,7 +12,7 @@ from reprise_kernels.interface import Heads, KVGroup, Limits
 GIB = 2**30
 # A block of 1 MiB in each of two groups, a slot of 1/4 GiB, and 1/2 GiB for two steps' drafts.
 LAYOUT = CacheLayout((KVGroup(16, Heads(8, 8, 128)),) * 2, (0, 128), (), GIB // 4, GIB // 2048)
-MODEL = SimpleNamespace(cache_layout=LAYOUT, kv_bytes=2 * LAYOUT.token_bytes, weight_bytes=10 * GIB)
+MODEL = SimpleNamespace(cache_layout=LAYOUT, kv_bytes=2 * LAYOUT.token_bytes, weight_bytes=10 * GIB, draft_head=None)
 
 
 BIG = SimpleNamespace(name="big", architecture=MODEL, weight_bytes=10 * GIB, exact=False, quantized={})
@@ -32,6 +32,15 @@ def test_states_take_up_to_half_of_the_budget_and_blocks_the_rest(budget, slots,
 def test_the_default_budget_leaves_room_for_the_drafts_inputs_and_a_draft_model():
     shapes = cache_shapes([MODEL, MODEL], device(9), None, 1.0)
     assert [(shape.slots, shape.blocks) for shape in shapes] == [(8, 2048)] * 2
+
+
+def test_a_draft_head_needs_room_for_its_weights_and_for_a_steps_states_and_logits():
+    head = SimpleNamespace(aux_layers=(2, 5, 9), shapes=lambda: {"fc": (8, 8), "norm": (8,)})
+    # Three copies of 512 rows of three states take 9/16 GiB, and eight rows of logits 7/16.
+    model = SimpleNamespace(**vars(MODEL) | {"draft_head": head, "width": 2**15, "vocabulary": 7 * 2**21})
+    assert cache_shapes([model], device(9), None, 1.0) == cache_shapes([MODEL], device(8), None, 1.0)
+    with pytest.raises(UsageError, match=r"11\.0 GiB for its weights and at least 2\.0 GiB"):
+        check_model_fits(SimpleNamespace(**vars(BIG) | {"architecture": model}), device(12), "cuda")
 
 
 @pytest.mark.parametrize(
