@@ -92,12 +92,13 @@ def assemble(
             drafter = make(checkpoint, drafting, limits.sequences, device)  # first, as it may take device memory
             [runner] = _runners([decoder], engine, device, memory_share)
         head = None
-        if head_decoder:
+        if head_decoder is None:
+            warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
+        elif _warm_up_head(runner, compiler, text_decoder, head_decoder, drafting):
             head = HeadDrafter(runner, head_decoder)
             drafter = BestOfDrafter(head, drafter) if drafter else head
-            _warm_up_head(runner, compiler, text_decoder, head_decoder, drafting)
         else:
-            warm_up(runner, compiler, text_decoder, _throwaway_drafter(drafting) if drafter else None)
+            drafter = None
     except (DeviceError, DrafterError) as error:
         raise UsageError(str(error)) from None
     if not isinstance(drafting, DraftingConfig):
@@ -168,8 +169,13 @@ def _warm_up_head(
     text_decoder: TextDecoder,
     decoder: HeadDecoder,
     config: DrafterConfig,
-) -> None:
-    """Twice, since a GPU records a pass when it runs for the second time, and a warm-up drafts only once."""
+) -> bool:
+    """Returns whether the head works.
+
+    It runs twice, since a GPU records a pass when it runs for the second time, and a warm-up drafts only once.
+    """
     for _ in range(2):
         head = HeadDrafter(runner, decoder)
-        warm_up(runner, compiler, text_decoder, BestOfDrafter(head, _throwaway_drafter(config)), head)
+        if not warm_up(runner, compiler, text_decoder, BestOfDrafter(head, _throwaway_drafter(config)), head):
+            return False
+    return True

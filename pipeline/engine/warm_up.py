@@ -23,8 +23,10 @@ def warm_up(
     text_decoder: TextDecoder,
     drafter: Drafter | None,
     head: HeadDrafter | None = None,
-) -> None:
+) -> bool:
+    """Returns whether it still has a drafter: one that fails is dropped, with a warning."""
     engine = Engine(runner, SpecDecoder(runner, drafter, 1, adaptive=True, head=head), compiler, text_decoder, "", "")
     engine.submit(Request(None, [0], 0, SamplingParams(max_tokens=3, min_tokens=3)))
     while not engine.idle:
         engine.step()
+    return engine.drafter is not None

@@ -157,7 +157,7 @@ class SpecDecoder:
 
     def _follow(self, head: HeadDrafter, scheduled: SchedulerOutput, drafts: Drafts, accepted: AcceptedTokens) -> None:
         """The copies are the target's, so they are no part of the call that may fail."""
-        states = self._decoder.head_inputs()
+        states = self._call(lambda _: self._decoder.head_inputs())
         self._runner.apply_copies()  # else those of a tree's accepted path would overwrite what the head stores
         self._call(lambda _: head.follow(scheduled, drafts, accepted, states))
 
@@ -185,13 +185,13 @@ class SpecDecoder:
             raise ValueError(f"its drafts do not have one row for each of {len(seq_ids)} sequences")
         _copy_valid(given, limits, self._sequences.vocabulary, drafts, rows)
 
-    def _call(self, call: Callable[[Drafter], Any]) -> None:
-        """Call the drafter, and drop it if it fails."""
+    def _call(self, call: Callable[[Drafter], Any]) -> Any:
+        """Call the drafter, and drop it if it fails. The result is None once it has."""
         try:
-            if self.drafter is not None:
-                call(self.drafter)
+            return None if self.drafter is None else call(self.drafter)
         except Exception as error:
             log.warning(
                 "The drafter failed (%r). This worker goes on without it: slower, with the same outputs.", error
             )
             self.drafter = None
+            return None

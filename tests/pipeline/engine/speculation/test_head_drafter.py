@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from pipeline.engine.weight_updater import WeightUpdater
+from pipeline.model.heads.head_decoder import HeadDecoder
 from tests.support import schedules
 from tests.support.contract import HALF_BATCHES, TREE, Chats, Contract, ShapedDrafter, run_out_of_blocks
 from tests.support.engines import content, generate, make_engine, opened, plainly, request
@@ -135,12 +136,12 @@ def test_after_new_weights_the_head_drafts_on_and_outputs_are_the_new_models(pai
     assert engine.counters.accepted_tokens > accepted
 
 
-@pytest.mark.parametrize("failing", ["store", "draft"])
+@pytest.mark.parametrize("failing", ["head_inputs", "store", "draft"])
 def test_a_head_that_fails_while_copies_are_pending_changes_no_output(failing, caplog):
     pair, requests = fitted("eagle3"), children(3)
     expected = plainly(pair.model, requests)
     engine = pair.engine(ShapedDrafter({one.key: one.token_ids for one in expected}, TREE), max_draft=7)
-    decoder = engine._spec_decoder._head.decoder
+    decoder = engine.decoder if failing == "head_inputs" else engine._spec_decoder._head.decoder
     working = getattr(decoder, failing)
 
     def fail_in_the_third_step(*arguments):
@@ -152,3 +153,13 @@ def test_a_head_that_fails_while_copies_are_pending_changes_no_output(failing, c
     assert content(generate(engine, requests)) == expected
     assert engine.counters.accepted_tokens
     assert "The drafter failed" in caplog.text
+
+
+def test_a_head_that_cannot_run_at_all_costs_one_warning(monkeypatch, caplog):
+    def fail(*arguments):
+        raise MemoryError
+
+    pair, requests = fitted("mtp"), children(1)
+    monkeypatch.setattr(HeadDecoder, "store", fail)
+    assert content(generate(pair.engine(), requests)) == plainly(pair.model, requests)
+    assert caplog.text.count("The drafter failed") == 1
