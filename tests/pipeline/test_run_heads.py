@@ -42,6 +42,15 @@ def test_a_dry_run_needs_no_weights_to_accept_mtp(tmp_path):
     Jobs(model, tmp_path).run(ROWS, "drafter=mtp", "dry_run=true")
 
 
+def test_a_dry_run_needs_no_weights_of_an_eagle3_head_or_a_draft_model(tmp_path):
+    pair = fitted("eagle3")
+    for drafter, folder in [("eagle3", pair.head_folder), ("model", pair.model)]:
+        bare = shutil.copytree(folder, tmp_path / drafter, ignore=shutil.ignore_patterns("*.safetensors"))
+        jobs, words = Jobs(pair.model, tmp_path), [f"drafter={drafter}", f"drafter.name={bare}"]
+        jobs.run(ROWS, *words, "dry_run=true")
+        jobs.run(ROWS, *words, expect=2)
+
+
 def changed(folder, to, config=(), layer=(), tensors=()):
     """A copy with other fields and tensors. None removes one."""
     shutil.copytree(folder, to)

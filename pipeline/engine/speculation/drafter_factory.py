@@ -32,7 +32,7 @@ _KEY = "drafter.name"
 
 
 def check_drafter(target: Checkpoint, config: DrafterConfig) -> None:
-    """Fetch the drafter's checkpoint, if it has one, and raise UsageError if it does not fit. Loads no weights."""
+    """Raise UsageError if the drafter's checkpoint does not fit. Its weights are fetched if the target's are."""
     if isinstance(config, DraftModelConfig):
         _check_tokens(target, draft_checkpoint(target, config))
     elif isinstance(config, MlpConfig):
@@ -74,7 +74,8 @@ def _warn_of_other_verifier(target: Checkpoint, config: Eagle3Config) -> None:
 
 def draft_checkpoint(target: Checkpoint, config: DraftModelConfig) -> Checkpoint:
     """Beside a target in integers it is rounded too, or else a draft would cost more of the target's time."""
-    draft = resolve(ModelConfig(config.name, quantize="int8" if target.exact else "none"), _KEY, rules=target.rules)
+    model = ModelConfig(config.name, quantize="int8" if target.exact else "none")
+    draft = resolve(model, _KEY, weights=target.fetched, rules=target.rules)
     context = min(draft.max_context, target.max_context)
     return replace(draft, architecture=replace(draft.architecture, max_context=context), end_tokens=target.end_tokens)
 
@@ -100,7 +101,8 @@ def _speculator_folder(target: Checkpoint, config: MlpConfig) -> Path:
         check(folder, target.architecture.width, target.architecture.vocabulary)
     except DrafterError as error:
         raise UsageError(f"{_KEY}={config.name}: {error}") from None
-    fetch_weights(config.name, folder, commit, _KEY)
+    if target.fetched:
+        fetch_weights(config.name, folder, commit, _KEY)
     return folder
 
 

@@ -35,12 +35,14 @@ _UNUSED = ("t2d", "verifier_", _OFFSETS, _EMBEDDING, "input_norm.")
 
 
 def find_eagle3(target: Checkpoint, source: Source, key: str) -> StoredHead:
-    """Raises UsageError if it does not fit the target. What config.json shows is refused before weights are fetched."""
+    """Raises UsageError if it does not fit the target. Its weights are fetched only if the target's have been."""
     config = read_json(source.folder / "config.json")
     try:
         head = read_eagle3(config, target.architecture)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UsageError(f"its config.json has a missing or malformed field: {error!r}.") from None
+    if not target.fetched:
+        return StoredHead(head, reader([]))
     files = fetch_files(source, weight_files(source.folder), key)
     tensors = list_tensors(files)
     vocabulary = target.architecture.vocabulary
@@ -158,8 +160,6 @@ def _first_layer(plain: Layer) -> Layer:
 
 def _is_targets_embedding(stored: StoredTensor, target: Checkpoint) -> bool:
     """Most heads store a copy of it, which need not take memory twice."""
-    if not target.fetched:
-        return False
     (name,) = target.architecture.embedding.shapes()
     theirs = list_tensors(weight_files(target.model_folder)).get(name)
     return theirs is not None and stored.equals(theirs)
