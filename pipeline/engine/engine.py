@@ -21,7 +21,7 @@ from pipeline.engine.sampling.params import SamplingParamsError
 from pipeline.engine.scheduler import NO_STEP, RequestState, Scheduler, SchedulerOutput
 from pipeline.engine.scoring import Scorer, scoring_params
 from pipeline.engine.speculation.spec_decoder import SpecDecoder, StepDrafts
-from pipeline.engine.speculation.verification import AcceptedTokens, commit, verify
+from pipeline.engine.speculation.verification import MAX_LENGTH, AcceptedTokens, commit, verify
 from pipeline.errors import RowError
 
 
@@ -184,7 +184,7 @@ class Engine:
             key, error = self._scheduler.started[seq_id].request.key, output.grammar_errors.get(seq_id)
             finished = self._output_processor.finish(seq_id, key, status, error)
             self._finished.append(finished)
-            self._lengths.end(len(finished.tokens) if status > 0 else 0)
+            self._lengths.end(len(finished.tokens) if status > 0 else 0, at_own_limit=status == MAX_LENGTH)
             self._close(seq_id)
 
     def _record_scores(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> None:
@@ -193,7 +193,7 @@ class Engine:
             rows = slice(output.output_starts[i], output.output_starts[i + 1])
             if completion := self._scorer.record(seq_id, output.sampler_output, rows):
                 self._completed.append(completion)
-                self._lengths.end(len(completion.token_ids))
+                self._lengths.end(len(completion.token_ids), at_own_limit=True)
                 self._close(seq_id)
 
     def _close(self, seq_id: int) -> None:

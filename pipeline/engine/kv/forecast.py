@@ -75,6 +75,7 @@ class KvForecast:
     def _cumulative_hazard(self) -> np.ndarray:
         """At each of EDGES: minus the log of the chance that an output gets so long."""
         seen = self._output_lengths()
+        stops = np.subtract(seen.stops, seen.cut_short)  # one output's limit says nothing of another's end
         # The prior counts as one stop in each range of lengths.
-        hazards = (np.array(seen.stops) + 1) / (np.array(seen.tokens) + np.maximum(EDGES[1:], _PRIOR_TOKENS))
+        hazards = (stops + 1) / (np.array(seen.tokens) + np.maximum(EDGES[1:], _PRIOR_TOKENS))
         return np.append(0, np.cumsum(hazards * np.diff(EDGES)))

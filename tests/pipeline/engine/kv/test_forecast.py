@@ -43,6 +43,15 @@ def test_answers_that_end_by_chance_are_computed_again_less(tiny_model):
     assert reserving.steps < 1.4 * eager.steps
 
 
+def test_outputs_with_a_low_limit_do_not_make_the_others_look_short(tiny_model):
+    def preemptions(limits):
+        never = {"stop": ["never written"], "ignore_eos": True}
+        requests = [request(prompt(seed), seed, max_tokens=limit, **never) for seed, limit in enumerate(limits)]
+        return run(tiny_model, requests, reserve_from=1)[1].preemptions
+
+    assert preemptions([250] + [8] * 200 + [250] * 12) <= preemptions([250] * 13)
+
+
 def test_a_generous_limit_does_not_keep_short_answers_waiting(tiny_model):
     stops = list(range(5, 25))
     requests = [request(prompt(seed), seed, max_tokens=1500, stop_token_ids=stops) for seed in range(160)]
