@@ -18,7 +18,7 @@ from pipeline.cluster.replication.summaries import PackedSummary, Summaries
 
 TOKENS_PER_S = 25_000  # the most that one worker is sent
 ALL_TOKENS_PER_S = 4_000_000  # and all of them together
-SUMMARIZE_ABOVE = 3.0  # times what a worker can be sent: when all together write more, they get summaries
+SUMMARIZE_ABOVE = 3.0  # times what a worker can be sent: when the others write more, it gets summaries
 CALLS_PER_S = 400  # from all workers together
 MIN_PAUSE_S = 0.1  # between two calls of one worker
 MAX_SOURCES = 64  # in one reply
@@ -61,6 +61,7 @@ class SyncReply(NamedTuple):
     pause_s: float  # before the next call
     snapshot: Packet | None  # for a new worker
     send_snapshot: bool
+    summaries_failure: str | None  # for the worker to log, as the relay's own log does not reach the user
 
 
 SyncCall = Callable[[SyncRequest], SyncReply]  # `Relay.sync`, from afar: it may block, and may raise
@@ -99,7 +100,8 @@ class Relay:
         self._expire(now)
         rate = min(self._tokens_per_s, ALL_TOKENS_PER_S / len(self._callers))
         pause_s = max(MIN_PAUSE_S, len(self._callers) / CALLS_PER_S)
-        summarizing = not self._summaries.failed and self._written_per_s(now, pause_s) > self._summarize_above * rate
+        others_per_s = self._written_per_s(now, pause_s) * (1 - 1 / len(self._callers))
+        summarizing = not self._summaries.failure and others_per_s > self._summarize_above * rate
         if summarizing and request.packet:
             self._summaries.add(source, request.packet.body, request.packet.tokens, now, rate, pause_s)
         summaries = self._summaries.since(cursor.summaries)
@@ -118,6 +120,7 @@ class Relay:
             pause_s=pause_s,
             snapshot=self._snapshot_for(source),
             send_snapshot=self._ask_for_snapshot(request, now),
+            summaries_failure=self._summaries.failure,
         )
 
     def _end(self, now: float) -> Cursor:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 SNAPSHOT_TOKENS = 500_000  # a new worker takes about a second to ingest so many
 _SNAPSHOT_SOURCE = -1
 _PAUSE_AFTER_FAILURE_S = 1.0
+_FAILURES_BEFORE_WARNING = 30  # in a row. A relay that has died is replaced sooner.
 
 
 @dataclass
@@ -45,6 +46,7 @@ class CacheLink:
         self._serial = 0
         self._last_serials: dict[int, int] = {}  # by source
         self._send_snapshot = False
+        self._summaries_have_failed = False
         cache.start_publishing()
 
     def next_request(self) -> SyncRequest:
@@ -65,6 +67,12 @@ class CacheLink:
             stats.dropped_tokens += tokens
             return _PAUSE_AFTER_FAILURE_S
         stats.sent_tokens += tokens
+        if reply.summaries_failure and not self._summaries_have_failed:
+            self._summaries_have_failed = True
+            log.warning(
+                "This worker now gets its neighbours' tokens and no summaries, which costs only speed: %s",
+                reply.summaries_failure,
+            )
         if reply.snapshot:
             self._cache.ingest(_SNAPSHOT_SOURCE, pickle.loads(reply.snapshot.body), gap=True)
             stats.snapshot_tokens += reply.snapshot.tokens
@@ -113,9 +121,14 @@ class Replica:
             log.warning("This worker's suffix cache is no longer shared, which costs only speed: %r", error)
 
     def _call_relay(self) -> None:
+        failures = 0
         while True:
             request = self._requests.get()
             try:
                 self._replies.put((request, self._sync(request)))
-            except Exception:  # the relay is down or slow: this packet is lost, and the next call tries again
+                failures = 0
+            except Exception as error:  # the relay is down or slow: this packet is lost, and the next call tries again
+                failures += 1
+                if failures == _FAILURES_BEFORE_WARNING:
+                    log.warning("The shared suffix cache's relay does not answer, which costs only speed: %r", error)
                 self._replies.put((request, None))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import pickle
 import time
@@ -11,8 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from drafters.protocol import Summarizer, Summary
-
-log = logging.getLogger(__name__)
 
 READ_TOKENS_PER_S = 1_000_000  # packets beyond this are left out, which bounds the relay's work
 _READ_BURST_S = 1.0  # so much unused reading time may be made up for
@@ -28,7 +25,7 @@ class PackedSummary(NamedTuple):
 class Summaries:
     def __init__(self) -> None:
         self.made = 0
-        self.failed = False
+        self.failure: str | None = None  # after which it makes no more
         self._summarizer: Summarizer | None = None
         self._retained: deque[tuple[float, PackedSummary]] = deque()  # each with the relay's time
         self._last_made = self._next_read = -math.inf
@@ -47,8 +44,7 @@ class Summaries:
             if covered_s >= pause_s / _PER_PAUSE:
                 self._retain(self._summarizer.summarize(int(tokens_per_s * covered_s)), now)
         except Exception as error:  # like any fault of a drafter, this may cost speed but no row
-            self.failed, self._summarizer = True, None
-            log.warning("Workers now get their neighbours' tokens and no summaries, which costs only speed: %r", error)
+            self.failure, self._summarizer = repr(error), None
 
     def since(self, made: int) -> list[PackedSummary]:
         """Those that are retained, apart from the first so many that were made."""

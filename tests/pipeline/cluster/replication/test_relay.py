@@ -112,3 +112,16 @@ def test_a_worker_never_waits_for_a_relay_that_hangs_and_counts_what_it_loses():
     assert len(requests) == 1
     thawed.set()
     poll_until([peer], lambda: peer.replica.stats.dropped_tokens == 3)
+
+
+def test_a_relay_that_never_answers_costs_one_warning(monkeypatch, caplog):
+    requests = []
+
+    def sync(request):
+        requests.append(request)
+        raise TimeoutError
+
+    monkeypatch.setattr("pipeline.cluster.replication.replica._PAUSE_AFTER_FAILURE_S", 0)
+    monkeypatch.setattr("pipeline.cluster.replication.replica._FAILURES_BEFORE_WARNING", 2)
+    poll_until([Peer(0, sync)], lambda: len(requests) > 4)
+    assert caplog.text.count("does not answer") == 1

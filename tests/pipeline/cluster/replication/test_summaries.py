@@ -3,8 +3,10 @@ from typing import NamedTuple
 
 import pytest
 
+from drafters.suffix import SuffixDrafter
 from pipeline.cluster.replication import relay as limits
 from pipeline.cluster.replication.relay import Packet, Relay, SyncRequest
+from pipeline.cluster.replication.replica import CacheLink
 from pipeline.cluster.replication.summaries import READ_TOKENS_PER_S
 
 
@@ -96,4 +98,12 @@ def test_a_worker_that_stays_away_gets_only_the_summaries_that_are_still_kept():
 def test_a_summarizer_that_fails_costs_one_warning_and_workers_get_their_neighbours_packets(caplog):
     replies = Crowd(64).run(1, 12_000, kind=int)
     assert {packet.source for packet in replies[-1].packets} == {1, 2, 3}
+    link = CacheLink(0, SuffixDrafter(1, max_tokens=1000, tree=True), 1000)
+    for reply in replies:
+        link.take_reply(link.next_request(), reply._replace(packets=[]))
     assert caplog.text.count("no summaries") == 1
+
+
+@pytest.mark.parametrize(("workers", "tokens_per_s"), [(1, 200_000), (2, 40_000)])
+def test_a_workers_own_tokens_do_not_bring_on_summaries(workers, tokens_per_s):
+    assert not reports_in(Crowd(workers).run(3, tokens_per_s))
