@@ -21,10 +21,11 @@ from pipeline.job.keys.schema import KeyType
 DEFAULT: Any = object()  # a value that resets its key to the default
 # Text keys for which `null` could only mean "unset". For the others, such as dataset.system, it is ordinary text.
 _UNSET_BY_NULL = (
-    *("job", "date", "output.dir", "executor.address", "model.revision"),
+    *("job", "date", "output.dir", "executor.address", "model.revision", "model.adapter"),
     *(f"tracking.{key}" for key in ("uri", "experiment", "run_name")),
     *(f"dataset.{key}" for key in ("path", "name", "config", "split", "revision", "prompt", "template", "format")),
-    *("dataset.template_file", "grader.extract", "grader.category"),
+    *(f"dataset.{key}" for key in ("template_file", "continuations", "encoding")),
+    *(f"grader.{key}" for key in ("extract", "category", "function", "run")),
 )
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _TYPE_NAMES = {

@@ -48,6 +48,7 @@ def test_a_text_key_takes_its_value_as_it_is(text):
         ('model.template_args={"a": "${b}"}', {"a": "${b}"}),
         (r"drafter.warm_from=runs\new/dt=1", [r"runs\new/dt=1"]),
         ("seed=null", None),
+        ("model.adapter=null", None),
     ],
 )
 def test_a_value_is_read_by_the_type_of_its_key(word, value):
