@@ -119,7 +119,7 @@ class Renderer:
 
     def first_prompt(self, sample: Sample) -> Prompt:
         text = self.first_text(sample)
-        return Prompt(text, self.encode(text, sample) if sample.token_ids is None else sample.token_ids)
+        return Prompt(text, self.encode(text, sample))
 
     def first_text(self, sample: Sample) -> str:
         if sample.token_ids is not None:
@@ -178,6 +178,8 @@ class Renderer:
 
     def encode(self, text: str, sample: Sample) -> list[int]:
         """The tokens of a stored prompt."""
+        if sample.token_ids is not None:  # their text may encode otherwise
+            return sample.token_ids
         return self.encode_text(text, sample, add_special_tokens=self.adds_special_tokens(text, sample))
 
     def adds_special_tokens(self, text: str, sample: Sample) -> bool:

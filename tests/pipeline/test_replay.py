@@ -44,6 +44,13 @@ def test_replay_predicts_a_run_of_one_sequence_at_a_time_exactly(
     assert summary["digest"] == json.loads((plain_run / "summary.json").read_text())["digest"]
 
 
+def test_a_prompt_of_token_ids_is_replayed_as_it_was_given(tiny_model, tmp_path):
+    prompt = [130, 200, 201, 202, 7]
+    run = Jobs(tiny_model, tmp_path).run([{"prompt_token_ids": prompt}], "sampling.max_tokens=4")
+    [(_, recorded)] = replay.read(str(run.folder))
+    assert recorded.prompt.tolist() == prompt
+
+
 def test_the_table_has_a_line_for_each_drafter_and_length(plain_run, capsys):
     assert replay.main([str(plain_run), "--max-draft", "1", "3", "--limit", "2"]) == 0
     header, *lines = capsys.readouterr().out.splitlines()
