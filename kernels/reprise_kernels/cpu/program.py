@@ -18,12 +18,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import literal_unroll, types
+from numba import types
+from numba.core import cgutils
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from reprise_kernels.compiling import cached, compiled, compiled_nogil
-from reprise_kernels.cpu.simd import F32, I32, I64, call
+from reprise_kernels.cpu.simd import F32, I32, I64, call, data_of
 from reprise_kernels.cpu.storage import zeros
 
 ALL = 1 << 40  # a grain or a window that holds everything
@@ -137,13 +138,23 @@ def _give_way(typing: Any) -> Any:
     return types.int32(), lambda context, builder, signature, values: call(builder, "sched_yield", ir.IntType(32))
 
 
+@intrinsic
+def _write_addresses(typing: Any, arrays: Any, out: Any) -> Any:
+    """Of a tuple's arrays. A loop would need `literal_unroll`, which takes over a second to compile."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        long = ir.IntType(64)
+        for index, (kind, array) in enumerate(zip(arrays, cgutils.unpack_tuple(builder, values[0]), strict=True)):
+            address = builder.ptrtoint(context.make_array(kind)(context, builder, array).data, long)
+            builder.store(address, builder.gep(values[1], [long(index)]))
+
+    return types.void(arrays, out), lower
+
+
 @compiled
 def _open(calls: np.ndarray, counters: np.ndarray, view: np.ndarray, arrays: Any) -> None:
     """Write a View's addresses, and after each call's counters the number of its tasks."""
-    field = 0
-    for array in literal_unroll(arrays):
-        view[field] = array.ctypes.data
-        field += 1  # noqa: SIM113 - numba cannot enumerate here
+    _write_addresses(arrays, data_of(view))
     for index in range(len(calls)):
         count, grain, across = calls[index, 2:]
         counters[index, -1, 1] = (arrays[0][count] + grain - 1) // grain * across

@@ -31,8 +31,9 @@ from pipeline.model.tokenizer import load_tokenizer
 load_engine(checkpoint, load_tokenizer(checkpoint.folder), EngineConfig("cpu"), SuffixConfig())
 """
 WITHOUT_A_MODEL = """
-from pipeline.engine.precompile import step_without_a_model
-step_without_a_model(checkpoint, SuffixConfig())
+from pipeline.engine.precompile import call_drafter, step_without_a_model
+step_without_a_model(ModelConfig(sys.argv[1]), checkpoint.rules, SuffixConfig())
+call_drafter(SuffixConfig())
 assert "torch" not in sys.modules
 """
 
@@ -73,18 +74,17 @@ def in_parallel(model, share=1.0):
     return precompile.compiling_in_parallel(ModelConfig(str(model)), CURRENT_RULES, SuffixConfig(), share)
 
 
-def test_the_process_starts_only_when_something_is_compiled_and_does_its_work(tiny_model, started):
+def test_the_processes_start_only_when_something_is_compiled_and_do_their_work(tiny_model, started):
     with in_parallel(tiny_model):
         assert not started
         compile_something()
-        [process] = started
-        assert process.wait() == 0
+        assert [process.wait() for process in started] == [0, 0]
 
 
-def test_the_process_ends_with_the_block(tiny_model, started):
+def test_the_processes_end_with_the_block(tiny_model, started):
     with in_parallel(tiny_model):
         compile_something()
-    assert started[0].returncode == -9
+    assert [process.returncode for process in started] == [-9, -9]
 
 
 def test_a_worker_with_one_core_starts_none(tiny_model, started):
