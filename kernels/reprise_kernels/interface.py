@@ -335,7 +335,7 @@ class Kernels(Protocol):
         """The last step's rows of a buffer, as float32 on the device."""
 
     def write(self, buffer: Buffer, values: Tensor) -> None:
-        """Set a buffer's first rows from float32 host values."""
+        """Set a buffer's first rows from float32 values, on the host or on the device."""
 
     def copy_slots(self, cache: Cache) -> None:
         """Apply the step's copies, each in every layer of its group, as if one after another."""

@@ -1,4 +1,4 @@
-"""Plain steps made by hand, for the start-up probe, tests and benchmarks. The engine builds its own."""
+"""Plain steps and sampling settings, for the start-up probe, tests and benchmarks, and as the engine's defaults."""
 
 from __future__ import annotations
 

@@ -94,7 +94,10 @@ def ray_session(config: RayConfig, **resources: Any) -> Iterator[None]:
 
 
 def can_use_standby(config: ExecutorConfig) -> bool:
-    """Whether the job will start a Ray of its own, whose first worker may have the whole machine."""
+    """Whether the job will start a Ray of its own, whose first worker may have the whole machine.
+
+    With several GPUs the relay may start first and take the standby, which then saves no time.
+    """
     if not isinstance(config, RayConfig) or config.address or (config.workers or 1) > 1:
         return False
     return not _is_connected() and not _has_runtime_env()
