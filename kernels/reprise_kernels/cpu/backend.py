@@ -14,7 +14,7 @@ import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from reprise_kernels.cpu import attention, kv, rowwise, sampler
+from reprise_kernels.cpu import attention, attention_task, kv, rowwise, sampler
 from reprise_kernels.cpu.matrices import Packer, Run, record_product
 from reprise_kernels.cpu.plan import plan_step
 from reprise_kernels.cpu.program import ALL, Count, Program, Team
@@ -262,7 +262,7 @@ class CpuKernels:
     ) -> None:
         pages, limits = cache.layers[layer], self.limits
         heads = pages.heads
-        arguments = attention.Attention(
+        arguments = attention_task.Attention(
             qkv=qkv.data,
             stride=qkv.stride,
             layer=pages.data,
@@ -281,7 +281,8 @@ class CpuKernels:
             out_stride=out.stride,
         )
         # A tree's KV indices can pass the context's end, though its positions cannot.
-        scratch = attention.scratch_floats(arguments.group, pages.padded, limits.context + limits.tokens, limits.tokens)
+        kv_indices = limits.context + limits.tokens
+        scratch = attention_task.scratch_floats(arguments.group, pages.padded, kv_indices, limits.tokens)
         self._recording.add(attention.attend, arguments, Count.CHUNKS, 1, heads.kv, scratch)
 
     def apply_gate(self, gate: Activations, function: GateFunction, x: Activations) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from reprise_kernels.compiling import compiled, inlined
-from reprise_kernels.cpu.attention import CHUNK
+from reprise_kernels.cpu.attention_task import CHUNK
 from reprise_kernels.cpu.kv import BLOCK
 
 _FEWEST_SHARED_BLOCKS = 2
