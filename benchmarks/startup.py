@@ -22,7 +22,7 @@ import psutil
 
 _ROOT = Path(__file__).parents[1]
 _IMPORTS = "import torch, ray"
-_JOB = ("-m", "pipeline.run", "dataset.limit=1", "sampling.max_tokens=1")
+_JOB = ("-m", "pipeline.run", "dataset.limit=1")
 _TIMEOUT_S = 300
 
 
@@ -49,22 +49,23 @@ def time_python(words: Sequence[str], tree: Path, folder: Path, **variables: str
     return Timing(time.perf_counter() - began, _busy_seconds() - busy)
 
 
-def time_job(tree: Path, folder: Path, *, cold: bool = False) -> Timing:
+def time_job(tree: Path, folder: Path, tokens: int, *, cold: bool = False) -> Timing:
     with tempfile.TemporaryDirectory() as scratch:
         cache = {"NUMBA_CACHE_DIR": f"{scratch}/numba"} if cold else {}
-        return time_python([*_JOB, f"output.dir={scratch}/run"], tree, folder, **cache)
+        words = [*_JOB, f"sampling.max_tokens={tokens}", f"output.dir={scratch}/run"]
+        return time_python(words, tree, folder, **cache)
 
 
-def measure(trees: dict[str, Path], rounds: int, *, cold: bool) -> dict[str, list[Timing]]:
+def measure(trees: dict[str, Path], rounds: int, tokens: int, *, cold: bool) -> dict[str, list[Timing]]:
     timings: dict[str, list[Timing]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for tree in [_ROOT] if cold else trees.values():  # fills the caches, and makes MLflow's store
-            time_job(tree, folder)
+            time_job(tree, folder, tokens)
         for _ in range(rounds):
             timings[f"`{_IMPORTS}`"].append(time_python(["-c", _IMPORTS], _ROOT, folder))
             for name, tree in trees.items():
-                timings[name].append(time_job(tree, folder, cold=cold))
+                timings[name].append(time_job(tree, folder, tokens, cold=cold))
     return timings
 
 
@@ -73,11 +74,12 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true", help="give each job an empty cache of compiled code")
     parser.add_argument("--against", type=Path, metavar="TREE", help="another checkout, whose job takes turns too")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=1, help="of each answer; from 2 on, the drafter is loaded too")
     options = parser.parse_args()
     trees = {"The job": _ROOT} | (
         {f"The job in {options.against}": options.against.resolve()} if options.against else {}
     )
-    timings = measure(trees, options.rounds, cold=options.cold)
+    timings = measure(trees, options.rounds, options.tokens, cold=options.cold)
     imports = median(timing.seconds for timing in timings[f"`{_IMPORTS}`"])
     print("| | Seconds, median (range) | Times the imports | CPU seconds |\n|---|--:|--:|--:|")
     for name, runs in timings.items():

@@ -28,7 +28,7 @@ from pipeline.data.store.output_config import default_shard_rows
 from pipeline.data.store.reader import Run, open_run
 from pipeline.data.store.spool import Spool
 from pipeline.engine.sampling.params import SamplingParams, SamplingParamsError
-from pipeline.engine.speculation.drafter_config import CheckpointDrafterConfig, DrafterConfig
+from pipeline.engine.speculation.drafter_config import CheckpointDrafterConfig, DrafterConfig, DraftingConfig
 from pipeline.engine.speculation.drafter_factory import check_drafter
 from pipeline.errors import UsageError
 from pipeline.generation.task import JobSpec
@@ -112,7 +112,7 @@ def prepare(
         )
         if stored:
             refuse_another_job(folder, stored, manifest)
-        drafter = _with_absolute_path(config.drafter)
+        drafter = _drafter_for_workers(config.drafter, scanned)
         spec = JobSpec(folder, seed, sampling, model.pinned(), config.engine, drafter, rules=rules, parse=parse)
         yield Job(spec, stored or manifest, spool, model.fingerprint, model.tokenizer, warm_from)
 
@@ -159,8 +159,11 @@ def _check_device(device: str, executor: ExecutorConfig, exact: bool) -> None:
             raise UsageError(str(error)) from None
 
 
-def _with_absolute_path(drafter: DrafterConfig) -> DrafterConfig:
-    """Workers may have another working folder."""
+def _drafter_for_workers(drafter: DrafterConfig, scanned: Scan) -> DrafterConfig:
+    """They need not load or compile one that would never be called, and may have another working folder."""
+    if isinstance(drafter, DraftingConfig) and not scanned.decodes:
+        log.info("No row generates more than one token, so the drafter is not loaded.")
+        return DrafterConfig()
     if isinstance(drafter, CheckpointDrafterConfig) and os.path.isdir(folder := os.path.expanduser(drafter.name)):
         return replace(drafter, name=os.path.abspath(folder))
     return drafter

@@ -39,6 +39,7 @@ class Scan:
     roles: set[str] = field(default_factory=set)  # the first few that the messages have
     requests_with_tools: bool = False  # some request of a batch file shows the model tools
     unused_sampling: set[str] = field(default_factory=set)  # keys that are set for rows which are only scored
+    decodes: bool = False  # some row may generate more than one token
 
     def count(self, sample: Sample, sampling: Mapping[str, Any]) -> None:
         self.rows += 1
@@ -47,12 +48,19 @@ class Scan:
         self.constrained |= any(sample.sampling.get(key) is not None for key in CONSTRAINTS)
         if sample.continuations is not None and sample.error is None:
             self.unused_sampling.update(_without_effect_on_scores({**sampling, **sample.sampling}))
+        self.decodes = self.decodes or _decodes(sample, sampling)
         self.chats |= bool(sample.turns)
         self.template_args.update(sample.template_args)
         for turn in sample.turns:
             if len(self.roles) < _ROLES_TRIED:
                 self.roles.update(message["role"] for message in turn)
             self.message_fields.update(name for message in turn for name, value in message.items() if value)
+
+
+def _decodes(sample: Sample, sampling: Mapping[str, Any]) -> bool:
+    limits = (settings.get("max_tokens") for settings in (sample.sampling, sampling, sample.protocol))
+    max_tokens = next((limit for limit in limits if limit is not None), None)
+    return sample.continuations is None and max_tokens != 1
 
 
 def _without_effect_on_scores(settings: Mapping[str, Any]) -> Iterator[str]:
