@@ -36,6 +36,9 @@ _EMBEDDED: dict[str, Any] = {
         "prestart_worker_first_driver": False,
         "raylet_report_resources_period_milliseconds": 1000,
         "memory_monitor_refresh_ms": 1000,
+        # A raylet sometimes calls its object store before that listens, and would try again only after a second.
+        "raylet_client_connect_timeout_milliseconds": 50,
+        "raylet_client_num_connect_attempts": 200,
     },
 }
 _NO_LOGS: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
