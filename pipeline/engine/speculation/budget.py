@@ -27,6 +27,7 @@ from reprise_kernels.compiling import compiled, inlined
 _ALLOWANCE = 0.004  # the share of the time that a drafter may lose, so that it can show when it pays again
 _MAX_CREDIT_STEPS = 12.0  # a drafter that stops paying uses up its credit after losing the time of so many steps
 _MIN_PROB_MARGIN = 0.8  # ask for tokens a little under break-even too, so that their acceptance rate stays known
+_ROW_MARKUP = 1.1  # on the cost of drafted rows: a token that would just break even is more often a loss than a gain
 _LOOK_AHEAD_ROWS = 4  # for each sequence: how far to look for cheap rows
 _SMOOTHING = 0.1  # the weight of the latest step in a moving average
 _SORT_BUCKETS = 256
@@ -101,7 +102,7 @@ def _choose(
     # In the real step, drafted rows come on top of any prefill's. Take the number with the best profit, in tokens.
     chosen, best_profit = 0, -np.inf
     for n in range(most + 1):
-        profit = expected_tokens[n] - tokens_per_second * step_seconds(size.rows + n, cost_curve)
+        profit = expected_tokens[n] - _ROW_MARKUP * tokens_per_second * step_seconds(size.rows + n, cost_curve)
         if profit > best_profit:
             chosen, best_profit = n, profit
     chosen -= round(chosen * exploration_cut)
@@ -158,7 +159,7 @@ class DraftBudget:
 
     def min_prob(self, size: StepSize) -> float | None:
         """The probability that the drafter's tokens need in this step, or None if it is not to be called."""
-        if not self._costs.steps:
+        if not self._costs.has_timed(size.sampled):
             return None
         plain_seconds, row_seconds = _plain_step_and_row_seconds(size.sampled, self._costs.curve)
         plain_seconds += self._costs.seconds_per_cached_token * size.cached

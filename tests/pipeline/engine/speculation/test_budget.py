@@ -19,10 +19,12 @@ def gpu(rows):
     return 0.006 + 0.00002 * max(rows - 300, 0)
 
 
-def simulate(machine, sequences, real, stated, drafter_seconds, steps=1200):
+def simulate(machine, sequences, real, stated, drafter_seconds, steps=1200, prefills=0):
     """Tokens a second over those of plain decoding, and the share of steps that called the drafter."""
     budget, random = DraftBudget(), np.random.default_rng(0)
     size, depths = StepSize(sequences, sequences, 100 * sequences), np.arange(DEPTH, dtype=np.int32)
+    for _ in range(prefills):
+        budget.observe(StepSize(512, 1, 0), None, np.zeros(1, np.int32), None, machine(512))
     tokens = seconds = calls = 0
     for _ in range(steps):
         drafts, min_prob = Drafts.empty(sequences, DEPTH), budget.min_prob(size)
@@ -56,6 +58,11 @@ def test_it_comes_near_the_best_depth_even_if_the_drafter_misjudges_itself(machi
     assert speedup > max(0.98, 0.93 * best_fixed_depth(machine, sequences, real, 2e-5))
 
 
+def test_after_many_prefills_of_one_size_rows_are_not_taken_to_be_free():
+    speedup, _ = simulate(cpu, 32, 0.5, 0.5, 2e-5, steps=128, prefills=48)
+    assert speedup > 0.99
+
+
 def test_a_drafter_that_cannot_pay_is_hardly_called():
     speedup, calls = simulate(cpu, 1, 0.2, 0.9, cpu(1))
     assert speedup > 0.98
@@ -70,7 +77,8 @@ def test_a_slow_drafter_that_pays_is_always_called():
 
 def test_a_drafter_in_debt_is_tried_again_when_the_batch_has_halved():
     budget, nothing = DraftBudget(), np.zeros(8, np.int32)
-    budget.observe(StepSize(8, 8, 0), None, nothing, None, cpu(8))
+    for rows in (4, 8):
+        budget.observe(StepSize(rows, rows, 0), None, nothing, None, cpu(rows))
     assert budget.min_prob(StepSize(8, 8, 0)) is not None
     budget.choose(StepSize(8, 8, 0), Drafts.empty(8, DEPTH), 100, drafter_seconds=1000 * cpu(8))
     called = [budget.min_prob(StepSize(batch, batch, 0)) is not None for batch in (8, 6, 5, 4)]

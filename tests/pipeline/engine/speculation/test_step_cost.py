@@ -36,6 +36,16 @@ def test_it_finds_the_cost_of_rows_and_of_cached_tokens(slowdown_of_step, steps,
     assert model.seconds_per_cached_token == pytest.approx(slowdown * 2e-6, rel=0.05)
 
 
+def test_a_machine_that_slows_while_the_batch_shrinks_does_not_make_rows_look_cheap():
+    model, random = StepCostModel(), np.random.default_rng(0)
+    for step in range(256):
+        rows = 80 - step // 8 + int(random.integers(8))
+        size = StepSize(rows, rows, 0)
+        model.observe(size, machine(size) * (1 + 0.3 * step / 256))
+    small, large = np.interp([50, 80], _KNOTS, model.curve)
+    assert large / small == pytest.approx(machine(StepSize(80, 80, 0)) / machine(StepSize(50, 50, 0)), rel=0.08)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_any_timings_give_a_curve_that_is_positive_and_never_falls(seed):
     model, random = StepCostModel(), np.random.default_rng(seed)
