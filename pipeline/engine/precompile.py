@@ -72,6 +72,15 @@ def _submit(step: Step) -> Callable[[], SamplerOutput]:
 class _NoGuesses(Drafter):
     """Has the engine compile its side of drafting."""
 
+    def start(self, seq_id: int, prompt: Ints, seed: int, params: Any) -> None:
+        """It keeps nothing."""
+
+    def extend(self, seq_ids: Ints, starts: Ints, tokens: Ints, hidden: Any) -> None:
+        """It keeps nothing."""
+
+    def finish(self, seq_id: int) -> None:
+        """It keeps nothing."""
+
     def propose(self, seq_ids: Ints, limits: Ints, min_prob: float) -> Drafts:
         return Drafts.empty(len(seq_ids), 1)
 
