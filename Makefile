@@ -36,7 +36,7 @@ test: lint pytest
 # Three processes keep two cores busy, since many tests wait for a server or a time-out.
 # In the files' own order: by default those with few tests go last, and they are the longest.
 pytest: setup
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15
+	$(BIN)/python -m pytest -m "not long" --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15
 
 bench: setup
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
@@ -47,10 +47,11 @@ chaos: setup
 two-nodes: setup
 	$(BIN)/python -m pytest -s tests/long/two_nodes.py
 
-# Real checkpoints, real shapes and servers: too slow for every change.
+# Real checkpoints, real shapes and servers: too slow for every change. So are the tests elsewhere that are marked `long`.
 LONG_TESTS := $(filter-out %/chaos.py %/two_nodes.py,$(wildcard tests/long/*.py))
 test-long: setup
 	$(BIN)/python -m pytest $(LONG_TESTS)
+	$(BIN)/python -m pytest -m long
 
 # No set-up: a bare GPU host has no network.
 gpu-check:

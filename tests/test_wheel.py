@@ -60,6 +60,7 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(wheel):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == files
 
 
+@pytest.mark.long
 def test_the_installed_command_runs_a_job_on_ray_and_checks_it_beside_a_users_own_modules(wheel, tiny_model, tmp_path):
     home, work = tmp_path / "env", tmp_path / "work"
     site = install(wheel, home)

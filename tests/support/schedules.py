@@ -57,7 +57,8 @@ def check_random_schedule(model, seed, *, count=24, max_tokens=40, max_prompt=60
         model,
         Oracle({completion.key: completion.token_ids for completion in expected}, random),
         max_draft=int(random.choice([1, 5, 20])),
-        adaptive=bool(random.random() < 0.25),
+        # The budget goes by the clock, so in a short schedule it might draft nothing.
+        adaptive=bool(random.random() < 0.25) and count >= 20,
         max_sequences=int(random.choice([2, 5, 32])),
         max_step_tokens=int(random.choice([3, 17, 64, 256])),
         kv_blocks=-(-(max_prompt + max_tokens) // 16) * int(random.choice([1, 2, 50])),

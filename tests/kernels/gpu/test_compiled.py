@@ -92,7 +92,10 @@ def test_layers_with_any_window_sinks_or_parts_run_the_attention_that_start_up_p
 
 @pytest.mark.parametrize(
     ("chip", "instruction"),
-    [(A100, r"mma\.sync\.aligned\.m16n8k16\.row\.col"), (H100, r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16")],
+    [
+        pytest.param(A100, r"mma\.sync\.aligned\.m16n8k16\.row\.col", marks=pytest.mark.long),
+        (H100, r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16"),
+    ],
     ids=["sm_80", "sm_90"],
 )
 def test_every_launch_of_an_8b_model_compiles_and_all_tiles_use_one_instruction(chip, instruction):
@@ -113,6 +116,7 @@ def test_every_launch_of_an_8b_model_compiles_and_all_tiles_use_one_instruction(
     [(L4, GEMMA, "bfloat16"), (H100, PHI, "float16"), (A100, QWEN, "float16")],
     ids=["gemma", "phi", "qwen"],
 )
+@pytest.mark.long
 def test_the_other_families_kernels_compile(chip, config, dtype):
     gpu = NotingGpu(chip)
     # Their plain matmuls are the same kernel as the 8B model's, so the first, with its bias, stands for all.

@@ -25,7 +25,7 @@ def _grammars_only_with_their_library(monkeypatch):
         )
 
 
-@pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])
+@pytest.mark.parametrize("graphs", [True, pytest.param(False, marks=pytest.mark.long)], ids=["graphs", "eager"])
 def test_random_settings_batches_chunks_and_drafts_give_the_plain_runs_output(engine_gpu, tiny_model, graphs):
     device = copy.copy(engine_gpu)
     device.graphs = graphs

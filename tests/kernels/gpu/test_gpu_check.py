@@ -57,6 +57,7 @@ def stages(*names):
         ("variants", r"\| short_attention=True \|.*(wins|loses|ties)(.|\n)*The fastest"),
     ],
 )
+@pytest.mark.long
 def test_a_stage_passes_alone_and_leaves_its_report(tmp_path, stage, expected):
     failed = check.check(stages(stage), InterpretedGpu, SMALL, tmp_path)
     report = (tmp_path / f"{stage}.md").read_text()
@@ -71,6 +72,7 @@ def test_a_stage_passes_alone_and_leaves_its_report(tmp_path, stage, expected):
         ("soak", faulty_stages.NormThatSeesTheBatch, "completions have other tokens or log-probabilities"),
     ],
 )
+@pytest.mark.long
 def test_a_broken_kernel_fails_the_check(tmp_path, stage, open_device, expected):
     assert check.check(stages(stage), open_device, SMALL, tmp_path) == [stage]
     assert expected in (tmp_path / f"{stage}.md").read_text()

@@ -305,6 +305,7 @@ def test_a_failure_ends_a_sweep_and_the_printed_command_resumes_the_same_folder(
     assert folders(launched(resume, expect=1)) == folders(failed)
 
 
+@pytest.mark.long
 def test_joblib_runs_a_sweep_in_other_processes_with_the_same_outputs(jobs, here):
     rows = jobs.write([*questions(2), {"id": "bad", "turns": [""]}])
     sweep = ("--multirun", "seed=1,2", "dataset.system=Grüße ${x}")
@@ -321,6 +322,7 @@ def test_joblib_runs_a_sweep_in_other_processes_with_the_same_outputs(jobs, here
     assert str(driver.process.pid) not in pids
 
 
+@pytest.mark.long
 def test_a_failure_under_joblib_is_reported_and_leaves_no_process(jobs, here):
     launcher = ("--multirun", "seed=1,2", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     with jobs.start("missing.csv", *launcher, folder=here / "out") as driver:

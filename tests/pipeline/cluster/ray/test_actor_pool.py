@@ -106,6 +106,7 @@ def test_by_default_each_gpu_has_a_worker_and_both_commit_the_bytes_of_a_local_r
     assert run.parts == jobs.run(rows, *JOB, "engine.max_sequences=64").parts
 
 
+@pytest.mark.long
 def test_a_row_that_kills_every_worker_is_the_only_one_crashed_and_the_next_run_retries_it(jobs, cluster, monkeypatch):
     from tests.support.actors import POISON_SEED, DiesOfPoison
 
