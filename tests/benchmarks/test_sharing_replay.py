@@ -6,6 +6,7 @@ from drafters.simulator import Recorded
 from tests.support.jobs import Jobs
 
 
+@pytest.mark.long
 def test_summaries_recover_more_of_the_gap_than_neighbours_with_no_more_tokens():
     random = np.random.default_rng(0)
     phrases = random.integers(50_000, size=(150, 6), dtype=np.int32)

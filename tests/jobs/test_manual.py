@@ -53,6 +53,7 @@ def follow(here, tiny_model, monkeypatch):
     return follow
 
 
+@pytest.mark.long
 def test_mt_bench_for_the_judge(follow, here, monkeypatch):
     rows = [{"question_id": name, "category": "math", "turns": ["a", "b"]} for name in (82, 81)]
     (here / "question.jsonl").write_text("\n".join(json.dumps(row | {"sampling": {"max_tokens": 9}}) for row in rows))

@@ -15,8 +15,9 @@ pytest.importorskip("triton")
 
 @pytest.mark.parametrize(
     ("family", "first", "second"),
-    [("llama2", "cpu", "ampere"), pytest.param("qwen3_5_moe_text", "hopper", "cpu", marks=pytest.mark.long)],
+    [("llama2", "cpu", "ampere"), ("qwen3_5_moe_text", "hopper", "cpu")],
 )
+@pytest.mark.long
 def test_a_run_begun_on_one_device_is_resumed_and_verified_on_the_other(tmp_path, capsys, family, first, second):
     jobs, job = Jobs(save_family(tmp_path / "model", family), tmp_path), (ROWS[::-1], *WORDS, "output.shard_rows=1")
     with on(first) as words:

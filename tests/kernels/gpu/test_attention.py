@@ -28,6 +28,7 @@ def merges(layer):
 
 
 @pytest.mark.parametrize(("window", "sinks"), [(0, False), (300, False), (70, True)])
+@pytest.mark.long
 def test_segments_folded_by_one_program_or_by_many_give_the_same_bits(gpu, monkeypatch, window, sinks):
     rows = noise(0, 2 * SEGMENT + 90, 5 * 16)
     with monkeypatch.context() as patch:

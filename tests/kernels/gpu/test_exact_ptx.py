@@ -76,7 +76,8 @@ def check_packed_product(compiled, what):
         assert "ld.global" not in loop, ("scales are loaded ahead too", what)
 
 
-@pytest.mark.parametrize("chip", [pytest.param(A100, marks=pytest.mark.long), H100], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("chip", [A100, H100], ids=["sm_80", "sm_90"])
+@pytest.mark.long
 def test_no_kernel_of_exact_1_approximates_flushes_or_fuses_unasked(monkeypatch, chip):
     monkeypatch.setattr(tiling, "MOST_STAGES", 3)  # quicker to compile; tests/long has the jobs' own
     gpu = NotingGpu(chip)

@@ -78,6 +78,7 @@ def test_a_broken_kernel_fails_the_check(tmp_path, stage, open_device, expected)
     assert expected in (tmp_path / f"{stage}.md").read_text()
 
 
+@pytest.mark.long
 def test_a_crash_or_a_hang_loses_only_its_stage_and_not_what_that_had_printed(tmp_path):
     broken = {"crash": check.Stage(faulty_stages.crash, 60), "hang": check.Stage(faulty_stages.hang, 10)}
     assert check.check(broken | stages("tensor-cores"), InterpretedGpu, SMALL, tmp_path) == ["crash", "hang"]

@@ -144,6 +144,7 @@ def test_a_save_that_fails_stops_the_job_and_names_the_cause(jobs, monkeypatch, 
 
 @pytest.mark.parametrize("failing", [(tempfile.SpooledTemporaryFile, "flush"), (os, "fsync")], ids=["TMPDIR", "folder"])
 @pytest.mark.parametrize("last_step", [False, True], ids=["amid the shard", "in its last step"])
+@pytest.mark.long
 def test_a_disk_that_is_full_for_one_save_loses_no_completion(jobs, monkeypatch, failing, last_step):
     job, failed = (questions(1), *JOB, "sampling.n=8", "sampling.ignore_eos=true"), threading.Event()
 

@@ -243,6 +243,7 @@ def test_a_bad_command_line_starts_no_job(launched, capsys, line, message):
         ("drafter=glob(n*)", ["ngram", "none"], ["0-drafter-ngram", "1-drafter-none"]),
     ],
 )
+@pytest.mark.long
 def test_a_sweep_has_the_values_and_the_subfolders_of_the_first_release(launched, word, values, names):
     jobs = launched(shlex.join([word, "-m", "output.dir=a,b"]))
     assert [job[word.partition("=")[0].lstrip("+")] for job in jobs] == values
@@ -294,6 +295,7 @@ def test_hydras_folders_are_the_run_folders_if_they_are_set(launched):
     "words",
     ["", "-m drafter=none,ngram", "+experiment=timed", "+experiment=timed -m drafter=none,ngram", "job=dated.yaml"],
 )
+@pytest.mark.long
 def test_a_failure_ends_a_sweep_and_the_printed_command_resumes_the_same_folder(launched, capsys, words):
     write("experiment/timed.yaml", GLOBAL + "output: {dir: 'out/${now:%H-%M-%S-%f}'}")
     Path("dated.yaml").write_text("dataset.path: '{date}.jsonl'")

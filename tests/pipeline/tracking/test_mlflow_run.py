@@ -73,6 +73,7 @@ def meanwhile(action):
         acting.result()
 
 
+@pytest.mark.long
 def test_a_sweep_over_drafters_gives_runs_that_hold_each_jobs_figures(jobs, experiment, tmp_path):
     rows = [{"question_id": i, "category": kind, "turns": ["ab " * 9]} for i, kind in enumerate(["math", "coding"])]
     words = "--multirun", "dataset=mt-bench", "drafter=ngram,suffix", "drafter.adaptive=false", *experiment.words

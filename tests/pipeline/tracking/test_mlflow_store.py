@@ -33,6 +33,7 @@ def _no_telemetry(monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
 
+@pytest.mark.long
 def test_two_jobs_that_start_together_on_a_new_file_give_two_runs(jobs, tmp_path):
     folder, here = jobs.run(questions(1)).folder, tmp_path / "here"
     here.mkdir()

@@ -94,6 +94,7 @@ def test_an_embedded_rays_workers_have_the_drivers_priority(cluster):
     assert ray.get(ray.remote(lambda: psutil.Process().nice()).remote()) == psutil.Process().nice()
 
 
+@pytest.mark.long
 def test_by_default_each_gpu_has_a_worker_and_both_commit_the_bytes_of_a_local_run(jobs, cluster, monkeypatch):
     from tests.support.actors import NOTES, TellsItsDevice
 

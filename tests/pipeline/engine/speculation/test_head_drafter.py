@@ -33,6 +33,7 @@ def acceptance(engine, requests):
 
 
 @pytest.mark.parametrize(("kind", "family"), KINDS.items())
+@pytest.mark.long
 def test_a_fitted_head_is_right_far_more_often_than_a_random_one(tmp_path, kind, family):
     requests = children(16, [200, 201], temperature=0.7, max_tokens=22)
     of_random = acceptance(WithHead(tmp_path, kind, family).engine(max_draft=1), requests)
