@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from benchmarks.cluster import sharing
 from benchmarks.cluster.sharing import ISOLATED, NEIGHBOURS, ONE_FOR_ALL, POLICIES, REPLICATED, Cluster, replay
