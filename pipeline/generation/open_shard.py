@@ -23,6 +23,7 @@ from pipeline.generation.conversation import CRASHED, Conversation, RequestKey, 
 from pipeline.generation.parsing.parser import ResponseParser
 from pipeline.generation.prompt_prefetch import PrefetchQueue
 from pipeline.generation.record_buffer import RecordBuffer, RecordKey, Span
+from pipeline.generation.row_order import by_shared_prefix
 from pipeline.generation.shard_figures import ShardFigures
 from pipeline.generation.task import JobSpec, ShardTask
 
@@ -42,7 +43,7 @@ class OpenShard:
             for row, sample in enumerate(samples, self._first_row)
             if task.trial_rows is None or row in task.trial_rows
         }
-        self._waiting = PrefetchQueue(self._conversations.values(), prompt_thread)
+        self._waiting = PrefetchQueue(by_shared_prefix(self._conversations.values()), prompt_thread)
         self._waiting_size = sum(conversation.size for conversation in self._conversations.values())
         self._ready: deque[Request] = deque()  # of the latest row to begin: its children that have not started
         self._running = 0  # children in the engine

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pipeline.engine.request import Completion, Request
 from pipeline.generation.conversation import Conversation, key_of
 from pipeline.generation.prompt_prefetch import PrefetchQueue
+from pipeline.generation.row_order import by_shared_prefix
 
 
 class Call:
@@ -20,7 +21,7 @@ class Call:
         self.finished = 0
         self._conversations = conversations
         self._prompt_thread = ThreadPoolExecutor(1, thread_name_prefix="prompts")
-        self._waiting = PrefetchQueue(conversations, self._prompt_thread)
+        self._waiting = PrefetchQueue(by_shared_prefix(conversations), self._prompt_thread)
         self._ready: deque[Request] = deque()  # of the latest row to begin: its children that have not started
 
     def next_request(self) -> Request | None:
