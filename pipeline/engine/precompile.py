@@ -58,7 +58,10 @@ def compiling_in_parallel(model: ModelConfig, rules: Rules, drafting: DrafterCon
                 pickle.dump(work, process.stdin)
 
         if usable_cores() * share >= 2:
-            for work in (partial(step_without_a_model, model, rules, drafting), partial(call_drafter, drafting)):
+            works = [partial(step_without_a_model, model, rules, drafting)]
+            if isinstance(drafting, DraftingConfig):
+                works.append(partial(call_drafter, drafting))
+            for work in works:
                 cleanup.enter_context(before_compiling(partial(start, work)))
         yield
 

@@ -37,26 +37,41 @@ def key_of(item: Request | Completion) -> RequestKey:
     return cast(RequestKey, item.key)
 
 
+def _layers(sample: Sample, job_sampling: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The row's settings hold over the job's, and those over the dataset's protocol."""
+    return [sample.protocol, job_sampling, sample.sampling]
+
+
+def _values_of(key: str, sample: Sample, job_sampling: Mapping[str, Any]) -> list[Any]:
+    """All that are given for a key, unchecked, and the one that holds first."""
+    return [layer[key] for layer in reversed(_layers(sample, job_sampling)) if layer.get(key) is not None]
+
+
 def sampling_params_of(sample: Sample, job_sampling: Mapping[str, Any]) -> SamplingParams:
-    """The row's settings over the job's, over the dataset's protocol, over the defaults. Raises SamplingParamsError."""
-    params = SamplingParams().updated(sample.protocol, job_sampling, sample.sampling)
+    """Raises SamplingParamsError."""
+    params = SamplingParams().updated(*_layers(sample, job_sampling))
     return params if sample.continuations is None else SamplingParams(logprobs=params.logprobs or 0)
 
 
 def children_of(sample: Sample, job_sampling: Mapping[str, Any]) -> int:
-    """The first valid `n` in that order, so that a row with a bad setting still has a known number of records.
+    """The first valid `n`, so that a row with a bad setting still has a known number of records.
 
     A row to score has a child for each continuation, or else one for its error.
     """
     if sample.continuations is not None:
         return max(len(sample.continuations), 1)
-    for settings in (sample.sampling, job_sampling, sample.protocol):
-        if settings.get("n") is not None:
-            try:
-                return SamplingParams().updated({"n": settings["n"]}).n
-            except SamplingParamsError:
-                continue
+    for n in _values_of("n", sample, job_sampling):
+        try:
+            return SamplingParams().updated({"n": n}).n
+        except SamplingParamsError:
+            continue
     return 1
+
+
+def decodes(sample: Sample, job_sampling: Mapping[str, Any]) -> bool:
+    """Whether the row may generate more than one token."""
+    max_tokens = next(iter(_values_of("max_tokens", sample, job_sampling)), None)
+    return sample.continuations is None and max_tokens != 1
 
 
 def text_for_next_turn(columns: Mapping[str, Any]) -> str:

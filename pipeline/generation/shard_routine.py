@@ -123,7 +123,7 @@ class ShardRoutine:
         writes: list[Future[Any]] = [self._storage.submit(shard.save) for shard in list(self._open.values())]
         writes += [write for _, write in list(self._writing.values())]
         self._storage.shutdown(wait=False)
-        self._prompts.shutdown(wait=False)
+        self._prompts.shutdown(wait=False)  # a read that is under way then fails, and its result is never asked for
         ended, late = wait(writes, timeout_s)
         failures = [write.exception() for write in ended if write.exception()]
         if failures or late:

@@ -16,7 +16,7 @@ from pipeline.data.store.fixed_faults import warn_of_outdated_prompts
 from pipeline.data.store.spool import Spool
 from pipeline.engine.sampling.params import CONSTRAINTS, SamplingParams
 from pipeline.errors import UsageError
-from pipeline.generation.conversation import children_of
+from pipeline.generation.conversation import children_of, decodes
 
 _MODELS_NAMED = 5
 _ROLES_TRIED = 20
@@ -48,19 +48,13 @@ class Scan:
         self.constrained |= any(sample.sampling.get(key) is not None for key in CONSTRAINTS)
         if sample.continuations is not None and sample.error is None:
             self.unused_sampling.update(_without_effect_on_scores({**sampling, **sample.sampling}))
-        self.decodes = self.decodes or _decodes(sample, sampling)
+        self.decodes = self.decodes or decodes(sample, sampling)
         self.chats |= bool(sample.turns)
         self.template_args.update(sample.template_args)
         for turn in sample.turns:
             if len(self.roles) < _ROLES_TRIED:
                 self.roles.update(message["role"] for message in turn)
             self.message_fields.update(name for message in turn for name, value in message.items() if value)
-
-
-def _decodes(sample: Sample, sampling: Mapping[str, Any]) -> bool:
-    limits = (settings.get("max_tokens") for settings in (sample.sampling, sampling, sample.protocol))
-    max_tokens = next((limit for limit in limits if limit is not None), None)
-    return sample.continuations is None and max_tokens != 1
 
 
 def _without_effect_on_scores(settings: Mapping[str, Any]) -> Iterator[str]:

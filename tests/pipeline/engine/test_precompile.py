@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from pipeline.engine import precompile
-from pipeline.engine.speculation.drafter_config import SuffixConfig
+from pipeline.engine.speculation.drafter_config import DrafterConfig, SuffixConfig
 from pipeline.model.model_config import ModelConfig
 from pipeline.rules import CURRENT_RULES
 from reprise_kernels import compiling
@@ -70,8 +70,8 @@ def compile_something():
     compiling.compiled(seven)()
 
 
-def in_parallel(model, share=1.0):
-    return precompile.compiling_in_parallel(ModelConfig(str(model)), CURRENT_RULES, SuffixConfig(), share)
+def in_parallel(model, share=1.0, drafting=SuffixConfig):
+    return precompile.compiling_in_parallel(ModelConfig(str(model)), CURRENT_RULES, drafting(), share)
 
 
 def test_the_processes_start_only_when_something_is_compiled_and_do_their_work(tiny_model, started):
@@ -85,6 +85,12 @@ def test_the_processes_end_with_the_block(tiny_model, started):
     with in_parallel(tiny_model):
         compile_something()
     assert [process.returncode for process in started] == [-9, -9]
+
+
+def test_a_worker_with_no_drafter_starts_only_one(tiny_model, started):
+    with in_parallel(tiny_model, drafting=DrafterConfig):
+        compile_something()
+    assert len(started) == 1
 
 
 def test_a_worker_with_one_core_starts_none(tiny_model, started):
