@@ -2,7 +2,6 @@
 
 import random
 from itertools import combinations
-from os.path import commonprefix
 
 import pytest
 
@@ -49,7 +48,8 @@ def test_no_row_comes_between_two_that_share_more_with_each_other(seed):
     order = order_of([Sample("", text="".join(letter * LONG for letter in outline)) for outline in outlines])
     assert sorted(order) == list(range(30))
     for before, between, after in combinations([outlines[row] for row in order], 3):
-        assert between.startswith(commonprefix([before, after]))
+        shared = max(size for size in range(len(before) + 1) if before[:size] == after[:size])
+        assert between[:shared] == before[:shared]
 
 
 def test_a_job_and_an_llm_start_rows_in_that_order_and_return_them_in_input_order(jobs, tiny_model):
