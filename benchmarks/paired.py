@@ -4,22 +4,25 @@
 
 A contender is a drafter, and may have a JSON object of its keys, sampling keys and `quantize`. Each has its own
 engine in this process. They take single steps in turn, the least advanced first, so that all meet the same drift.
+A stall still falls on one of them, so a difference of 1% takes several `--rounds`. The figures are their medians.
 """
 
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import time
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 from benchmarks.measuring import open_model
 from benchmarks.workloads import WORKLOADS, Workload
 from pipeline.engine.build import load_engine
 from pipeline.engine.engine_config import EngineConfig
-from pipeline.engine.request import Completion, Request
+from pipeline.engine.request import Completion, EngineStats, Request
 from pipeline.engine.sampling.params import SamplingParams
 from pipeline.engine.speculation.drafter_config import DRAFTERS
 from pipeline.model.model_config import ModelConfig
@@ -57,23 +60,49 @@ class Contender:
         return self.engine.counters.output_tokens / self.seconds
 
 
+class Outcome(NamedTuple):
+    """Of one contender in one round."""
+
+    rate: float
+    counters: EngineStats
+    outputs: dict[Any, list[int]]
+
+
+def run_round(names: Sequence[str], workload: Workload, model: str) -> list[Outcome]:
+    field = [Contender(name, workload, model) for name in names]
+    while running := [one for one in field if not one.engine.idle]:
+        min(running, key=lambda one: one.progress).step()
+    return [Outcome(one.rate, one.engine.counters, one.outputs) for one in field]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("contenders", nargs="+")
     parser.add_argument("--model", default=ModelConfig().name)
+    parser.add_argument("--rounds", type=int, default=1, help="with new engines; every other is in reverse order")
     args = parser.parse_args()
 
-    field = [Contender(name, WORKLOADS[args.workload], args.model) for name in args.contenders]
-    while running := [one for one in field if not one.engine.idle]:
-        min(running, key=lambda one: one.progress).step()
+    rounds = []
+    for number in range(args.rounds):
+        direction = -1 if number % 2 else 1
+        rounds.append(run_round(args.contenders[::direction], WORKLOADS[args.workload], args.model)[::direction])
+        gc.collect()  # the round's engines
 
     print(f"| `{args.workload}` | Tokens | Tokens a second | Against the first | Tokens per step | Same outputs |")
     print("|---" * 6 + "|")
-    for one in field:
-        counters, same = one.engine.counters, "yes" if one.outputs == field[0].outputs else "no"
-        figures = f"{one.rate:.1f} | {one.rate / field[0].rate:.3f} | {counters.output_tokens / counters.passes:.2f}"
-        print(f"| `{one.name}` | {counters.output_tokens} | {figures} | {same} |")
+    for index, name in enumerate(args.contenders):
+        own = [outcomes[index] for outcomes in rounds]
+        ratios = [outcomes[index].rate / outcomes[0].rate for outcomes in rounds]
+        cells = [
+            f"`{name}`",
+            f"{own[0].counters.output_tokens}",
+            f"{median(one.rate for one in own):.1f}",
+            f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})",
+            f"{median(one.counters.output_tokens / one.counters.passes for one in own):.2f}",
+            "yes" if all(one.outputs == rounds[0][0].outputs for one in own) else "no",
+        ]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
