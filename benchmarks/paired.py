@@ -36,7 +36,7 @@ class Contender:
         own = {key.name: keys.pop(key.name) for key in fields(DRAFTERS[choice]) if key.name in keys}
         params = SamplingParams().updated(workload.sampling(), keys)
         config = EngineConfig(max_sequences=workload.in_flight)
-        self.name, self.seconds = name, 0.0
+        self.seconds = 0.0
         self.engine = load_engine(checkpoint, tokenizer, config, DRAFTERS[choice](**own))
         self.done: list[Completion] = []
         for key, prompt in enumerate(workload.prompts(tokenizer)):
